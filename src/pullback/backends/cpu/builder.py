@@ -1,0 +1,315 @@
+"""Writes LLVM IR as text, which is several times quicker than building llvmlite's object tree.
+
+A `Value` is a scalar (`lanes == 1`) or a vector. Operations accept any mix of the two, and Python
+numbers, and splat what they must. Pure instructions are numbered, so asking twice emits once.
+"""
+
+from __future__ import annotations
+
+import struct
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+
+import numpy as np
+
+_FLOAT_SUFFIXES = {"half": "f16", "float": "f32", "double": "f64"}
+
+
+class Value:
+    """An SSA value or a constant. The operators read integers as signed and never fuse roundings."""
+
+    __slots__ = ("function", "kind", "lanes", "number", "ref")
+
+    def __init__(self, function: Function, kind: str, lanes: int, ref: str, number: float | None = None) -> None:
+        self.function = function
+        self.kind = kind  # the LLVM type of one lane: "i1", "i64", "float", "ptr", ...
+        self.lanes = lanes
+        self.ref = ref
+        self.number = number  # of a constant, the value in every lane
+
+    @property
+    def type(self) -> str:
+        return type_name(self.kind, self.lanes)
+
+    @property
+    def is_float(self) -> bool:
+        return self.kind in _FLOAT_SUFFIXES
+
+    def __str__(self) -> str:
+        return f"{self.type} {self.ref}"
+
+    def _arithmetic(self, name: str, a: Operand, b: Operand) -> Value:
+        return self.function.binary("f" + name if self.is_float else name, a, b)
+
+    def _compare(self, name: str, other: Operand) -> Value:
+        return self.function.compare(("o" if self.is_float else "s") + name, self, other)
+
+    def __add__(self, other: Operand) -> Value:
+        return self._arithmetic("add", self, other)
+
+    def __sub__(self, other: Operand) -> Value:
+        return self._arithmetic("sub", self, other)
+
+    def __rsub__(self, other: Operand) -> Value:
+        return self._arithmetic("sub", other, self)
+
+    def __mul__(self, other: Operand) -> Value:
+        return self._arithmetic("mul", self, other)
+
+    def __truediv__(self, other: Operand) -> Value:
+        return self.function.binary("fdiv", self, other)
+
+    def __rtruediv__(self, other: Operand) -> Value:
+        return self.function.binary("fdiv", other, self)
+
+    def __neg__(self) -> Value:
+        return self.function.pure(self.kind, self.lanes, f"fneg {self}") if self.is_float else 0 - self
+
+    def __and__(self, other: Operand) -> Value:
+        return self.function.binary("and", self, other)
+
+    def __or__(self, other: Operand) -> Value:
+        return self.function.binary("or", self, other)
+
+    def __xor__(self, other: Operand) -> Value:
+        return self.function.binary("xor", self, other)
+
+    def __invert__(self) -> Value:
+        return self ^ -1
+
+    def __lshift__(self, other: Operand) -> Value:
+        return self.function.binary("shl", self, other)
+
+    def __rshift__(self, other: Operand) -> Value:
+        return self.function.binary("ashr", self, other)
+
+    def __lt__(self, other: Operand) -> Value:
+        return self._compare("lt", other)
+
+    def __le__(self, other: Operand) -> Value:
+        return self._compare("le", other)
+
+    def __gt__(self, other: Operand) -> Value:
+        return self._compare("gt", other)
+
+    def __ge__(self, other: Operand) -> Value:
+        return self._compare("ge", other)
+
+    __radd__ = __add__
+    __rmul__ = __mul__
+
+    def equals(self, other: Operand) -> Value:
+        return self.function.compare("oeq" if self.is_float else "eq", self, other)
+
+    def differs(self, other: Operand) -> Value:
+        return self.function.compare("une" if self.is_float else "ne", self, other)
+
+
+Operand = Value | float
+
+
+def type_name(kind: str, lanes: int) -> str:
+    return kind if lanes == 1 else f"<{lanes} x {kind}>"
+
+
+def type_suffix(kind: str, lanes: int) -> str:
+    """The type as the names of overloaded intrinsics spell it."""
+    return ("" if lanes == 1 else f"v{lanes}") + _FLOAT_SUFFIXES.get(kind, kind)
+
+
+class Module:
+    """Declarations, constants and functions by symbol, in the order they were added."""
+
+    def __init__(self) -> None:
+        self.symbols: dict[str, str] = {}
+
+    def __str__(self) -> str:
+        return "\n".join(self.symbols.values()) + "\n"
+
+
+class Function:
+    """One function being written. Instructions go to the end of the current block."""
+
+    def __init__(self, module: Module) -> None:
+        self.module = module
+        self.block = "entry"
+        self._parameters: list[str] = []
+        self._allocas: list[str] = []
+        self._lines: list[str] = []
+        self._numbered: dict[str, Value] = {}
+        self._names = 0
+
+    def name(self, prefix: str = "%v") -> str:
+        self._names += 1
+        return f"{prefix}{self._names}"
+
+    def parameter(self, kind: str, lanes: int = 1, attributes: str = "") -> Value:
+        value = Value(self, kind, lanes, self.name())
+        self._parameters.append(f"{value.type} {attributes} {value.ref}")
+        return value
+
+    def define(self, symbol: str, result: str, attributes: str = "", linkage: str = "internal") -> None:
+        """Adds the finished function to the module."""
+        head = f"define {linkage} {result} @{symbol}({', '.join(self._parameters)}) nounwind {attributes} {{"
+        self.module.symbols[symbol] = "\n".join([head, "entry:", *self._allocas, *self._lines, "}"])
+
+    def constant(self, kind: str, number: float, lanes: int = 1) -> Value:
+        if kind in _FLOAT_SUFFIXES:
+            with np.errstate(over="ignore"):
+                number = float(np.float32(number)) if kind == "float" else float(number)
+            text = "0x" + struct.pack(">d", number).hex()
+        else:
+            half = 1 << (int(kind[1:]) - 1)
+            number = int(number) & 1 if kind == "i1" else (int(number) + half) % (2 * half) - half
+            text = str(number)
+        return Value(self, kind, lanes, text if lanes == 1 else f"splat ({kind} {text})", number)
+
+    def effect(self, text: str) -> None:
+        """Emits an instruction that has no result."""
+        self._lines.append("  " + text)
+
+    def impure(self, kind: str, lanes: int, text: str) -> Value:
+        """Emits an instruction that touches memory or has effects, so is never shared."""
+        value = Value(self, kind, lanes, self.name())
+        self._lines.append(f"  {value.ref} = {text}")
+        return value
+
+    def pure(self, kind: str, lanes: int, text: str) -> Value:
+        if text not in self._numbered:
+            self._numbered[text] = self.impure(kind, lanes, text)
+        return self._numbered[text]
+
+    def splat(self, value: Value, lanes: int) -> Value:
+        if value.lanes == lanes:
+            return value
+        if value.number is not None:
+            return self.constant(value.kind, value.number, lanes)
+        first = self.insert(Value(self, value.kind, lanes, "poison"), value, 0)
+        return self.pure(value.kind, lanes, f"shufflevector {first}, {first.type} poison, <{lanes} x i32> zeroinitializer")
+
+    def unify(self, *operands: Operand, lanes: int = 1) -> list[Value]:
+        """The operands as values of one width; numbers take the kind of the first value."""
+        values = [x for x in operands if isinstance(x, Value)]
+        lanes = max(lanes, *(x.lanes for x in values))
+        kind = values[0].kind
+        return [self.splat(x, lanes) if isinstance(x, Value) else self.constant(kind, x, lanes) for x in operands]
+
+    def binary(self, opcode: str, a: Operand, b: Operand) -> Value:
+        x, y = self.unify(a, b)
+        return self.pure(x.kind, x.lanes, f"{opcode} {x}, {y.ref}")
+
+    def compare(self, predicate: str, a: Operand, b: Operand) -> Value:
+        x, y = self.unify(a, b)
+        return self.pure("i1", x.lanes, f"{'fcmp' if x.is_float else 'icmp'} {predicate} {x}, {y.ref}")
+
+    def select(self, condition: Value, a: Operand, b: Operand) -> Value:
+        """At least one of `a` and `b` is a value."""
+        x, y = self.unify(a, b, lanes=condition.lanes)
+        if condition.number is not None:
+            return x if condition.number else y
+        return self.pure(x.kind, x.lanes, f"select {condition}, {x}, {y}")
+
+    def cast(self, opcode: str, value: Value, kind: str) -> Value:
+        return self.pure(kind, value.lanes, f"{opcode} {value} to {type_name(kind, value.lanes)}")
+
+    def extract(self, vector: Value, lane: int | Value) -> Value:
+        if vector.lanes == 1:
+            return vector
+        position = lane if isinstance(lane, Value) else f"i32 {lane}"
+        return self.pure(vector.kind, 1, f"extractelement {vector}, {position}")
+
+    def insert(self, vector: Value, value: Value, lane: int) -> Value:
+        return self.pure(vector.kind, vector.lanes, f"insertelement {vector}, {value}, i32 {lane}")
+
+    def pack(self, values: Sequence[Value]) -> Value:
+        """The vector of these scalars."""
+        if len(values) == 1:
+            return values[0]
+        vector = Value(self, values[0].kind, len(values), "poison")
+        for lane, value in enumerate(values):
+            vector = self.insert(vector, value, lane)
+        return vector
+
+    def call(self, symbol: str, kind: str, lanes: int, arguments: Sequence[Value], pure: bool = False) -> Value:
+        """Calls a function, declaring it unless the module has it already. `kind` may be "void"."""
+        result = type_name(kind, lanes)
+        if symbol not in self.module.symbols:
+            attributes = "nounwind willreturn memory(none)" if pure else "nounwind"
+            self.module.symbols[symbol] = f"declare {result} @{symbol}({', '.join(x.type for x in arguments)}) {attributes}"
+        text = f"call {result} @{symbol}({', '.join(map(str, arguments))})"
+        if kind == "void":
+            self.effect(text)
+            return Value(self, kind, 1, "")
+        return (self.pure if pure else self.impure)(kind, lanes, text)
+
+    def intrinsic(self, name: str, *operands: Operand) -> Value:
+        """An LLVM intrinsic whose operands and result have one type: "fma", "fabs", "smin", ..."""
+        values = self.unify(*operands)
+        kind, lanes = values[0].kind, values[0].lanes
+        return self.call(f"llvm.{name}.{type_suffix(kind, lanes)}", kind, lanes, values, pure=True)
+
+    def any(self, mask: Value) -> Value:
+        if mask.lanes == 1:
+            return mask
+        return self.call(f"llvm.vector.reduce.or.{type_suffix('i1', mask.lanes)}", "i1", 1, [mask], pure=True)
+
+    def alloca(self, kind: str, count: int = 1, align: int = 8) -> Value:
+        value = Value(self, "ptr", 1, self.name())
+        self._allocas.append(f"  {value.ref} = alloca [{count} x {kind}], align {align}")
+        return value
+
+    def offset(self, pointer: Value, kind: str, index: Value | int) -> Value:
+        if isinstance(index, int):
+            index = self.constant("i64", index)
+        return pointer if index.number == 0 else self.pure("ptr", 1, f"getelementptr {kind}, {pointer}, {index}")
+
+    def load(self, pointer: Value, kind: str, lanes: int = 1) -> Value:
+        return self.impure(kind, lanes, f"load {type_name(kind, lanes)}, {pointer}, align 1")
+
+    def store(self, pointer: Value, value: Value) -> None:
+        self.effect(f"store {value}, {pointer}, align 1")
+
+    def phi(self, *incoming: tuple[Value, str]) -> Value:
+        first = incoming[0][0]
+        edges = ", ".join(f"[{value.ref}, %{block}]" for value, block in incoming)
+        return self.impure(first.kind, first.lanes, f"phi {first.type} {edges}")
+
+    def start(self, block: str) -> None:
+        self._lines.append(f"{block}:")
+        self.block = block
+
+    @contextmanager
+    def region(self) -> Iterator[None]:
+        """Code that may not run: what it computes is not shared with the code after it."""
+        size = len(self._numbered)
+        yield
+        while len(self._numbered) > size:
+            self._numbered.popitem()
+
+    @contextmanager
+    def when(self, condition: Value, rare: bool = False) -> Iterator[None]:
+        """Runs the enclosed code if the scalar `condition` holds."""
+        then, after = self.name("then"), self.name("after")
+        weights = ', !prof !{!"branch_weights", i32 1, i32 10000}' if rare else ""
+        self.effect(f"br {condition}, label %{then}, label %{after}{weights}")
+        self.start(then)
+        with self.region():
+            yield
+        self.effect(f"br label %{after}")
+        self.start(after)
+
+    @contextmanager
+    def loop(self, start: Value, stop: Value | int, step: int = 1) -> Iterator[Value]:
+        """Runs the enclosed code for each i64 in `range(start, stop, step)`, which must not be empty."""
+        head, latch, after = self.name("loop"), self.name("latch"), self.name("after")
+        following, before = Value(self, "i64", 1, self.name()), self.block
+        self.effect(f"br label %{head}")
+        self.start(head)
+        with self.region():
+            counter = self.phi((start, before), (following, latch))
+            yield counter
+            self.effect(f"br label %{latch}")
+            self.start(latch)
+            self.effect(f"{following.ref} = add nsw {counter}, {step}")
+            self.effect(f"br {following < stop}, label %{head}, label %{after}")
+        self.start(after)

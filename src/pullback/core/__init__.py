@@ -1,0 +1,1 @@
+"""What everything else stands on. Read in this order: types, trace, primitive, program, staging, array."""

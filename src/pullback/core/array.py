@@ -1,0 +1,185 @@
+"""`Array`: the handle through which users hold a value."""
+
+from __future__ import annotations
+
+import operator
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from pullback.core.errors import error
+from pullback.core.trace import DerivativeTracer, Scope, Tracer, alive, concrete, thread
+from pullback.core.types import BOOL, DTYPES, FLOAT64, INDEX, DType, Shape, Value, type_of
+
+if TYPE_CHECKING:
+    from pullback.core.array_methods import ArrayMethods
+else:
+    ArrayMethods = object
+
+PYTHON_DTYPES: dict[type, DType] = {bool: BOOL, int: INDEX, float: FLOAT64}
+
+
+class Array(ArrayMethods):
+    """An n-dimensional array. Make one with `pb.asarray`.
+
+    An array is a handle to an immutable value: `x[i] = v` and `x += v` point it at a new value of the
+    same shape and dtype, so whatever a derivative has saved can never change.
+    """
+
+    __slots__ = ("__weakref__", "_born", "_value", "_view", "_weak")
+    __module__ = "pullback"
+
+    def __init__(self, value: Value, weak: bool = False, view: bool = False) -> None:
+        self._value = value
+        self._weak = weak  # stands for a Python number: a scalar that takes the dtype of what it meets
+        self._view = view  # NumPy would have returned a view, so item assignment is refused
+        scope = thread.scope
+        self._born = 0 if scope is None else scope.stamp
+
+    def _read(self) -> Value:
+        scope = thread.scope
+        return self._value if scope is None or self._born >= scope.stamp else scope.read(self)
+
+    def _write(self, value: Value) -> None:
+        self._write_in(thread.scope, value)
+
+    def _read_in(self, scope: Scope | None) -> Value:
+        return self._value if scope is None or self._born >= scope.stamp else scope.read(self)
+
+    def _write_in(self, scope: Scope | None, value: Value) -> None:
+        if scope is None or self._born >= scope.stamp:
+            self._value = value
+        else:
+            scope.write(self, value)
+
+    def _exact(self, use: str) -> Value:
+        """The NumPy value, for a `use` that would lose a derivative."""
+        value = alive(self._read())
+        if isinstance(value, DerivativeTracer):
+            concrete(value, use)
+            raise error(
+                TypeError,
+                f"{use} would drop the derivative that {value.trace.name} is taking of this array",
+                "Use pullback's functions on it, or pb.stop_gradient(x) if it is meant to be a constant.",
+            )
+        return concrete(value, use)
+
+    def _single(self, value: Value, use: str) -> Any:
+        if value.size != 1:
+            raise error(
+                ValueError,
+                f"{use} needs one element, but the array is {type_of(value)}",
+                "Index it or reduce it first, as with .any(), .all() or .sum().",
+            )
+        return value.item()
+
+    @property
+    def shape(self) -> Shape:
+        shape: Shape = self._value.shape
+        return shape
+
+    @property
+    def dtype(self) -> DType:
+        dtype: DType = self._value.dtype
+        return dtype
+
+    @property
+    def ndim(self) -> int:
+        return len(self._value.shape)
+
+    @property
+    def size(self) -> int:
+        return type_of(self._value).size
+
+    def __len__(self) -> int:
+        if not self.shape:
+            raise error(TypeError, "a scalar array has no len()")
+        return self.shape[0]
+
+    def numpy(self) -> NDArray[Any]:
+        """The value as a read-only NumPy array, without a copy."""
+        shared: NDArray[Any] = np.asarray(self._exact("converting to NumPy")).view()
+        shared.flags.writeable = False
+        return shared
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> NDArray[Any]:
+        return np.array(self.numpy(), dtype=dtype, copy=copy)
+
+    def item(self) -> Any:
+        """The only element, as a Python number."""
+        return self._single(self._exact("item()"), "item()")
+
+    def tolist(self) -> Any:
+        """The elements, as nested lists of Python numbers."""
+        return self._exact("tolist()").tolist()
+
+    def __float__(self) -> float:
+        return float(self._single(self._exact("float()"), "float()"))
+
+    def __int__(self) -> int:
+        return int(self._single(concrete(self._read(), "int()"), "int()"))
+
+    def __index__(self) -> int:
+        return operator.index(concrete(self._read(), "a size, a slice or range()"))
+
+    def __bool__(self) -> bool:
+        use = "Python's `if`, `while` or bool()"
+        return bool(self._single(concrete(self._read(), use), use))
+
+    def _shown(self) -> Value:
+        value = self._read()
+        while isinstance(value, DerivativeTracer):
+            value = value.primal
+        return value
+
+    def __repr__(self) -> str:
+        value = self._shown()
+        if isinstance(value, Tracer):
+            return f"Array({type_of(self._value)}, traced by {value.trace.name})"
+        return f"Array({np.array2string(np.asarray(value), separator=', ', prefix='Array(')}, dtype={self.dtype})"
+
+    def __format__(self, spec: str) -> str:
+        value = self._shown()
+        return repr(self) if isinstance(value, Tracer) else format(value, spec)
+
+    def __str__(self) -> str:
+        return format(self)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Array, (self._exact("pickling"), self._weak)
+
+    def __copy__(self) -> Array:
+        return Array(self._read(), self._weak)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Array:
+        return self.__copy__()
+
+
+def supported(dtype: Any) -> DType:
+    """`dtype` in native byte order. Raises if arrays cannot have it."""
+    native: DType = np.dtype(dtype).newbyteorder("=")
+    if native not in DTYPES:
+        raise error(TypeError, f"arrays cannot have the dtype {native}", "Use bool, an integer or float16, 32 or 64.")
+    return np.dtype(native.str)
+
+
+def is_array_like(x: object) -> bool:
+    return isinstance(x, Array | np.ndarray | np.generic | int | float)
+
+
+def to_array(x: Any) -> Array:
+    """`x` if it is an array; else a copy of a NumPy value, or a weak array for a Python number."""
+    if isinstance(x, Array):
+        return x
+    if isinstance(x, np.ndarray | np.generic):
+        if isinstance(x, np.ma.MaskedArray):
+            raise error(TypeError, "a masked array would lose its mask", "Fill it first, with .filled(value).")
+        return Array(np.array(x, dtype=x.dtype if x.dtype in DTYPES else supported(x.dtype), order="C"))
+    if isinstance(x, float):
+        return Array(np.float64(x), weak=True)
+    if isinstance(x, int):
+        if not -(2**63) <= x < 2**63:
+            raise error(OverflowError, f"the integer {x} does not fit in int64", "Write it as a float.")
+        return Array(np.bool_(x) if isinstance(x, bool) else np.int64(x), weak=True)
+    raise error(TypeError, f"expected an array or a number, got {type(x).__name__}")

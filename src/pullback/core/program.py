@@ -1,0 +1,160 @@
+"""`Program`: a straight list of primitives on typed variables. Loops and branches hold programs as parameters."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any, TypeAlias, TypeVar
+
+from pullback.core.errors import Place
+from pullback.core.primitive import Params, Primitive
+from pullback.core.trace import thread
+from pullback.core.types import Type, Value, is_float, type_of
+
+_T = TypeVar("_T")
+
+
+class Var:
+    __slots__ = ("type",)
+
+    def __init__(self, type: Type) -> None:
+        self.type = type
+
+
+class Constant:
+    __slots__ = ("type", "value")
+
+    def __init__(self, value: Value) -> None:
+        self.type, self.value = type_of(value), value
+
+
+Atom: TypeAlias = Var | Constant
+
+
+@dataclass(eq=False, slots=True)
+class Op:
+    primitive: Primitive
+    inputs: Sequence[Atom]
+    outputs: Sequence[Var]
+    params: Params
+    place: Place
+
+
+@dataclass(eq=False)
+class Program:
+    """Has no effects and no free variables, and is never changed once made."""
+
+    inputs: Sequence[Var]
+    ops: Sequence[Op]
+    outputs: Sequence[Atom]
+    _derived: dict[Hashable, Any] = field(default_factory=dict, repr=False)
+
+    @property
+    def input_types(self) -> list[Type]:
+        return [var.type for var in self.inputs]
+
+    @property
+    def output_types(self) -> list[Type]:
+        return [atom.type for atom in self.outputs]
+
+    def derive(self, key: Hashable, build: Callable[[], _T]) -> _T:
+        """Something computed from this program, such as its derivative, built once and kept with it."""
+        if key not in self._derived:
+            self._derived[key] = build()
+        found: _T = self._derived[key]
+        return found
+
+    def __call__(self, *args: Value) -> list[Value]:
+        """Calls the primitives in turn, so under a trace this transforms the program."""
+        values: dict[Atom, Value] = dict(zip(self.inputs, args, strict=True))
+        place = thread.place
+        try:
+            for op, dying in zip(self.ops, self._last_uses, strict=True):
+                thread.place = op.place
+                result = op.primitive(*[x.value if type(x) is Constant else values[x] for x in op.inputs], **op.params)
+                if op.primitive.multiple:
+                    values.update(zip(op.outputs, result, strict=True))
+                else:
+                    values[op.outputs[0]] = result
+                for var in dying:
+                    del values[var]
+        finally:
+            thread.place = place
+        return [x.value if isinstance(x, Constant) else values[x] for x in self.outputs]
+
+    @cached_property
+    def _last_uses(self) -> list[set[Var]]:
+        seen = set(self.outputs)
+        dying = []
+        for op in reversed(self.ops):
+            dying.append({x for x in op.inputs if isinstance(x, Var) and x not in seen})
+            seen.update(op.inputs)
+        return dying[::-1]
+
+    @cached_property
+    def used(self) -> set[Atom]:
+        """Everything that an operation reads or the program returns."""
+        return {*self.outputs, *(x for op in self.ops for x in op.inputs)}
+
+    def extract(self, inputs: Sequence[Var], outputs: Sequence[Atom]) -> Program:
+        """Only the operations that compute `outputs` from `inputs`, which may be any of the variables."""
+        given = set(inputs)
+        needed = set(outputs) - given
+        ops = []
+        for op in reversed(self.ops):
+            used = [var in needed for var in op.outputs]
+            if any(used):
+                kept = op.primitive.prune(op, used)
+                if not given.isdisjoint(kept.outputs):
+                    renamed = [Var(var.type) if var in given else var for var in kept.outputs]
+                    kept = Op(kept.primitive, kept.inputs, renamed, kept.params, kept.place)
+                needed.update(x for x in kept.inputs if x not in given)
+                ops.append(kept)
+        return Program(inputs, ops[::-1], outputs)
+
+    def pruned(self) -> Program:
+        return self.extract(self.inputs, self.outputs)
+
+    def dependents(self, sources: Iterable[Atom]) -> set[Atom]:
+        """The `sources` and every variable computed from one."""
+        reached = set(sources)
+        for op in self.ops:
+            if not reached.isdisjoint(op.inputs):
+                reached.update(op.outputs)
+        return reached
+
+    def differentiable(self, active: Sequence[bool]) -> list[bool]:
+        """Which outputs may have a derivative, if the `active` inputs have."""
+        reached: set[Atom] = set(itertools.compress(self.inputs, active))
+        for op in self.ops:
+            if not reached.isdisjoint(op.inputs):
+                flags = op.primitive.differentiable([x in reached for x in op.inputs], op)
+                reached.update(var for var in itertools.compress(op.outputs, flags) if is_float(var.type.dtype))
+        return [x in reached for x in self.outputs]
+
+    def walk(self) -> Iterator[Op]:
+        """Every operation, those of inner programs too."""
+        for op in self.ops:
+            yield op
+            for param in op.params.values():
+                if isinstance(param, Program):
+                    yield from param.walk()
+
+    def __str__(self) -> str:
+        names: dict[Var, str] = {}
+
+        def show(atoms: Sequence[Atom], typed: bool = False) -> str:
+            return ", ".join(
+                (str(x.value) if not x.type.shape else f"<{x.type}>")
+                if isinstance(x, Constant)
+                else names.setdefault(x, f"v{len(names)}") + f": {x.type}" * typed
+                for x in atoms
+            )
+
+        lines = [f"({show(self.inputs, typed=True)}):"]
+        for op in self.ops:
+            params = "".join(f", {name}={value}" for name, value in op.params.items()).replace("\n", "\n  ")
+            lines.append(f"  {show(op.outputs, typed=True)} = {op.primitive}({show(op.inputs)}{params})")
+        return "\n".join([*lines, f"  return {show(self.outputs)}"])

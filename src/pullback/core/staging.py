@@ -1,0 +1,100 @@
+"""The trace that computes nothing and writes down a `Program`."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from typing import Any, Self
+
+from pullback.core.errors import error, user_place
+from pullback.core.primitive import Params, Primitive
+from pullback.core.program import Atom, Constant, Op, Program, Var
+from pullback.core.trace import Trace, Tracer, alive, thread
+from pullback.core.types import Type, Value
+
+# An operation on constants of at most this many elements is computed at once. Larger ones stay
+# symbolic, or `zeros((10_000, 10_000))` would be stored in the program.
+FOLD_LIMIT = 512
+
+
+class StagedTracer(Tracer):
+    __slots__ = ("var",)
+
+    def __init__(self, trace: Trace, var: Var) -> None:
+        self.trace, self.var = trace, var
+        self.shape, self.dtype, self.stacked = var.type
+
+    def known(self, use: str) -> Value:
+        raise error(
+            TypeError,
+            f"{use} needs the value of a traced {self.var.type}, which is not known inside {self.trace.name}",
+            "Branch with pb.cond or pb.where, loop with pb.while_loop or pb.fori_loop, "
+            "or name the argument in jit's static_argnums.",
+        )
+
+
+class StagingTrace(Trace):
+    def __init__(self, name: str) -> None:
+        super().__init__(name)
+        self.ops: list[Op] = []
+        self.captured: list[Tracer] = []  # tracers of outer traces, which become the leading inputs
+        self._captured_vars: list[Var] = []
+        self._inputs: list[Var] = []
+        self._atoms: dict[int, Atom] = {}  # by the id of a value that `captured` or the atom keeps alive
+        self._outer = thread.staging
+
+    def __enter__(self) -> Self:
+        thread.staging = self
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        thread.staging = self._outer
+        super().__exit__()
+
+    def input(self, type: Type) -> StagedTracer:
+        self._inputs.append(Var(type))
+        return StagedTracer(self, self._inputs[-1])
+
+    def atom(self, value: Value) -> Atom:
+        if isinstance(value, StagedTracer) and value.trace is self:
+            return value.var
+        if id(value) not in self._atoms:
+            if isinstance(alive(value), Tracer):
+                self.captured.append(value)
+                self._captured_vars.append(Var(Type(value.shape, value.dtype, value.stacked)))
+                self._atoms[id(value)] = self._captured_vars[-1]
+            else:
+                self._atoms[id(value)] = Constant(value)
+        return self._atoms[id(value)]
+
+    def process(self, primitive: Primitive, args: Sequence[Value], params: Params) -> Any:
+        inputs = [self.atom(arg) for arg in args]
+        types = primitive.infer(*[x.type for x in inputs], **params)
+        if primitive.multiple:
+            outputs = [Var(type) for type in types]
+        else:
+            if all(type(x) is Constant and x.type.size <= FOLD_LIMIT for x in inputs) and types.size <= FOLD_LIMIT:
+                with suppress(IndexError):  # a bad index is an error only if this code runs
+                    return primitive.eagerly(args, params)
+            outputs = [Var(types)]
+        self.ops.append(Op(primitive, inputs, outputs, params, thread.place or user_place()))
+        tracers = [StagedTracer(self, var) for var in outputs]
+        return tracers if primitive.multiple else tracers[0]
+
+    def finish(self, results: Sequence[Value]) -> Program:
+        """The program from the captured values and the inputs to `results`, without dead code."""
+        outputs = [self.atom(result) for result in results]
+        return Program([*self._captured_vars, *self._inputs], self.ops, outputs).pruned()
+
+
+def stage(function: Callable[..., Sequence[Value]], types: Sequence[Type], name: str) -> tuple[Program, list[Value]]:
+    """The program of `function`, and the outer tracers it uses, which it takes before its arguments."""
+    with StagingTrace(name) as trace:
+        return trace.finish(function(*map(trace.input, types))), trace.captured
+
+
+def stage_closed(function: Callable[..., Sequence[Value]], types: Sequence[Type]) -> Program:
+    """The program of a function that uses nothing traced but its arguments."""
+    program, captured = stage(function, types, "a staged function")
+    assert not captured
+    return program

@@ -1,0 +1,140 @@
+"""Traces, which give primitives another meaning, and scopes, which watch the handles a function touches.
+
+Every transform that is running has a `Trace`, and a later trace has a higher level. A primitive goes to
+the highest trace among its operands, which unwraps its own tracers and calls primitives on what they
+held: that is all there is to nesting. The innermost staging trace counts as an operand of everything,
+so that work stays inside the loop body or branch where it was written.
+"""
+
+from __future__ import annotations
+
+import itertools
+import threading
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any, Self
+
+from pullback.core.errors import Place, error, user_place
+from pullback.core.types import DType, Shape, Value
+
+if TYPE_CHECKING:
+    from pullback.core.array import Array
+    from pullback.core.primitive import Params, Primitive
+
+_clock = itertools.count(1)
+
+
+class _Thread(threading.local):
+    staging: Trace | None = None
+    scope: Scope | None = None
+    place: Place | None = None  # while a program is replayed, the line that its current operation came from
+
+
+thread = _Thread()
+
+
+class Trace:
+    """One run of one transform. Use it as a context manager: afterwards its tracers are dead."""
+
+    def __init__(self, name: str) -> None:
+        self.name = name
+        self.level = next(_clock)
+        self.place = user_place()
+        self.closed = False
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.closed = True
+
+    def owns(self, value: Value) -> bool:
+        return isinstance(value, Tracer) and value.trace is self
+
+    def process(self, primitive: Primitive, args: Sequence[Value], params: Params) -> Any:
+        raise NotImplementedError
+
+    def escaped(self) -> Exception:
+        return error(
+            RuntimeError,
+            f"a traced value escaped from {self.name} ({self.place}) and is used after it ended",
+            "Return the value from the function instead of keeping it in a list, an attribute or a global.",
+        )
+
+
+class Tracer:
+    """Stands for a value inside a trace. `primitives.operators` gives it the arithmetic operators."""
+
+    __slots__ = ("dtype", "shape", "stacked", "trace")
+    __array_ufunc__ = None  # NumPy's operators defer to ours
+
+    trace: Trace
+    shape: Shape
+    dtype: DType
+    stacked: bool
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    def known(self, use: str) -> Value:
+        """The value one level down, for a `use` that has no derivative. Raises if there is none."""
+        raise NotImplementedError
+
+
+class DerivativeTracer(Tracer):
+    """A value, `primal`, with something attached that carries its derivative."""
+
+    __slots__ = ("primal",)
+
+    def __init__(self, trace: Trace, primal: Value) -> None:
+        self.trace, self.primal = trace, primal
+        self.shape, self.dtype = primal.shape, primal.dtype
+        self.stacked = isinstance(primal, Tracer) and primal.stacked
+
+    def known(self, use: str) -> Value:
+        return self.primal
+
+
+def alive(value: Value) -> Value:
+    if isinstance(value, Tracer) and value.trace.closed:
+        raise value.trace.escaped()
+    return value
+
+
+def concrete(value: Value, use: str) -> Value:
+    """The NumPy value behind any number of tracers."""
+    while isinstance(alive(value), Tracer):
+        value = value.known(use)
+    return value
+
+
+class Scope:
+    """Sees each read and write of a handle that is older than itself. By default it passes them outwards."""
+
+    def __init__(self) -> None:
+        self.stamp = next(_clock)
+        self.parent = thread.scope
+
+    def __enter__(self) -> Self:
+        thread.scope = self
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        thread.scope = self.parent
+
+    def read(self, handle: Array) -> Value:
+        return handle._read_in(self.parent)
+
+    def write(self, handle: Array, value: Value) -> None:
+        handle._write_in(self.parent, value)
+
+
+class ReadOnlyScope(Scope):
+    """For code that runs once in Python but any number of times in effect."""
+
+    def __init__(self, name: str, remedy: str) -> None:
+        super().__init__()
+        self.name, self.remedy = name, remedy
+
+    def write(self, handle: Array, value: Value) -> None:
+        raise error(RuntimeError, f"{self.name}: the function writes to an array from outside it", self.remedy)

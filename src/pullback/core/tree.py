@@ -1,0 +1,76 @@
+"""Nested tuples, lists, dicts and dataclasses of arrays."""
+
+from __future__ import annotations
+
+import dataclasses
+import threading
+from collections.abc import Iterable, Sequence
+from typing import Any, TypeAlias
+
+import optree
+
+from pullback.core.array import Array, is_array_like, to_array
+from pullback.core.errors import error
+
+Structure: TypeAlias = optree.PyTreeSpec
+
+_NAMESPACE = "pullback"
+_registering = threading.Lock()
+
+
+def _register_dataclass(cls: type[Any]) -> None:
+    """Text, functions and fields marked `metadata={"static": True}` belong to the structure."""
+    fields = dataclasses.fields(cls)
+
+    def take_apart(instance: Any) -> tuple[Any, Any, Any]:
+        children, static = {}, {}
+        for field in fields:
+            value = getattr(instance, field.name)
+            fixed = isinstance(value, str) or (callable(value) and not dataclasses.is_dataclass(value))
+            (static if fixed or field.metadata.get("static") else children)[field.name] = value
+        return tuple(children.values()), (tuple(children), tuple(static.items())), tuple(children)
+
+    def rebuild(layout: Any, children: Iterable[Any]) -> Any:
+        instance = object.__new__(cls)  # `__post_init__` may check values, which tracers do not have
+        for name, value in (*zip(layout[0], children, strict=True), *layout[1]):
+            object.__setattr__(instance, name, value)
+        return instance
+
+    with _registering:
+        if optree.register_pytree_node.get(cls, namespace=_NAMESPACE) is None:
+            optree.register_pytree_node(
+                cls, take_apart, rebuild, path_entry_type=optree.GetAttrEntry, namespace=_NAMESPACE
+            )
+
+
+def flatten(tree: Any, none_is_leaf: bool = False) -> tuple[list[Any], Structure]:
+    leaves, structure = optree.tree_flatten(tree, none_is_leaf=none_is_leaf, namespace=_NAMESPACE)
+    for leaf in leaves:
+        if type(leaf) is not Array and dataclasses.is_dataclass(type(leaf)):
+            _register_dataclass(type(leaf))
+            return flatten(tree, none_is_leaf)
+    return leaves, structure
+
+
+def path(structure: Structure, leaf: int, root: str) -> str:
+    """How a user would spell that leaf: `state["y"][0]`."""
+    return structure.accessors()[leaf].codify(root).replace("'", '"')
+
+
+def outline(structure: Structure) -> str:
+    """The nesting with a star for each leaf: `(*, {'y': *})`."""
+    return str(structure).removeprefix("PyTreeSpec(").removesuffix(")").removesuffix(f", namespace='{_NAMESPACE}'")
+
+
+def to_arrays(leaves: Sequence[Any], structure: Structure, who: str, root: str, remedy: str = "") -> list[Array]:
+    """`who` and `root` name the transform and the tree, should a leaf be neither array nor number."""
+    for position, leaf in enumerate(leaves):
+        if type(leaf) is not Array and not is_array_like(leaf):
+            cause = f"{who}: {path(structure, position, root)} is a {type(leaf).__name__}, not an array or a number"
+            raise error(TypeError, cause, remedy)
+    return [to_array(leaf) for leaf in leaves]
+
+
+def flatten_arrays(tree: Any, who: str, root: str) -> tuple[list[Array], Structure]:
+    leaves, structure = flatten(tree)
+    return to_arrays(leaves, structure, who, root), structure

@@ -1,0 +1,48 @@
+"""Shapes, dtypes and the values that have them."""
+
+from __future__ import annotations
+
+import math
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+
+Shape: TypeAlias = tuple[int, ...]
+DType: TypeAlias = np.dtype[Any]
+# What primitives take and return: a NumPy array or scalar that is never written to, or a `Tracer`.
+Value: TypeAlias = Any
+
+BOOL, INDEX, FLOAT16, FLOAT32, FLOAT64 = (np.dtype(name) for name in ("bool", "int64", "float16", "float32", "float64"))
+DTYPES = frozenset([BOOL, FLOAT16, FLOAT32, FLOAT64, *(np.dtype(f"{kind}{n}") for kind in "iu" for n in (1, 2, 4, 8))])
+
+
+class Type(NamedTuple):
+    """An array's type or, if `stacked`, that of a stack: any number of such arrays, one per trip of a loop.
+
+    Only staged loops make and read stacks. Run eagerly, a loop knows its length and returns arrays.
+    """
+
+    shape: Shape
+    dtype: DType
+    stacked: bool = False
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    def __str__(self) -> str:
+        return f"{self.dtype}[{', '.join(['*'] * self.stacked + [str(n) for n in self.shape])}]"
+
+
+def type_of(value: Value) -> Type:
+    return Type(value.shape, value.dtype, getattr(value, "stacked", False))
+
+
+def is_float(dtype: DType) -> bool:
+    """Whether values of this dtype have derivatives."""
+    return dtype.kind == "f"
+
+
+def accumulator(dtype: DType) -> DType:
+    """The dtype in which sums and products of this one are formed."""
+    return FLOAT32 if dtype == FLOAT16 else dtype

@@ -1,0 +1,69 @@
+"""Elementary functions. Partials are written so that they overflow or cancel only where the true value does."""
+
+from __future__ import annotations
+
+import math
+
+import numpy as np
+
+from pullback.core.types import Value
+from pullback.primitives.elementwise import Elementwise, equal, where
+
+
+def _erf(x: Value) -> Value:
+    from scipy.special import erf
+
+    return erf(x).astype(x.dtype, copy=False)
+
+
+def _erfc(x: Value) -> Value:
+    from scipy.special import erfc
+
+    return erfc(x).astype(x.dtype, copy=False)
+
+
+def _gaussian(x: Value) -> Value:
+    return 2 / math.sqrt(math.pi) * exp(-(x * x))
+
+
+def _over_squared_length(numerator: Value, x: Value, y: Value) -> Value:
+    length = hypot(x, y)
+    return numerator / length / length
+
+
+def _direction(x: Value, length: Value) -> Value:
+    return x / where(equal(length, 0), 1, length)
+
+
+sqrt = Elementwise("sqrt", np.sqrt, lambda out, x: 0.5 / out)
+cbrt = Elementwise("cbrt", np.cbrt, lambda out, x: 1 / (3 * out * out))
+hypot = Elementwise("hypot", np.hypot, (lambda out, x, y: _direction(x, out), lambda out, x, y: _direction(y, out)))
+
+exp: Elementwise = Elementwise("exp", np.exp, lambda out, x: out)
+exp2 = Elementwise("exp2", np.exp2, lambda out, x: math.log(2) * out)
+expm1 = Elementwise("expm1", np.expm1, lambda out, x: exp(x))
+log2 = Elementwise("log2", np.log2, lambda out, x: 1 / math.log(2) / x)
+log10 = Elementwise("log10", np.log10, lambda out, x: 1 / math.log(10) / x)
+log1p = Elementwise("log1p", np.log1p, lambda out, x: 1 / (1 + x))
+
+sin: Elementwise = Elementwise("sin", np.sin, lambda out, x: cos(x))
+cos: Elementwise = Elementwise("cos", np.cos, lambda out, x: -sin(x))
+tan = Elementwise("tan", np.tan, lambda out, x: 1 + out * out)
+asin = Elementwise("asin", np.arcsin, lambda out, x: 1 / sqrt((1 - x) * (1 + x)))
+acos = Elementwise("acos", np.arccos, lambda out, x: -1 / sqrt((1 - x) * (1 + x)))
+atan = Elementwise("atan", np.arctan, lambda out, x: 1 / (1 + x * x))
+atan2 = Elementwise(
+    "atan2",
+    np.arctan2,
+    (lambda out, y, x: _over_squared_length(x, x, y), lambda out, y, x: _over_squared_length(-y, x, y)),
+)
+
+sinh: Elementwise = Elementwise("sinh", np.sinh, lambda out, x: cosh(x))
+cosh: Elementwise = Elementwise("cosh", np.cosh, lambda out, x: sinh(x))
+tanh = Elementwise("tanh", np.tanh, lambda out, x: 1 - out * out)
+asinh = Elementwise("asinh", np.arcsinh, lambda out, x: 1 / hypot(x, 1))
+acosh = Elementwise("acosh", np.arccosh, lambda out, x: 1 / (sqrt(x - 1) * sqrt(x + 1)))
+atanh = Elementwise("atanh", np.arctanh, lambda out, x: 1 / ((1 - x) * (1 + x)))
+
+erf = Elementwise("erf", _erf, lambda out, x: _gaussian(x))
+erfc = Elementwise("erfc", _erfc, lambda out, x: -_gaussian(x))

@@ -1,0 +1,193 @@
+"""Elementwise primitives: how partial derivatives become rules, then arithmetic, comparisons and logic."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from pullback.core.errors import error
+from pullback.core.primitive import Params, Primitive, Pullback
+from pullback.core.program import Op
+from pullback.core.trace import thread
+from pullback.core.types import BOOL, DType, Type, Value, is_float
+from pullback.primitives.kinds import Rule
+from pullback.primitives.shape import align_batched, broadcast_to, sized, unbroadcast
+
+# `partial(out, *args)` gives an array, a Python number, or booleans for a derivative that is 1 or 0.
+Partial = Callable[..., Value]
+
+
+class Elementwise(Primitive):
+    """Broadcasts its operands, which have one dtype, of one of the `kinds`. Rules may pass Python numbers too."""
+
+    def __init__(
+        self,
+        name: str,
+        compute: Rule,
+        partials: Partial | Sequence[Partial | None] = (),
+        kinds: str = "f",
+        result: DType | None = None,
+    ) -> None:
+        super().__init__(name)
+        self.compute, self.kinds, self.result = compute, kinds, result
+        self.partials = [partials] if callable(partials) else partials
+
+    def __call__(self, *args: Value, **params: Any) -> Any:
+        for arg in args:
+            if type(arg) is float or type(arg) is int:
+                scalar = self.common_dtype(args).type
+                args = tuple(scalar(x) if type(x) in (float, int) else x for x in args)
+                break
+        return Primitive.__call__(self, *args, **params)
+
+    def common_dtype(self, args: Sequence[Value]) -> DType:
+        dtype: DType = next(x.dtype for x in reversed(args) if type(x) not in (float, int))
+        return dtype
+
+    def infer(self, *types: Type, **params: Any) -> Type:
+        shape = types[0].shape
+        if any(x.shape != shape for x in types):
+            try:
+                shape = sized(np.broadcast_shapes(*(x.shape for x in types)), BOOL).shape
+            except ValueError:
+                cause = f"{self.name}: the shapes {' and '.join(str(x.shape) for x in types)} do not broadcast"
+                remedy = "From the last axis back, lengths must match or be 1: reshape, or add an axis with x[:, None]."
+                raise error(ValueError, cause, remedy) from None
+        return Type(shape, params.get("dtype", self.result or types[-1].dtype))
+
+    def jvp(self, args: Sequence[Value], tangents: Sequence[Value], params: Params) -> tuple[Any, Any]:
+        out, total = self(*args), None
+        for partial, tangent in zip(self.partials, tangents, strict=False):
+            if partial and tangent is not None:
+                term = _chain(tangent, partial(out, *args))
+                total = term if total is None else add(total, term)
+        return out, None if total is None else broadcast_to(total, out.shape)
+
+    def vjp(self, args: Sequence[Value], active: Sequence[bool], params: Params) -> tuple[Any, Pullback | None]:
+        out = self(*args)
+
+        def pullback(ct: Value) -> list[Value]:
+            return [
+                unbroadcast(_chain(ct, partial(out, *args)), x.shape) if wanted and partial else None
+                for partial, x, wanted in zip(self.partials, args, active, strict=True)
+            ]
+
+        return out, pullback if self.partials else None
+
+    def batch(self, args: Sequence[Value], batched: Sequence[bool], params: Params) -> tuple[Any, Any]:
+        lanes = list(zip(args, batched, strict=True))
+        ndim = len(self.infer(*(Type(x.shape[flag:], x.dtype) for x, flag in lanes), **params).shape)
+        return self(*(align_batched(x, ndim) if flag else x for x, flag in lanes), **params), True
+
+    def differentiable(self, active: Sequence[bool], op: Op) -> Sequence[bool]:
+        return [bool(self.partials)]
+
+
+def _chain(derivative: Value, partial: Value) -> Value:
+    if type(partial) is int:
+        return derivative if partial == 1 else negative(derivative) if partial == -1 else multiply(derivative, partial)
+    if partial.dtype == BOOL:
+        return where(partial, derivative, 0)
+    return scale(derivative, partial)
+
+
+def _guarded_product(a: Value, b: Value) -> Value:
+    product = np.multiply(a, b)
+    undefined = np.isnan(product)
+    if np.count_nonzero(undefined):
+        return np.where(undefined & ((a == 0) | (b == 0)), 0, product)
+    return product
+
+
+class _Convert(Elementwise):
+    def jvp(self, args: Sequence[Value], tangents: Sequence[Value], params: Params) -> tuple[Any, Any]:
+        return self(*args, **params), self(*tangents, **params) if is_float(params["dtype"]) else None
+
+    def vjp(self, args: Sequence[Value], active: Sequence[bool], params: Params) -> tuple[Any, Pullback | None]:
+        source = args[0].dtype
+        return self(*args, **params), lambda ct: [self(ct, dtype=source)]
+
+
+class _Power(Elementwise):
+    def eagerly(self, args: Sequence[Value], params: Params) -> Any:
+        if args[1].dtype.kind == "i" and np.any(args[1] < 0):
+            raise negative_power(thread.place)
+        return super().eagerly(args, params)
+
+
+def negative_power(place: Any) -> Exception:
+    return error(ValueError, "integers cannot be raised to negative powers", "Convert the base to a float.", place)
+
+
+def cast(x: Value, dtype: DType) -> Value:
+    return x if x.dtype == dtype else convert(x, dtype=dtype)
+
+
+def _share(wins: Value, x: Value, y: Value) -> Value:
+    """1 where `x` wins and 0 where it loses. A tie is shared, and a NaN passes the derivative on."""
+    return where(equal(x, y), 0.5, cast(bitwise_or(wins, not_equal(x, x)), x.dtype))
+
+
+def _power_by_base(out: Value, x: Value, y: Value) -> Value:
+    return scale(y, power(x, y - 1))  # guarded, as x**0 is constant even at 0
+
+
+def _power_by_exponent(out: Value, x: Value, y: Value) -> Value:
+    return scale(out, log(x))  # guarded, as 0**y is constant for y > 0
+
+
+_ANY, _NUMBER, _BITS = "biuf", "iuf", "biu"
+_PRODUCT_RULE = (lambda out, x, y: y, lambda out, x, y: x)
+
+convert = _Convert("convert", lambda x, dtype: x.astype(dtype), lambda out, x: 1, _ANY)
+stop_gradient = Elementwise("stop_gradient", lambda x: x, kinds=_ANY)
+where = Elementwise(
+    "where", np.where, (None, lambda out, c, x, y: c, lambda out, c, x, y: bitwise_not(c)), kinds=_ANY
+)
+
+add = Elementwise("add", np.add, (lambda out, x, y: 1, lambda out, x, y: 1), _ANY)
+subtract = Elementwise("subtract", np.subtract, (lambda out, x, y: 1, lambda out, x, y: -1), _NUMBER)
+negative = Elementwise("negative", np.negative, lambda out, x: -1, _NUMBER)
+multiply = Elementwise("multiply", np.multiply, _PRODUCT_RULE, _ANY)
+# The zero rule: a product that is 0 when either factor is, even if the other is infinite or NaN.
+scale = Elementwise("scale", _guarded_product, _PRODUCT_RULE)
+divide = Elementwise("divide", np.divide, (lambda out, x, y: 1 / y, lambda out, x, y: -(out / y)))
+floor_divide = Elementwise("floor_divide", np.floor_divide, kinds=_NUMBER)
+remainder = Elementwise(
+    "remainder", np.remainder, (lambda out, x, y: 1, lambda out, x, y: -floor_divide(x, y)), _NUMBER
+)
+power = _Power("power", np.power, (_power_by_base, _power_by_exponent), _NUMBER)
+log = Elementwise("log", np.log, lambda out, x: 1 / x)
+
+maximum = Elementwise(
+    "maximum",
+    np.maximum,
+    (lambda out, x, y: _share(less(y, x), x, y), lambda out, x, y: _share(less(x, y), y, x)),
+    _ANY,
+)
+minimum = Elementwise(
+    "minimum",
+    np.minimum,
+    (lambda out, x, y: _share(less(x, y), x, y), lambda out, x, y: _share(less(y, x), y, x)),
+    _ANY,
+)
+absolute = Elementwise("absolute", np.absolute, lambda out, x: sign(x), _ANY)
+sign = Elementwise("sign", np.sign, kinds=_NUMBER)
+floor = Elementwise("floor", np.floor)
+ceil = Elementwise("ceil", np.ceil)
+trunc = Elementwise("trunc", np.trunc)
+rint = Elementwise("rint", np.rint)
+
+equal = Elementwise("equal", np.equal, kinds=_ANY, result=BOOL)
+not_equal = Elementwise("not_equal", np.not_equal, kinds=_ANY, result=BOOL)
+less = Elementwise("less", np.less, kinds=_ANY, result=BOOL)
+less_equal = Elementwise("less_equal", np.less_equal, kinds=_ANY, result=BOOL)
+
+bitwise_and = Elementwise("bitwise_and", np.bitwise_and, kinds=_BITS)
+bitwise_or = Elementwise("bitwise_or", np.bitwise_or, kinds=_BITS)
+bitwise_xor = Elementwise("bitwise_xor", np.bitwise_xor, kinds=_BITS)
+bitwise_not = Elementwise("bitwise_not", np.invert, kinds=_BITS)
+left_shift = Elementwise("left_shift", np.left_shift, kinds="iu")
+right_shift = Elementwise("right_shift", np.right_shift, kinds="iu")

@@ -1,0 +1,126 @@
+"""Reading and writing at computed positions.
+
+`gather` and the scatters take one int64 index array for each leading axis of the operand. The indices
+have one shape and are in range: those that come from a user pass through `check_index` first.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from pullback.core.errors import Place, error
+from pullback.core.primitive import Params, Pullback
+from pullback.core.types import INDEX, Shape, Type, Value, accumulator
+from pullback.primitives.elementwise import Elementwise, equal, where
+from pullback.primitives.kinds import Declared, Linear
+from pullback.primitives.shape import (
+    align_batched,
+    all_batched,
+    broadcast_to,
+    full,
+    iota,
+    move_axis,
+    reshape_to,
+    sized,
+    zeros_like,
+)
+
+
+def out_of_range(index: int, size: int, place: Place) -> IndexError:
+    remedy = f"Indices run from {-size} to {size - 1}; pb.clip keeps a computed one inside." if size else ""
+    return error(IndexError, f"index {index} is out of range for an axis of length {size}", remedy, place)
+
+
+def _check_index(index: Value, size: int, place: Place) -> Value:
+    outside = (index < -size) | (index >= size)
+    if outside.any():
+        raise out_of_range(int(np.asarray(index)[outside][0]), size, place)
+    index = index.astype(INDEX, copy=False)
+    return np.where(index < 0, index + size, index)
+
+
+# From any integers to int64 in `range(size)`, counting negative ones from the end.
+check_index = Elementwise("check_index", _check_index, kinds="iu", result=INDEX)
+
+
+def _with_lanes(indices: Sequence[Value]) -> list[Value]:
+    """Batched indices, after one that picks each lane's own operand."""
+    shape = indices[0].shape
+    return [broadcast_to(align_batched(iota(count=shape[0]), len(shape) - 1), shape), *indices]
+
+
+def _batch_gather(args: Sequence[Value], batched: Sequence[bool]) -> Value:
+    x, *indices = args
+    if not any(batched[1:]):
+        return move_axis(gather(move_axis(x, 0, len(indices)), *indices), indices[0].ndim, 0)
+    indices = all_batched(indices, batched[1:])
+    return gather(x, *(_with_lanes(indices) if batched[0] else indices))
+
+
+gather: Linear = Linear(
+    "gather",
+    lambda x, *indices: x[indices],
+    lambda x, *indices: sized(indices[0].shape + x.shape[len(indices) :], x.dtype),
+    _batch_gather,
+    transpose=lambda ct, x, *indices: scatter_add(zeros_like(x), ct, *indices),
+)
+
+
+def _scatter_add(x: Value, updates: Value, *indices: Value) -> Value:
+    out = np.array(x, accumulator(x.dtype), order="C")
+    np.add.at(out, indices, updates)
+    return out.astype(x.dtype, copy=False)
+
+
+def _scatter_set(x: Value, updates: Value, *indices: Value) -> Value:
+    out = np.array(x, order="C")
+    flat = [np.ravel(index) for index in indices]  # NumPy writes one-dimensional indices in order
+    out[tuple(flat)] = np.ascontiguousarray(updates).reshape(len(flat[0]), *x.shape[len(indices) :])
+    return out
+
+
+def _last_writes(table: Shape, indices: Sequence[Value], ndim: int) -> Value:
+    """Whether each update is the last one to its position, with `ndim` axes."""
+    shape = indices[0].shape
+    order = reshape_to(iota(count=math.prod(shape)), shape)
+    winners = gather(scatter_set(full(table, 0, INDEX), order, *indices), *indices)
+    return reshape_to(equal(winners, order), shape + (1,) * (ndim - len(shape)))
+
+
+class _Scatter(Declared):
+    """`(x, updates, *indices)`: `x` with the updates added, or written in row-major order."""
+
+    def __init__(self, name: str, compute: Any) -> None:
+        super().__init__(name, compute, lambda x, *_: x, self._batch_scatter)
+
+    def _batch_scatter(self, args: Sequence[Value], batched: Sequence[bool]) -> Value:
+        x, updates, *indices = all_batched(args, batched)
+        if any(batched[2:]):
+            return self(x, updates, *_with_lanes(indices))
+        axis = len(indices)
+        return move_axis(self(move_axis(x, 0, axis), move_axis(updates, 0, args[2].ndim), *args[2:]), axis, 0)
+
+    def jvp(self, args: Sequence[Value], tangents: Sequence[Value], params: Params) -> tuple[Any, Any]:
+        linear = [zeros_like(x) if t is None else t for x, t in zip(args[:2], tangents, strict=False)]
+        return self(*args), self(*linear, *args[2:])
+
+    def vjp(self, args: Sequence[Value], active: Sequence[bool], params: Params) -> tuple[Any, Pullback]:
+        updates, indices = Type(args[1].shape, args[1].dtype), args[2:]
+
+        def pullback(ct: Value) -> list[Value]:
+            written = gather(ct, *indices) if active[1] else None
+            if self is scatter_add:
+                return [ct, written]
+            if written is not None and math.prod(indices[0].shape) > 1:
+                written = where(_last_writes(ct.shape[: len(indices)], indices, written.ndim), written, 0)
+            return [self(ct, zeros_like(updates), *indices) if active[0] else None, written]
+
+        return self(*args), pullback
+
+
+scatter_add: Declared = _Scatter("scatter_add", _scatter_add)
+scatter_set: Declared = _Scatter("scatter_set", _scatter_set)

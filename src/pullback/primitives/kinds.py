@@ -1,0 +1,54 @@
+"""Primitives that are declared from functions: the linear ones, and general ones with a forward rule."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from pullback.core.primitive import Params, Primitive, Pullback
+from pullback.core.types import Value, type_of
+
+Rule = Callable[..., Any]
+
+
+class Declared(Primitive):
+    """`batch(args, batched, **params)` gives the result with a batch axis."""
+
+    def __init__(self, name: str, compute: Rule, infer: Rule, batch: Rule) -> None:
+        super().__init__(name)
+        self.compute, self.infer, self._batch = compute, infer, batch
+
+    def batch(self, args: Sequence[Value], batched: Sequence[bool], params: Params) -> tuple[Any, Any]:
+        result = self._batch(args, batched, **params)
+        return result, [True] * len(result) if self.multiple else True
+
+
+class General(Declared):
+    """`tangent(out, args, tangents, **params)` must be linear in the tangents: reverse mode transposes it."""
+
+    def __init__(self, name: str, compute: Rule, infer: Rule, batch: Rule, tangent: Rule, multiple: bool = False):
+        super().__init__(name, compute, infer, batch)
+        self._tangent, self.multiple = tangent, multiple
+
+    def jvp(self, args: Sequence[Value], tangents: Sequence[Value], params: Params) -> tuple[Any, Any]:
+        out = self(*args, **params)
+        return out, self._tangent(out, args, tangents, **params)
+
+
+class Linear(Declared):
+    """Linear in its first operand; any others are indices. Only the operand's type is saved.
+
+    `transpose(cotangent, operand_type, *indices, **params)` gives the operand's cotangent.
+    """
+
+    def __init__(self, name: str, compute: Rule, infer: Rule, batch: Rule, transpose: Rule) -> None:
+        super().__init__(name, compute, infer, batch)
+        self._transpose = transpose
+
+    def jvp(self, args: Sequence[Value], tangents: Sequence[Value], params: Params) -> tuple[Any, Any]:
+        out = self(*args, **params)
+        return out, self(tangents[0], *args[1:], **params)
+
+    def vjp(self, args: Sequence[Value], active: Sequence[bool], params: Params) -> tuple[Any, Pullback]:
+        operand, indices = type_of(args[0]), args[1:]
+        return self(*args, **params), lambda ct: [self._transpose(ct, operand, *indices, **params)]

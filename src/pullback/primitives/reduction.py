@@ -1,0 +1,116 @@
+"""Reductions other than `sum`, and running sums and products along one axis."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from pullback.core.errors import error
+from pullback.core.types import INDEX, Type, Value, accumulator
+from pullback.primitives.elementwise import bitwise_or, cast, equal, not_equal, scale
+from pullback.primitives.kinds import Declared, General, Linear, Rule
+from pullback.primitives.shape import (
+    concatenate,
+    full,
+    kept,
+    permute,
+    reduce_sum,
+    reduced,
+    reshape_to,
+    shifted,
+    slice_axis,
+)
+
+
+def _nonempty(x: Type, axes: Sequence[int]) -> Type:
+    if any(x.shape[axis] == 0 for axis in axes):
+        raise error(ValueError, f"an empty axis of {x} has no largest or smallest element")
+    return reduced(x, axes)
+
+
+def _widened(function: Rule, x: Value, axis: int | Sequence[int]) -> Value:
+    return function(x, axis, accumulator(x.dtype)).astype(x.dtype, copy=False)
+
+
+def _flip(x: Value, axis: int) -> Value:
+    return slice_axis(x, axis, x.shape[axis] - 1, x.shape[axis], -1)
+
+
+def _delay(x: Value, axis: int, distance: int, fill: float) -> Value:
+    """`x` moved `distance` places up the axis, which is at least that long."""
+    start = full((*x.shape[:axis], distance, *x.shape[axis + 1 :]), fill, x.dtype)
+    return concatenate(start, slice_axis(x, axis, 0, x.shape[axis] - distance), axis=axis)
+
+
+def _extreme_tangent(out: Value, args: Sequence[Value], tangents: Sequence[Value], axes: tuple[int, ...]) -> Value:
+    """The mean tangent of the elements that tie for the extreme, or of the NaNs."""
+    (x,), (tangent,) = args, tangents
+    wide = accumulator(x.dtype)
+    chosen = cast(bitwise_or(equal(x, reshape_to(out, kept(x.shape, axes))), not_equal(x, x)), wide)
+    return cast(reduce_sum(scale(cast(tangent, wide), chosen), axes=axes) / reduce_sum(chosen, axes=axes), x.dtype)
+
+
+def _product_tangent(out: Value, args: Sequence[Value], tangents: Sequence[Value], axes: tuple[int, ...]) -> Value:
+    """Each partial is the product of the elements before times that of those after: no division, so zeros are fine."""
+    count = math.prod(args[0].shape[axis] for axis in axes)
+    if count == 0:
+        return None
+    order = [axis for axis in range(args[0].ndim) if axis not in axes] + list(axes)
+    x, tangent = (reshape_to(permute(v, order), (*out.shape, count)) for v in (*args, *tangents))
+    last = out.ndim
+    before = _delay(cumprod(x, axis=last), last, 1, 1)
+    after = _flip(_delay(cumprod(_flip(x, last), axis=last), last, 1, 1), last)
+    return reduce_sum(scale(tangent, before * after), axes=(last,))
+
+
+def _cumprod_tangent(out: Value, args: Sequence[Value], tangents: Sequence[Value], axis: int) -> Value:
+    """The product rule on windows that double in length, which again needs no division."""
+    (x,), (tangent,), distance = args, tangents, 1
+    while distance < x.shape[axis]:
+        earlier = _delay(x, axis, distance, 1)
+        tangent = scale(tangent, earlier) + scale(_delay(tangent, axis, distance, 0), x)
+        x, distance = x * earlier, 2 * distance
+    return tangent
+
+
+def _reduction(name: str, compute: Rule, infer: Rule, tangent: Rule) -> General:
+    primitive: General = General(
+        name, compute, infer, lambda args, _, axes: primitive(args[0], axes=shifted(axes)), tangent
+    )
+    return primitive
+
+
+def _position(name: str, compute: Rule) -> General:
+    primitive: General = General(
+        name,
+        lambda x, axis: compute(x, axis).astype(INDEX, copy=False),
+        lambda x, axis: Type(_nonempty(x, [axis]).shape, INDEX),
+        batch=lambda args, _, axis: primitive(args[0], axis=axis + 1),
+        tangent=lambda *_, axis: None,
+    )
+    return primitive
+
+
+reduce_max = _reduction("max", lambda x, axes: np.maximum.reduce(x, axes), _nonempty, _extreme_tangent)
+reduce_min = _reduction("min", lambda x, axes: np.minimum.reduce(x, axes), _nonempty, _extreme_tangent)
+reduce_prod = _reduction("prod", lambda x, axes: _widened(np.multiply.reduce, x, axes), reduced, _product_tangent)
+argmax = _position("argmax", np.argmax)
+argmin = _position("argmin", np.argmin)
+
+cumsum: Declared = Linear(
+    "cumsum",
+    lambda x, axis: _widened(np.cumsum, x, axis),
+    lambda x, axis: x,
+    batch=lambda args, _, axis: cumsum(args[0], axis=axis + 1),
+    transpose=lambda ct, x, axis: _flip(cumsum(_flip(ct, axis), axis=axis), axis),
+)
+
+cumprod: Declared = General(
+    "cumprod",
+    lambda x, axis: _widened(np.cumprod, x, axis),
+    lambda x, axis: x,
+    batch=lambda args, _, axis: cumprod(args[0], axis=axis + 1),
+    tangent=_cumprod_tangent,
+)
