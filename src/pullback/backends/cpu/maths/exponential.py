@@ -1,0 +1,115 @@
+"""exp and the functions made from it: exp2, expm1, tanh and erf.
+
+All write their argument as n log(2) + r, with n an integer and |r| <= log(2) / 2. Adding the format's `rounder` finds
+n. The sum, called `rounded`, has n plus an exponent bias in its low bits, so one shift makes a power of two of it.
+"""
+
+from __future__ import annotations
+
+from pullback.backends.cpu.builder import Value
+from pullback.backends.cpu.maths import coefficients
+from pullback.backends.cpu.maths.floats import (
+    FORMATS,
+    LN2,
+    absolute,
+    at_least,
+    at_most,
+    copy_sign,
+    from_bits,
+    multiply_add,
+    polynomial,
+    shift_down,
+    split_constant,
+    to_bits,
+)
+
+# The first piece is short enough for its product with any exponent to be exact.
+LN2_PIECES = {"float": split_constant(LN2, 16, 24), "double": split_constant(LN2, 42, 53)}
+
+# From here on, these functions round to 1 in magnitude.
+_TANH_LIMIT = {"float": 10.0, "double": 20.0}
+_ERF_LIMIT = {"float": 4.0, "double": 6.0}
+_EXPM1_LIMIT = -40.0
+
+
+def exp(x: Value) -> Value:
+    x = clamp_exponent(x, float(LN2))
+    rounded, n = nearest_multiple(x, float(LN2), 2 * FORMATS[x.kind].bias)
+    return scale(polynomial(_remainder(x, n), (1, *coefficients.EXP[x.kind])), rounded)
+
+
+def exp2(x: Value) -> Value:
+    x = clamp_exponent(x, 1)
+    rounded, n = nearest_multiple(x, 1, 2 * FORMATS[x.kind].bias)
+    return scale(polynomial((x - n) * float(LN2), (1, *coefficients.EXP[x.kind])), rounded)
+
+
+def expm1(x: Value) -> Value:
+    form = FORMATS[x.kind]
+    clamped = at_most(at_least(x, _EXPM1_LIMIT), (form.bias + 1.25) * float(LN2))
+    # Half the result is computed first, because 2^n overflows a little before the result does.
+    rounded, n = nearest_multiple(clamped, float(LN2), form.bias - 1)
+    power = _power_of_two(rounded)
+    half = multiply_add(power, _reduced_expm1(_remainder(clamped, n)), power - 0.5)
+    return x.function.select(absolute(x) < 2.0**-60, x, half + half)
+
+
+def tanh(x: Value) -> Value:
+    """With |x| = n log(2) / 2 + r and q = r coth(r), tanh|x| = (a (q + r) + r) / (a (q + r) + q) for a = (2^n - 1) / 2.
+
+    q is even and nearly flat, so it needs half the terms that exp does. One piece of log(2) is enough: the error in r
+    grows with n, but its effect shrinks as 2^-n.
+    """
+    size = at_most(absolute(x), _TANH_LIMIT[x.kind])
+    rounded, n = nearest_multiple(size, float(LN2 / 2), FORMATS[x.kind].bias - 1)
+    r = multiply_add(n, float(-LN2 / 2), size)
+    q = polynomial(r * r, (1, *coefficients.COTH[x.kind]))
+    a = _power_of_two(rounded) - 0.5
+    return copy_sign(multiply_add(a, q + r, r) / multiply_add(a, q + r, q), x)
+
+
+def erf(x: Value) -> Value:
+    """erf|x| = -expm1(log(erfc|x|)), and that logarithm is smooth enough for one polynomial over the whole range."""
+    size = at_most(absolute(x), _ERF_LIMIT[x.kind])
+    exponent = -multiply_add(size, polynomial(size, coefficients.ERF[x.kind]), size)
+    rounded, n = nearest_multiple(exponent, float(LN2), FORMATS[x.kind].bias)
+    power = _power_of_two(rounded)
+    r = multiply_add(n, float(-LN2), exponent)  # one piece is enough, as in tanh
+    return copy_sign(multiply_add(power, _reduced_expm1(r), power - 1), x)
+
+
+def clamp_exponent(x: Value, step: float) -> Value:
+    """Limits x / step to what `scale` takes.
+
+    At the lower limit the factors in `scale` are zero, so exp(-inf) in a masked softmax involves no slow underflow.
+    """
+    bias = FORMATS[x.kind].bias
+    return at_most(at_least(x, -2 * bias * step), (bias + 2) * step)
+
+
+def nearest_multiple(x: Value, step: float, bias: int) -> tuple[Value, Value]:
+    """`rounded`, which has n + bias in its low bits, and n, the integer nearest to x / step."""
+    offset = FORMATS[x.kind].rounder + bias
+    rounded = multiply_add(x, 1 / step, offset)
+    return rounded, rounded - offset
+
+
+def scale(x: Value, rounded: Value) -> Value:
+    """x 2^n, where `rounded` has twice the format's bias. Two factors reach the denormals and infinity."""
+    places = FORMATS[x.kind].fraction_bits
+    bits = to_bits(rounded)
+    half = shift_down(bits, 1)
+    return x * from_bits(half << places) * from_bits((bits - half) << places)
+
+
+def _power_of_two(rounded: Value) -> Value:
+    return from_bits(to_bits(rounded) << FORMATS[rounded.kind].fraction_bits)
+
+
+def _remainder(x: Value, n: Value) -> Value:
+    high, low = LN2_PIECES[x.kind]
+    return multiply_add(n, -low, multiply_add(n, -high, x))
+
+
+def _reduced_expm1(r: Value) -> Value:
+    return multiply_add(r * r, polynomial(r, coefficients.EXPM1[r.kind]), r)

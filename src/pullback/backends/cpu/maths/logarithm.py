@@ -1,0 +1,104 @@
+"""log, log2, log10 and log1p.
+
+All write their argument as m 2^k, with sqrt(1/2) <= m < sqrt(2), and sum the odd series of log(m) in
+s = 2 (m - 1) / (m + 1). The one division saves more than half of the terms.
+"""
+
+from __future__ import annotations
+
+import math
+from fractions import Fraction
+
+from pullback.backends.cpu.builder import Value
+from pullback.backends.cpu.maths import coefficients
+from pullback.backends.cpu.maths.floats import (
+    FORMATS,
+    LN2,
+    copy_sign,
+    from_bits,
+    multiply_add,
+    polynomial,
+    shift_down,
+    split_constant,
+    to_bits,
+)
+
+_LN10 = Fraction("2.302585092994045684017991454684364207601")
+_LOG10_2_PIECES = {"float": split_constant(LN2 / _LN10, 16, 24), "double": split_constant(LN2 / _LN10, 42, 53)}
+
+
+def log(x: Value) -> Value:
+    m, k = decompose(x)
+    return multiply_add(k, float(LN2), _series(_ratio(m)))
+
+
+def log2(x: Value) -> Value:
+    m, k = decompose(x)
+    return multiply_add(_series(_ratio(m)), float(1 / LN2), k)
+
+
+def log10(x: Value) -> Value:
+    """The second piece of log10(2) is there so that powers of ten give integers."""
+    m, k = decompose(x)
+    high, low = _LOG10_2_PIECES[x.kind]
+    return multiply_add(k, high, multiply_add(_series(_ratio(m)), float(1 / _LN10), k * low))
+
+
+def log1p(x: Value) -> Value:
+    """The logarithm of 1 + x, with what that sum rounded away put back into m - 1."""
+    form = FORMATS[x.kind]
+    total = x + 1
+    m, k = _decompose_normal(total)
+    # 2^(1 - k) and so 2 (m - 1), because 2^-k has no exponent field for the largest k.
+    factor = from_bits(to_bits(m) - to_bits(total) + ((form.bias + 1) << form.fraction_bits))
+    twice = multiply_add(x - (total - 1), factor, multiply_add(m, 2, -2))
+    result = multiply_add(k, float(LN2), _series(twice / multiply_add(twice, 0.5, 2)))
+    return _with_special_values(total, copy_sign(result, x))
+
+
+def decompose(x: Value) -> tuple[Value, Value]:
+    """m and k for any x. Where log(x) is infinite or NaN, k is that value and m is still in range.
+
+    What is not a positive normal number takes a short detour, which spares all other inputs ten instructions.
+    """
+    function, form = x.function, FORMATS[x.kind]
+    m, k = _decompose_normal(x)
+    smallest, infinity = 1 << form.fraction_bits, (2 * form.bias + 1) << form.fraction_bits
+    unusual = function.compare("uge", to_bits(x) - smallest, infinity - smallest)
+    direct = function.block
+    with function.when(function.any(unusual), rare=True):
+        scaled_m, scaled_k = _decompose_normal(x * 2.0**form.fraction_bits)
+        any_m = function.select(unusual, scaled_m, m)
+        any_k = function.select(unusual, _with_special_values(x, scaled_k - form.fraction_bits), k)
+        detour = function.block
+    return function.phi((m, direct), (any_m, detour)), function.phi((k, direct), (any_k, detour))
+
+
+def _decompose_normal(x: Value) -> tuple[Value, Value]:
+    form = FORMATS[x.kind]
+    unit = 1 << form.fraction_bits
+    root_half = (form.bias - 2) * unit + int(math.sqrt(2) * unit)  # the bits of sqrt(1/2)
+    if x.kind == "float":
+        shifted = to_bits(x) - root_half
+        k = x.function.cast("sitofp", shifted >> form.fraction_bits, x.kind)
+    else:
+        # AVX2 cannot convert from i64, so k + bias becomes the low bits of 2^52.
+        shifted = to_bits(x) + (form.bias * unit - root_half)
+        field = shift_down(shifted, form.fraction_bits)
+        k = from_bits(field | (form.bias + form.fraction_bits) * unit) - (unit + form.bias)
+    return from_bits((shifted & (unit - 1)) + root_half), k
+
+
+def _with_special_values(x: Value, ordinary: Value) -> Value:
+    """`ordinary` where x is positive and finite, and log(x) elsewhere."""
+    select = x.function.select
+    return select(x < 0, math.nan, select(x.equals(0), -math.inf, select(x < math.inf, ordinary, x)))
+
+
+def _ratio(m: Value) -> Value:
+    return (m - 1) / multiply_add(m, 0.5, 0.5)
+
+
+def _series(s: Value) -> Value:
+    z = s * s
+    return multiply_add(s * z, polynomial(z, coefficients.LOG[s.kind]), s)
