@@ -1,0 +1,117 @@
+"""Checks on the arguments that must be known before anything is computed: axes, shapes, dtypes and options."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Iterable, Sequence
+from typing import Any, SupportsIndex, TypeAlias
+
+import numpy as np
+
+from pullback.core.array import Array, supported
+from pullback.core.errors import error
+from pullback.core.trace import DerivativeTracer, Tracer, alive
+from pullback.core.types import DType, Shape, Value
+
+Integers: TypeAlias = SupportsIndex | Sequence[SupportsIndex]
+
+
+def known(value: Value) -> Value | None:
+    """The NumPy value, or None if it is only settled when traced code runs."""
+    while isinstance(alive(value), DerivativeTracer):
+        value = value.primal
+    return None if isinstance(value, Tracer) else value
+
+
+def is_traced(x: object) -> bool:
+    return isinstance(x, Array) and known(x._read()) is None
+
+
+def untraced(x: Any, what: str) -> Any:
+    if is_traced(x):
+        remedy = "It decides a shape: pass a Python number, and name that argument in jit's static_argnums."
+        raise error(TypeError, f"{what} cannot be a traced value", remedy)
+    return x
+
+
+def integer(n: Any, what: str) -> int:
+    if type(n) is int:
+        return n
+    untraced(n, what)
+    try:
+        return operator.index(n)
+    except TypeError:
+        raise error(TypeError, f"{what} must be an integer, not {n!r}", "Use int(), or divide with //.") from None
+
+
+def is_sequence(x: Any) -> bool:
+    return isinstance(x, Iterable) and not isinstance(x, str) and getattr(x, "ndim", 1) > 0
+
+
+def integers(ns: Any, what: str) -> tuple[int, ...]:
+    """One integer or a sequence of them, as a tuple."""
+    if type(ns) is int:
+        return (ns,)
+    return tuple([integer(n, what) for n in ns]) if type(ns) is tuple or is_sequence(ns) else (integer(ns, what),)
+
+
+def to_shape(shape: Integers) -> Shape:
+    lengths = integers(shape, "the length of an axis")
+    if min(lengths, default=0) < 0:
+        raise error(ValueError, f"the shape {lengths} has a negative length", "Lengths start at 0.")
+    return lengths
+
+
+def to_axis(axis: SupportsIndex, ndim: int) -> int:
+    number = integer(axis, "an axis")
+    if not -ndim <= number < ndim:
+        remedy = f"Axes run from {-ndim} to {ndim - 1}." if ndim else "A scalar has no axes."
+        raise error(np.exceptions.AxisError, f"axis {number} is out of range for {ndim} dimensions", remedy)
+    return number % ndim
+
+
+def to_axes(axis: Integers | None, ndim: int) -> tuple[int, ...]:
+    """Distinct axes counted from 0, in the order given. None stands for all."""
+    if axis is None:
+        return tuple(range(ndim))
+    axes = tuple([to_axis(number, ndim) for number in integers(axis, "an axis")])
+    if len(set(axes)) < len(axes):
+        raise error(ValueError, f"an axis is repeated in {axis}", "Name each axis once.")
+    return axes
+
+
+def to_dtype(dtype: Any, default: Any = None) -> DType:
+    dtype = default if dtype is None else dtype
+    try:
+        dtype = np.dtype(dtype)
+    except TypeError:
+        raise error(TypeError, f"{dtype!r} is not a dtype", "Pass one such as pb.float32 or pb.int64.") from None
+    return supported(dtype)
+
+
+def broadcast_shapes(who: str, *shapes: Shape) -> Shape:
+    if len(set(shapes)) == 1:
+        return shapes[0]
+    try:
+        return np.broadcast_shapes(*shapes)
+    except ValueError:
+        cause = f"{who}: the shapes {' and '.join(map(str, shapes))} do not broadcast"
+        raise error(ValueError, cause, "From the last axis back, lengths must match or be 1.") from None
+
+
+def check_ndim(who: str, x: Value, least: int, most: float = np.inf) -> None:
+    if not least <= x.ndim <= most:
+        wanted = f"at least {least}" if most == np.inf else f"{least}" if least == most else f"{least} to {most}"
+        cause = f"{who} needs an array of {wanted} dimensions, not one of shape {x.shape}"
+        raise error(ValueError, cause, "Reshape it first.")
+
+
+def check_option(name: str, given: object, *choices: object) -> None:
+    if given not in choices:
+        raise error(ValueError, f"{name}={given!r} is not supported", f"Use {' or '.join(map(repr, choices))}.")
+
+
+def refuse_out(out: object) -> None:
+    """`out` is in our signatures to keep NumPy's positions, and because `np.sum(x)` passes `out=None` to `x.sum`."""
+    if out is not None:
+        raise error(TypeError, "out= is not supported", "Assign the result instead: out[...] = result.")

@@ -1,0 +1,126 @@
+"""From whatever users pass to arrays and their values."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike, DTypeLike
+
+from pullback.core.array import Array, supported, to_array
+from pullback.core.errors import error
+from pullback.core.trace import Tracer
+from pullback.core.types import DTYPES, INDEX, DType, Value
+from pullback.numpy.arguments import to_dtype
+from pullback.primitives.elementwise import cast
+from pullback.primitives.shape import concatenate, reshape_to
+
+HALF_MAX = 65504.0  # no float dtype overflows up to here
+
+
+def scalar(number: float, dtype: DType) -> Value:
+    """A Python number in that dtype. Floats overflow quietly to infinity; integers raise."""
+    try:
+        if dtype.kind != "f" or -HALF_MAX <= number <= HALF_MAX:
+            return dtype.type(number)
+        with np.errstate(over="ignore"):
+            return dtype.type(float(number))
+    except (OverflowError, ValueError) as failure:
+        cause = f"the Python number {number} does not fit in {dtype}"
+        raise error(type(failure), cause, "Use a wider dtype, as with .astype(pb.float64).") from None
+
+
+def read(x: Any, dtype: DType | None = None) -> Value:
+    """The value of anything array-like, cast to `dtype` if there is one."""
+    if isinstance(x, Array):
+        value = x._read()
+        if dtype is None or value.dtype == dtype:
+            return value
+        if x._weak and value.dtype == INDEX and not isinstance(value, Tracer):
+            return scalar(int(value), dtype)
+        return cast(value, dtype)
+    if dtype is not None and type(x) in (bool, int, float):
+        return scalar(x, dtype)
+    if isinstance(x, np.ndarray | np.generic) and (dtype is None or x.dtype in DTYPES):
+        return read(to_array(x), dtype)
+    if isinstance(x, list | tuple) and _holds_arrays(x):
+        return _stacked(x, dtype)
+    try:
+        with np.errstate(all="ignore"):
+            value = np.array(x, dtype, order="C")
+    except (OverflowError, TypeError, ValueError) as failure:
+        cause = f"cannot make an array of this {type(x).__name__}: {str(failure).rstrip('.')}"
+        raise error(type(failure), cause, "Pass rows of equal length, of numbers that fit the dtype.") from None
+    return value.astype(supported(value.dtype), copy=False)
+
+
+def _holds_arrays(items: Sequence[Any]) -> bool:
+    if set(map(type, items)) <= {bool, int, float}:
+        return False
+    return any(isinstance(x, Array) or (isinstance(x, list | tuple) and _holds_arrays(x)) for x in items)
+
+
+def _stacked(items: Sequence[Any], dtype: DType | None) -> Value:
+    return stack_values(in_common([read(item, dtype) for item in items]), 0)
+
+
+def in_common(values: Sequence[Value], dtype: DType | None = None) -> list[Value]:
+    """The values in `dtype`, by default the one they promote to."""
+    if dtype is None:
+        dtypes = {value.dtype for value in values}
+        if len(dtypes) == 1:
+            return list(values)
+        dtype = np.result_type(*dtypes)
+    return [cast(value, dtype) for value in values]
+
+
+def join(parts: Sequence[Value], axis: int) -> Value:
+    return parts[0] if len(parts) == 1 else concatenate(*parts, axis=axis)
+
+
+def stack_values(values: Sequence[Value], axis: int) -> Value:
+    shape = values[0].shape
+    for value in values:
+        if value.shape != shape:
+            cause = f"cannot stack the shapes {shape} and {value.shape}"
+            raise error(ValueError, cause, "Give them all one shape, or join them with pb.concatenate.")
+    return join([reshape_to(value, (*shape[:axis], 1, *shape[axis:])) for value in values], axis)
+
+
+def asarray(a: ArrayLike, dtype: DTypeLike | None = None, *, copy: bool | None = None) -> Array:
+    """`a` as an array. NumPy input is copied, unless `copy=False` asks to share its memory."""
+    wanted = None if dtype is None else to_dtype(dtype)
+    if isinstance(a, Array) and (wanted is None or wanted == a.dtype):
+        if not copy:
+            return Array(a._read()) if a._weak else a
+        value = a._read()  # which may be memory that is shared with NumPy, and so may change
+        return Array(value.copy() if isinstance(value, np.ndarray) else value)
+    if copy is None or copy:
+        return Array(read(a, wanted))
+    shareable = isinstance(a, np.ndarray) and not isinstance(a, np.ma.MaskedArray) and a.dtype in DTYPES
+    if not shareable or (wanted is not None and wanted != np.asarray(a).dtype):
+        cause = "copy=False needs a NumPy array that already has the dtype wanted, in native byte order"
+        raise error(ValueError, cause, "Leave copy=False out.")
+    return Array(np.asarray(a).view())
+
+
+def array(object: ArrayLike, dtype: DTypeLike | None = None, *, copy: bool | None = True, ndmin: int = 0) -> Array:
+    """A new array with the elements of `object`, and at least `ndmin` axes."""
+    result = asarray(object, dtype, copy=copy)
+    if result.ndim >= ndmin:
+        return result
+    return Array(reshape_to(result._read(), (1,) * (ndmin - result.ndim) + result.shape), view=result is object)
+
+
+def astype(x: ArrayLike, dtype: DTypeLike | None, /, *, copy: bool = True) -> Array:
+    """`x` cast to `dtype`. With `copy=False`, an array that already has it is returned itself."""
+    wanted = to_dtype(dtype)
+    if isinstance(x, Array) and x.dtype != wanted:
+        return Array(cast(x._read(), wanted))
+    return asarray(x, wanted, copy=copy or None)
+
+
+def copy(a: ArrayLike) -> Array:
+    """A new array with the same elements, which may be assigned to."""
+    return asarray(a, copy=True)

@@ -1,0 +1,162 @@
+"""New arrays. They are built from `broadcast` and `iota`, so compiled code stores no large constant for them."""
+
+from __future__ import annotations
+
+import math
+from typing import Any, SupportsIndex
+
+import numpy as np
+from numpy.typing import ArrayLike, DTypeLike
+
+from pullback.core.array import Array
+from pullback.core.errors import error
+from pullback.core.types import FLOAT64, INDEX, Value, accumulator, is_float
+from pullback.numpy.arguments import (
+    Integers,
+    broadcast_shapes,
+    check_option,
+    integer,
+    is_traced,
+    to_axis,
+    to_dtype,
+    to_shape,
+)
+from pullback.numpy.conversion import asarray, read, scalar
+from pullback.numpy.promotion import promoted
+from pullback.primitives import elementwise as ops
+from pullback.primitives.shape import broadcast_to, iota, move_axis, reshape_to, sized
+
+
+def full(shape: Integers, fill_value: ArrayLike, dtype: DTypeLike | None = None) -> Array:
+    """An array of that shape filled with `fill_value`, by default in its dtype."""
+    return Array(broadcast_to(read(fill_value, None if dtype is None else to_dtype(dtype)), to_shape(shape)))
+
+
+def zeros(shape: Integers, dtype: DTypeLike | None = None) -> Array:
+    """An array of zeros, by default float64."""
+    return full(shape, 0.0, dtype)
+
+
+def ones(shape: Integers, dtype: DTypeLike | None = None) -> Array:
+    """An array of ones, by default float64."""
+    return full(shape, 1.0, dtype)
+
+
+def empty(shape: Integers, dtype: DTypeLike | None = None) -> Array:
+    """An array to be assigned to, by default float64. Do not rely on its elements."""
+    return zeros(shape, dtype)
+
+
+def full_like(
+    a: ArrayLike, fill_value: ArrayLike, dtype: DTypeLike | None = None, *, shape: Integers | None = None
+) -> Array:
+    """`full`, by default with the shape and dtype of `a`."""
+    like = a if isinstance(a, Array | np.ndarray) else asarray(a)
+    return full(like.shape if shape is None else shape, fill_value, to_dtype(dtype, like.dtype))
+
+
+def zeros_like(a: ArrayLike, dtype: DTypeLike | None = None, *, shape: Integers | None = None) -> Array:
+    """`zeros`, by default with the shape and dtype of `a`."""
+    return full_like(a, 0, dtype, shape=shape)
+
+
+def ones_like(a: ArrayLike, dtype: DTypeLike | None = None, *, shape: Integers | None = None) -> Array:
+    """`ones`, by default with the shape and dtype of `a`."""
+    return full_like(a, 1, dtype, shape=shape)
+
+
+def empty_like(prototype: ArrayLike, /, dtype: DTypeLike | None = None, *, shape: Integers | None = None) -> Array:
+    """`empty`, by default with the shape and dtype of `prototype`."""
+    return zeros_like(prototype, dtype, shape=shape)
+
+
+def _counting(count: int) -> Value:
+    return iota(count=sized((count,), INDEX).size)
+
+
+def _bound(x: ArrayLike) -> Any:
+    if is_traced(x):
+        remedy = "For n steps from a traced start, write start + step * pb.arange(n), or use pb.linspace."
+        raise error(TypeError, "arange cannot take a traced value, as its length would be unknown", remedy)
+    return x if type(x) is int else asarray(x).item()
+
+
+def arange(
+    start: ArrayLike, /, stop: ArrayLike | None = None, step: ArrayLike | None = 1, dtype: DTypeLike | None = None
+) -> Array:
+    """The numbers from `start` in steps of `step` up to but without `stop`; `arange(n)` counts from 0."""
+    first, end = (0, _bound(start)) if stop is None else (_bound(start), _bound(stop))
+    stride = 1 if step is None else _bound(step)
+    whole = not any(isinstance(number, float) for number in (first, end, stride))
+    if stride == 0 or not math.isfinite((end - first) / stride):
+        kind = ValueError if stride else ZeroDivisionError
+        raise error(kind, f"arange({first}, {end}, {stride}) has no end", "Use finite bounds and a step other than 0.")
+    count = max(0, -((first - end) // stride) if whole else math.ceil((end - first) / stride))
+    result = to_dtype(dtype, INDEX if whole else FLOAT64)
+    # As in NumPy, the step is the distance between the first two elements once they are rounded to the dtype.
+    wide = accumulator(result) if result.kind != "b" else INDEX
+    origin, second = (scalar(first + i * stride if i < count else 0, result).astype(wide) for i in (0, 1))
+    values, delta = ops.cast(_counting(count), wide), ops.subtract.eagerly((second, origin), {})
+    values = values if delta == 1 else ops.multiply(values, delta)
+    return Array(ops.cast(ops.add(values, origin) if origin else values, result))
+
+
+def linspace(
+    start: ArrayLike,
+    stop: ArrayLike,
+    num: SupportsIndex = 50,
+    endpoint: bool = True,
+    retstep: bool = False,
+    dtype: DTypeLike | None = None,
+    axis: SupportsIndex = 0,
+) -> Any:
+    """`num` evenly spaced numbers from `start` to `stop`, differentiable in both; with `retstep`, also the spacing."""
+    (count,) = to_shape(num)
+    (first, last, _), _ = promoted(start, stop, 0.0)
+    natural = first.dtype
+    first, last = ops.cast(first, accumulator(natural)), ops.cast(last, accumulator(natural))
+    span, gaps = ops.subtract(last, first), count - bool(endpoint)
+    step = ops.divide(span, gaps if gaps > 0 else math.nan)
+    index = reshape_to(_counting(count), (count,) + (1,) * span.ndim)
+    values = ops.add(ops.multiply(ops.cast(index, span.dtype), step if gaps > 0 else span), first)
+    if endpoint and count > 1:
+        values = ops.where(ops.equal(index, gaps), last, values)
+    wanted = to_dtype(dtype, natural)
+    values = ops.cast(values if is_float(wanted) else ops.floor(values), wanted)
+    result = Array(move_axis(values, 0, to_axis(axis, values.ndim)))
+    return (result, Array(ops.cast(step, natural))) if retstep else result
+
+
+def diagonal_numbers(rows: SupportsIndex, columns: SupportsIndex | None, k: SupportsIndex) -> tuple[Value, Value]:
+    """A row and a column that are equal on diagonal `k` of a matrix. Below it, the row is less."""
+    height, width = sized(to_shape((rows, rows if columns is None else columns)), INDEX).shape
+    return iota(count=width), reshape_to(ops.add(iota(count=height), integer(k, "k")), (height, 1))
+
+
+def eye(N: SupportsIndex, M: SupportsIndex | None = None, k: int = 0, dtype: DTypeLike | None = None) -> Array:
+    """An N by M matrix with ones on diagonal `k` and zeros elsewhere."""
+    return Array(ops.cast(ops.equal(*diagonal_numbers(N, M, k)), to_dtype(dtype)))
+
+
+def identity(n: SupportsIndex, dtype: DTypeLike | None = None) -> Array:
+    """The n by n identity matrix."""
+    return eye(n, dtype=dtype)
+
+
+def tri(N: SupportsIndex, M: SupportsIndex | None = None, k: int = 0, dtype: DTypeLike | None = None) -> Array:
+    """An N by M matrix with ones on and below diagonal `k` and zeros above."""
+    return Array(ops.cast(ops.less_equal(*diagonal_numbers(N, M, k)), to_dtype(dtype)))
+
+
+def meshgrid(*xi: ArrayLike, copy: bool = True, sparse: bool = False, indexing: str = "xy") -> tuple[Array, ...]:
+    """The coordinates of every point of a grid. With "xy" indexing the first vector runs along the second axis."""
+    check_option("indexing", indexing, "xy", "ij")
+    axes = list(range(len(xi)))
+    if indexing == "xy":
+        axes[:2] = axes[:2][::-1]
+    lines = [
+        reshape_to(x, tuple(math.prod(x.shape) if other == axis else 1 for other in range(len(xi))))
+        for x, axis in zip(map(read, xi), axes, strict=True)
+    ]
+    shape = broadcast_shapes("meshgrid", *(x.shape for x in lines))
+    return tuple(Array(x if sparse else broadcast_to(x, shape), view=not copy) for x in lines)

@@ -1,0 +1,177 @@
+"""Arithmetic and the elementary functions. Each borrows its promotion from the NumPy ufunc of the same name."""
+
+from __future__ import annotations
+
+import math
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from pullback.core.array import Array
+from pullback.core.errors import error
+from pullback.core.types import FLOAT64, Value, accumulator, is_float
+from pullback.numpy.arguments import integer, refuse_out
+from pullback.numpy.conversion import read, scalar
+from pullback.numpy.promotion import binary, category, is_weak, loop_dtype, operand, promoted, unary, widened
+from pullback.primitives import elementary
+from pullback.primitives import elementwise as ops
+from pullback.primitives.kinds import Rule
+
+# Each multiplication adds half a unit in the last place, so these stay within four.
+_MULTIPLIED_EXPONENTS = frozenset(range(-4, 9)) - {0}
+
+
+def _on_floats(rule: Rule) -> Rule:
+    return lambda x: rule(x) if is_float(x.dtype) else x
+
+
+def _reciprocal(x: Value) -> Value:
+    return ops.divide(1, x) if is_float(x.dtype) else ops.where(ops.equal(ops.absolute(x), 1), x, 0)
+
+
+def _logaddexp(x: Value, y: Value) -> Value:
+    # Either ordering is the whole smooth function, so derivatives of every order are right at a tie.
+    first = ops.less(y, x)
+    high, low = ops.where(first, x, y), ops.where(first, y, x)
+    same_infinity = ops.bitwise_and(ops.equal(x, y), ops.equal(ops.absolute(x), math.inf))
+    total = ops.add(high, elementary.log1p(elementary.exp(ops.subtract(low, high))))
+    return ops.where(same_infinity, ops.stop_gradient(high), total)
+
+
+add = binary(np.add, ops.add, "`x1 + x2`.")
+subtract = binary(np.subtract, ops.subtract, "`x1 - x2`.")
+multiply = binary(np.multiply, ops.multiply, "`x1 * x2`.")
+divide = binary(np.divide, ops.divide, "`x1 / x2`, as floats.")
+floor_divide = binary(np.floor_divide, ops.floor_divide, "`x1 // x2`: the quotient, rounded down.")
+remainder = binary(np.remainder, ops.remainder, "`x1 % x2`, which has the sign of `x2`.")
+maximum = binary(np.maximum, ops.maximum, "The larger of each pair, or NaN. A tie shares the gradient equally.")
+minimum = binary(np.minimum, ops.minimum, "The smaller of each pair, or NaN. A tie shares the gradient equally.")
+hypot = binary(np.hypot, elementary.hypot, "`sqrt(x1**2 + x2**2)`, without overflow on the way.")
+arctan2 = binary(np.arctan2, elementary.atan2, "The angle of the point (x2, x1), from -pi to pi.")
+logaddexp = binary(np.logaddexp, widened(_logaddexp), "`log(exp(x1) + exp(x2))`, without overflow on the way.")
+_power = binary(np.power, ops.power, "")
+
+negative = unary(np.negative, ops.negative, "`-x`.")
+positive = unary(np.positive, lambda x: x, "`+x`.")
+absolute = unary(np.absolute, ops.absolute, "The absolute value. Its derivative at 0 is 0.")
+fabs = unary(np.fabs, ops.absolute, "The absolute value, as a float.")
+sign = unary(np.sign, ops.sign, "-1, 0 or 1, or NaN for NaN.")
+square = unary(np.square, lambda x: ops.multiply(x, x), "`x * x`.")
+reciprocal = unary(np.reciprocal, _reciprocal, "`1 / x`, rounded towards 0 for integers.")
+floor = unary(np.floor, _on_floats(ops.floor), "The largest whole number that is not above `x`.")
+ceil = unary(np.ceil, _on_floats(ops.ceil), "The smallest whole number that is not below `x`.")
+trunc = unary(np.trunc, _on_floats(ops.trunc), "`x` rounded towards 0.")
+rint = unary(np.rint, ops.rint, "The nearest whole number, as a float. Halves go to the even one.")
+
+sqrt = unary(np.sqrt, elementary.sqrt, "The square root.")
+cbrt = unary(np.cbrt, elementary.cbrt, "The cube root.")
+exp = unary(np.exp, elementary.exp, "`e ** x`.")
+exp2 = unary(np.exp2, elementary.exp2, "`2 ** x`.")
+expm1 = unary(np.expm1, elementary.expm1, "`exp(x) - 1`, accurate near 0.")
+log = unary(np.log, ops.log, "The natural logarithm.")
+log2 = unary(np.log2, elementary.log2, "The logarithm to base 2.")
+log10 = unary(np.log10, elementary.log10, "The logarithm to base 10.")
+log1p = unary(np.log1p, elementary.log1p, "`log(1 + x)`, accurate near 0.")
+sin = unary(np.sin, elementary.sin, "The sine of an angle in radians.")
+cos = unary(np.cos, elementary.cos, "The cosine of an angle in radians.")
+tan = unary(np.tan, elementary.tan, "The tangent of an angle in radians.")
+arcsin = unary(np.arcsin, elementary.asin, "The inverse sine, from -pi/2 to pi/2.")
+arccos = unary(np.arccos, elementary.acos, "The inverse cosine, from 0 to pi.")
+arctan = unary(np.arctan, elementary.atan, "The inverse tangent, from -pi/2 to pi/2.")
+sinh = unary(np.sinh, elementary.sinh, "The hyperbolic sine.")
+cosh = unary(np.cosh, elementary.cosh, "The hyperbolic cosine.")
+tanh = unary(np.tanh, elementary.tanh, "The hyperbolic tangent.")
+arcsinh = unary(np.arcsinh, elementary.asinh, "The inverse hyperbolic sine.")
+arccosh = unary(np.arccosh, elementary.acosh, "The inverse hyperbolic cosine.")
+arctanh = unary(np.arctanh, elementary.atanh, "The inverse hyperbolic tangent.")
+deg2rad = unary(np.deg2rad, widened(lambda x: ops.multiply(x, math.pi / 180)), "Degrees as radians.")
+rad2deg = unary(np.rad2deg, widened(lambda x: ops.multiply(x, 180 / math.pi)), "Radians as degrees.")
+
+
+def _by_squaring(x: Value, n: int) -> Value:
+    if n == 1:
+        return x
+    half = _by_squaring(x, n // 2)
+    even = ops.multiply(half, half)
+    return ops.multiply(even, x) if n % 2 else even
+
+
+def power(x1: ArrayLike, x2: ArrayLike, /, out: None = None) -> Array:
+    """`x1 ** x2`. A Python exponent that is 0.5 or a small whole number costs only a root or multiplications."""
+    if type(x2) is not int and type(x2) is not float:
+        return _power(x1, x2, out)
+    refuse_out(out)
+    base = operand(x1)
+    exponent = float(x2) if x2 < 0 and is_weak(base) else x2  # as Python's `2 ** -1` is a float
+    dtype = loop_dtype(np.power, category(base), type(exponent))
+    if exponent == 0.5:
+        return Array(elementary.sqrt(read(base, dtype)), is_weak(base))
+    if exponent not in _MULTIPLIED_EXPONENTS or (exponent < 0 and not is_float(dtype)):
+        return _power(base, exponent)
+    x = ops.cast(read(base, dtype), accumulator(dtype))
+    # Inverting first overflows and underflows only where the result does.
+    result = _by_squaring(x if exponent > 0 else ops.divide(1, x), abs(int(exponent)))
+    return Array(ops.cast(result, dtype), is_weak(base))
+
+
+def divmod(x1: ArrayLike, x2: ArrayLike, /) -> tuple[Array, Array]:
+    """`(x1 // x2, x1 % x2)`."""
+    return floor_divide(x1, x2), remainder(x1, x2)
+
+
+def round(a: ArrayLike, decimals: int = 0, out: None = None) -> Array:
+    """`a` rounded to that many decimal places. Halves go to the even neighbour."""
+    refuse_out(out)
+    (x,), weak = promoted(a)
+    decimals = integer(decimals, "decimals")
+    if x.dtype.kind in "iu" and decimals >= 0:
+        return Array(x, weak)
+    if decimals == 0:
+        return rint(a)
+    y = x if is_float(x.dtype) else ops.cast(x, FLOAT64)
+    there, back = (ops.multiply, ops.divide) if decimals > 0 else (ops.divide, ops.multiply)
+    factor = scalar(float(f"1e{abs(decimals)}"), y.dtype)
+    return Array(ops.cast(back(ops.rint(there(y, factor)), factor), x.dtype), weak)
+
+
+def clip(
+    a: ArrayLike,
+    a_min: ArrayLike | None = None,
+    a_max: ArrayLike | None = None,
+    out: None = None,
+    *,
+    min: ArrayLike | None = None,
+    max: ArrayLike | None = None,
+) -> Array:
+    """`minimum(maximum(a, min), max)`, where a bound of None is no bound."""
+    refuse_out(out)
+    if (a_min is not None and min is not None) or (a_max is not None and max is not None):
+        raise error(ValueError, "clip got the same bound twice", "Pass either a_min and a_max, or min and max.")
+    x, low, high = operand(a), min if a_min is None else a_min, max if a_max is None else a_max
+    if isinstance(x, Array) and x.dtype.kind in "iu":  # a Python bound beyond the dtype's range binds nothing
+        low = None if type(low) is int and low <= np.iinfo(x.dtype).min else low
+        high = None if type(high) is int and high >= np.iinfo(x.dtype).max else high
+    steps = [(rule, bound) for rule, bound in ((ops.maximum, low), (ops.minimum, high)) if bound is not None]
+    (value, *bounds), weak = promoted(x, *(bound for _, bound in steps))
+    for (rule, _), bound in zip(steps, bounds, strict=True):
+        value = rule(value, bound)
+    return Array(value, weak)
+
+
+def nan_to_num(
+    x: ArrayLike, copy: bool = True, nan: float = 0.0, posinf: float | None = None, neginf: float | None = None
+) -> Array:
+    """`x` with NaN replaced by `nan`, and the infinities by the given or else the extreme finite numbers."""
+    if not copy:
+        raise error(ValueError, "nan_to_num does not work in place", "Write x[...] = pb.nan_to_num(x).")
+    (value,), weak = promoted(x)
+    result = value
+    if is_float(value.dtype):
+        limits = np.finfo(value.dtype)
+        for found, replacement in (
+            (ops.not_equal(value, value), nan),
+            (ops.equal(value, math.inf), limits.max if posinf is None else posinf),
+            (ops.equal(value, -math.inf), limits.min if neginf is None else neginf),
+        ):
+            result = ops.where(found, read(replacement, value.dtype), result)
+    return Array(result, weak)

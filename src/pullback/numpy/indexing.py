@@ -1,0 +1,288 @@
+"""`x[key]` and `x[key] = value`, by NumPy's rules.
+
+`_parse` turns a key into a `_Selection`: for each axis of `x` a range, a position or an array of positions.
+Without arrays, reading is a window. Otherwise, and for all writing, the axes that are not taken whole go to
+the front and get one index array each, all of one shape, for a single gather or scatter.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple, SupportsIndex
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from pullback.core.array import Array
+from pullback.core.errors import error, user_place
+from pullback.core.types import BOOL, INDEX, Shape, Value, type_of
+from pullback.numpy.arguments import check_option, is_traced, known, refuse_out, to_axis
+from pullback.numpy.conversion import read
+from pullback.numpy.reductions import along
+from pullback.primitives import elementwise as ops
+from pullback.primitives.indexing import check_index, gather, out_of_range, scatter_set
+from pullback.primitives.shape import broadcast_to, iota, move_axis, permute, reshape_to, take_window
+
+_WHOLE = slice(None)
+
+
+class _Selection(NamedTuple):
+    source: Shape  # that of `x`, with an axis of length 1 for each boolean scalar in the key
+    picks: list[Any]  # for each of those axes a range, an int or an int64 value, all in range
+    block: Shape | None  # the shape that the index arrays broadcast to, if there are any
+    place: int  # how many of the sliced axes come before that block in the result
+    shape: Shape  # that of the result
+
+
+def _item(item: Any) -> Any:
+    """One part of a key as None, Ellipsis, a slice, an int, or an integer or boolean value."""
+    if item is None or item is Ellipsis or type(item) is int or type(item) is slice:
+        return item
+    if isinstance(item, Array | np.ndarray | np.bool_ | bool | list | tuple | range):
+        value = read(item)
+        if value.dtype.kind in "biu":
+            return value
+        if isinstance(item, list | tuple | range) and 0 in value.shape:
+            return np.zeros(value.shape, INDEX)
+        raise error(IndexError, f"an index of {type_of(value)} is neither integer nor boolean", "Use .astype(int).")
+    if isinstance(item, SupportsIndex):
+        return item.__index__()
+    remedy = "Use integers, slices, None, ..., or arrays of integers or booleans."
+    raise error(IndexError, f"a {type(item).__name__} cannot be an index", remedy)
+
+
+def _items(key: Any) -> list[Any]:
+    return [_item(item) for item in key] if isinstance(key, tuple) else [_item(key)]
+
+
+def _is_mask(item: Any) -> bool:
+    return hasattr(item, "dtype") and item.dtype == BOOL
+
+
+def _spanned(items: Sequence[Any], shape: Shape) -> int:
+    """How many axes an ellipsis stands for."""
+    used = ellipses = 0
+    for item in items:
+        if item is Ellipsis:
+            ellipses += 1
+        elif item is not None:
+            used += item.ndim if _is_mask(item) else 1
+    if ellipses > 1:
+        raise error(IndexError, "an index has more than one ellipsis", "Write the other axes as colons.")
+    if used > len(shape):
+        raise error(IndexError, f"{used} indices are too many for the shape {shape}", "Give at most one for each axis.")
+    return len(shape) - used
+
+
+def _range(item: slice, length: int) -> range:
+    if is_traced(item.start) or is_traced(item.stop) or is_traced(item.step):
+        remedy = "For n elements from a traced start i, write x[i + pb.arange(n)]."
+        raise error(TypeError, "a slice cannot have a traced bound, as its length would be unknown", remedy)
+    try:
+        span = range(*item.indices(length))
+    except (TypeError, ValueError) as failure:
+        raise error(type(failure), f"{item} is not valid", "Use integers or None, and a step other than 0.") from None
+    return span if len(span) > 1 else range(span.start, span.start + 1) if span else range(0)
+
+
+def _check_mask(mask: Value, lengths: Shape) -> None:
+    if mask.shape != lengths:
+        cause = f"a boolean index of shape {mask.shape} meets axes of shape {lengths}"
+        raise error(IndexError, cause, "A mask must have the shape of the axes it selects from.")
+
+
+def _nonzero(mask: Value) -> tuple[Value, ...]:
+    if (value := known(mask)) is None:
+        remedy = "Keep the shape with pb.where(mask, x, other), as in pb.where(mask, x, 0).sum()."
+        raise error(TypeError, "a traced boolean mask selects an unknown number of elements", remedy)
+    return np.nonzero(np.atleast_1d(value))
+
+
+def _checked(index: Value, length: int) -> Value:
+    return check_index(index, size=length, place=user_place())
+
+
+def _block(shapes: Sequence[Shape]) -> Shape:
+    try:
+        return shapes[0] if len(shapes) == 1 else np.broadcast_shapes(*shapes)
+    except ValueError:
+        cause = f"index arrays of the shapes {' and '.join(map(str, shapes))} do not broadcast"
+        raise error(IndexError, cause, "For every combination of them, write x[rows[:, None], columns].") from None
+
+
+def _parse(items: list[Any], shape: Shape) -> _Selection:
+    spanned, source = _spanned(items, shape), list(shape)
+    picks: list[Any] = []
+    lengths: list[int] = []  # of the result's axes, apart from the block
+    arrays: list[Shape] = []
+    advanced: list[tuple[int, int, int]] = []  # the position in the key, and the result and sliced axes before it
+    sliced = 0
+    for position, item in enumerate(items):
+        axis = len(picks)
+        if item is None:
+            lengths.append(1)
+        elif item is Ellipsis or type(item) is slice:
+            spans = [*map(range, source[axis : axis + spanned])] if item is Ellipsis else [_range(item, source[axis])]
+            picks += spans
+            lengths += map(len, spans)
+            sliced += len(spans)
+        else:
+            advanced.append((position, len(lengths), sliced))
+            if type(item) is int:
+                if not -source[axis] <= item < source[axis]:
+                    raise out_of_range(item, source[axis], user_place())
+                picks.append(item % source[axis])
+                continue
+            if item.dtype == BOOL:
+                _check_mask(item, tuple(source[axis : axis + item.ndim]))
+                picks += _nonzero(item)
+                if item.ndim == 0:
+                    source.insert(axis, 1)
+            else:
+                picks.append(_checked(item, source[axis]))
+            arrays.append(picks[-1].shape)
+    lengths += source[len(picks) :]
+    picks += map(range, source[len(picks) :])
+    if not arrays:
+        return _Selection(shape, picks, None, 0, tuple(lengths))
+    # The block stands where its indices do if nothing comes between them, and else first.
+    _, at, place = advanced[0] if advanced[-1][0] - advanced[0][0] < len(advanced) else (0, 0, 0)
+    block = _block(arrays)
+    return _Selection(tuple(source), picks, block, place, (*lengths[:at], *block, *lengths[at:]))
+
+
+def _positions(span: range) -> Value:
+    positions = iota(count=len(span))
+    positions = positions if span.step == 1 else ops.multiply(positions, span.step)
+    return ops.add(positions, span.start) if span.start else positions
+
+
+def _spread(x: Value, axis: int, shape: Shape) -> Value:
+    """`x` broadcast to `shape`, with its last axis at `axis`."""
+    return broadcast_to(reshape_to(x, x.shape + (1,) * (len(shape) - 1 - axis)) if x.ndim else x, shape)
+
+
+def _layout(selection: _Selection) -> tuple[list[int], list[Value], list[int], Shape]:
+    """The order to put the axes of `x` in, indices for the leading ones, and the order and shape of the result.
+
+    That order leads from the axes of the gathered value to those of the result, without any that None adds.
+    """
+    picks, block = selection.picks, selection.block or ()
+    ranges = [axis for axis, pick in enumerate(picks) if type(pick) is range]
+    whole = [axis for axis in ranges if picks[axis] == range(selection.source[axis])]
+    partial = [axis for axis in ranges if axis not in whole]
+    indexed = [axis for axis in range(len(picks)) if axis not in whole]
+    grid = block + tuple(len(picks[axis]) for axis in partial)
+    indices = [
+        _spread(_positions(picks[axis]), len(block) + partial.index(axis), grid)
+        if axis in partial
+        else _spread(np.int64(picks[axis]) if type(picks[axis]) is int else picks[axis], len(block) - 1, grid)
+        for axis in indexed
+    ]
+    order = [len(block) + (partial + whole).index(axis) for axis in ranges]
+    order[selection.place : selection.place] = range(len(block))
+    gathered = grid + tuple(selection.source[axis] for axis in whole)
+    return indexed + whole, indices, order, tuple(gathered[axis] for axis in order)
+
+
+def _inverse(order: list[int]) -> list[int]:
+    return [order.index(axis) for axis in range(len(order))]
+
+
+def getitem(array: Array, key: Any) -> Array:
+    x = array._read()
+    selection = _parse(_items(key), x.shape)
+    if selection.block is None:
+        counts = tuple([1 if type(pick) is int else len(pick) for pick in selection.picks])
+        window = tuple([(pick, 1) if type(pick) is int else (pick.start, pick.step) for pick in selection.picks])
+        if counts != x.shape or any(step != 1 for _, step in window):
+            x = take_window(x, window=window, shape=counts)
+        return Array(reshape_to(x, selection.shape), view=True)
+    axes, indices, order, _ = _layout(selection)
+    result = permute(gather(permute(reshape_to(x, selection.source), axes), *indices), order)
+    # A scalar index may stand for a Python int, with which NumPy gives a view.
+    return Array(reshape_to(result, selection.shape), view=not selection.block)
+
+
+def _fitted(value: Value, shape: Shape) -> Value:
+    extra = max(value.ndim - len(shape), 0)
+    if any(n not in (1, m) for n, m in zip(value.shape[::-1], shape[::-1] + (1,) * extra, strict=False)):
+        cause = f"cannot assign a value of shape {value.shape} to a selection of shape {shape}"
+        raise error(ValueError, cause, "The value must broadcast to the selection.")
+    return broadcast_to(reshape_to(value, value.shape[extra:]), shape)
+
+
+def _masked_fill(x: Value, items: list[Any], value: Value) -> Value | None:
+    """`x` after assigning one number through one mask, which needs no count of its elements; else None."""
+    others = [item for item in items if item is not Ellipsis and not (type(item) is slice and item == _WHOLE)]
+    if len(others) != 1 or not _is_mask(mask := others[0]) or math.prod(value.shape) != 1:
+        return None
+    spanned = _spanned(items, x.shape)
+    before = items[: [item is mask for item in items].index(True)]
+    axis = sum(spanned if item is Ellipsis else 1 for item in before)
+    _check_mask(mask, x.shape[axis : axis + mask.ndim])
+    return ops.where(_spread(mask, axis + mask.ndim - 1, x.shape), reshape_to(value, ()), x)
+
+
+def setitem(array: Array, key: Any, value: ArrayLike) -> None:
+    if array._view:
+        raise error(
+            ValueError,
+            "this array is a slice, reshape or transpose of another, which assigning to it would not change",
+            "Assign to the original in one step, as in x[0, 1] = v for x[0][1] = v, or take a .copy() first.",
+        )
+    if array._weak:
+        raise error(TypeError, "this scalar stands for a Python number and cannot be assigned to", "Use pb.array(x).")
+    x, items, new = array._read(), _items(key), read(value, array.dtype)
+    result = _masked_fill(x, items, new)
+    if result is None:
+        selection = _parse(items, x.shape)
+        axes, indices, order, shape = _layout(selection)
+        result = reshape_to(_fitted(new, selection.shape), shape)
+        if indices:
+            table = permute(reshape_to(x, selection.source), axes)
+            table = scatter_set(table, permute(result, _inverse(order)), *indices)
+            result = reshape_to(permute(table, _inverse(axes)), x.shape)
+    array._write(result)
+
+
+def gather_along(x: Value, indices: Value, axis: int) -> Value:
+    """The slices of `x` at a vector of int64 indices that are known to be in range."""
+    return move_axis(gather(move_axis(x, axis, 0), indices), 0, axis)
+
+
+def _integer_indices(indices: ArrayLike) -> Value:
+    value = _item(indices)
+    if not hasattr(value, "dtype"):
+        value = read(value, INDEX)
+    return ops.cast(value, INDEX) if value.dtype == BOOL else value
+
+
+def take(
+    a: ArrayLike, indices: ArrayLike, axis: SupportsIndex | None = None, out: None = None, mode: str = "raise"
+) -> Array:
+    """The slices at `indices` along the axis, by default flattened. Bad indices raise, or "wrap", or "clip"."""
+    refuse_out(out)
+    check_option("mode", mode, "raise", "wrap", "clip")
+    x, axis = along(read(a), axis)
+    index, length = _integer_indices(indices), x.shape[axis]
+    if mode != "raise" and length:
+        index = ops.cast(index, INDEX)
+        index = ops.remainder(index, length) if mode == "wrap" else ops.minimum(ops.maximum(index, 0), length - 1)
+    return Array(getitem(Array(x), (*[_WHOLE] * axis, Array(index)))._read())
+
+
+def take_along_axis(arr: ArrayLike, indices: ArrayLike, axis: SupportsIndex | None = -1) -> Array:
+    """For each line of `arr` along the axis, its elements at the matching line of `indices`."""
+    x, axis = along(read(arr), axis)
+    index = read(indices)
+    if index.dtype.kind not in "iu":
+        raise error(IndexError, f"take_along_axis needs integer indices, not {index.dtype}", "Use .astype(int).")
+    if index.ndim != x.ndim:
+        cause = f"take_along_axis got indices of shape {index.shape} for an array of shape {x.shape}"
+        raise error(ValueError, cause, "Give them as many axes as the array, as with indices[:, None].")
+    shape = _block([(*x.shape[:axis], 1, *x.shape[axis + 1 :]), index.shape])
+    grid = [_spread(iota(count=n), number, shape) for number, n in enumerate(x.shape) if number != axis]
+    grid.insert(axis, broadcast_to(_checked(index, x.shape[axis]), shape))
+    return Array(gather(x, *grid))

@@ -1,0 +1,87 @@
+"""Comparisons, logic, bit operations and `where`."""
+
+from __future__ import annotations
+
+import math
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from pullback.core.array import Array
+from pullback.core.types import BOOL, Value, is_float
+from pullback.numpy.conversion import read
+from pullback.numpy.promotion import Binary, binary, comparison, floating, is_weak, operand, promoted, unary
+from pullback.numpy.reductions import all
+from pullback.primitives import elementwise as ops
+from pullback.primitives.kinds import Rule
+from pullback.primitives.shape import full
+
+
+def _logical(ufunc: np.ufunc, rule: Rule, doc: str) -> Binary:
+    def on_truths(x: Value, y: Value) -> Value:
+        return rule(ops.cast(x, BOOL), ops.cast(y, BOOL))
+
+    return binary(ufunc, on_truths, doc, lambda x, y: rule(read(x, BOOL), read(y, BOOL)))
+
+
+def _float_test(rule: Rule, otherwise: bool) -> Rule:
+    return lambda x: rule(x) if is_float(x.dtype) else full(x.shape, otherwise, BOOL)
+
+
+def finite(x: Value) -> Value:
+    return ops.less(ops.absolute(x), math.inf)
+
+
+equal = comparison(np.equal, ops.equal, "`x1 == x2`.")
+not_equal = comparison(np.not_equal, ops.not_equal, "`x1 != x2`.")
+less = comparison(np.less, ops.less, "`x1 < x2`.")
+less_equal = comparison(np.less_equal, ops.less_equal, "`x1 <= x2`.")
+greater = comparison(np.greater, lambda x, y: ops.less(y, x), "`x1 > x2`.")
+greater_equal = comparison(np.greater_equal, lambda x, y: ops.less_equal(y, x), "`x1 >= x2`.")
+
+logical_and = _logical(np.logical_and, ops.bitwise_and, "Whether both are nonzero.")
+logical_or = _logical(np.logical_or, ops.bitwise_or, "Whether either is nonzero.")
+logical_xor = _logical(np.logical_xor, ops.bitwise_xor, "Whether exactly one is nonzero.")
+logical_not = unary(np.logical_not, lambda x: ops.bitwise_not(ops.cast(x, BOOL)), "Whether `x` is zero.")
+
+bitwise_and = binary(np.bitwise_and, ops.bitwise_and, "`x1 & x2`.")
+bitwise_or = binary(np.bitwise_or, ops.bitwise_or, "`x1 | x2`.")
+bitwise_xor = binary(np.bitwise_xor, ops.bitwise_xor, "`x1 ^ x2`.")
+left_shift = binary(np.left_shift, ops.left_shift, "`x1 << x2`.")
+right_shift = binary(np.right_shift, ops.right_shift, "`x1 >> x2`.")
+invert = unary(np.invert, ops.bitwise_not, "`~x`.")
+
+isnan = unary(np.isnan, _float_test(lambda x: ops.not_equal(x, x), False), "Whether `x` is NaN.")
+isinf = unary(np.isinf, _float_test(lambda x: ops.equal(ops.absolute(x), math.inf), False), "Whether `x` is infinite.")
+isfinite = unary(np.isfinite, _float_test(finite, True), "Whether `x` is neither infinite nor NaN.")
+
+
+def where(condition: ArrayLike, x: ArrayLike, y: ArrayLike, /) -> Array:
+    """`x` where `condition` holds and `y` elsewhere. The side not taken adds nothing to a derivative, even if NaN."""
+    test = operand(condition)
+    values, weak = promoted(x, y)
+    return Array(ops.where(read(test, BOOL), *values), weak and is_weak(test))
+
+
+def isclose(
+    a: ArrayLike, b: ArrayLike, rtol: ArrayLike = 1e-5, atol: ArrayLike = 1e-8, equal_nan: bool = False
+) -> Array:
+    """Whether `abs(a - b) <= atol + rtol * abs(b)`. Infinities are close only to themselves."""
+    x, y = operand(a), Array(*floating(b))
+    close = (less_equal(abs(x - y), atol + rtol * abs(y)) & isfinite(y)) | equal(x, y)
+    return close | (isnan(x) & isnan(y)) if equal_nan else close
+
+
+def allclose(
+    a: ArrayLike, b: ArrayLike, rtol: ArrayLike = 1e-5, atol: ArrayLike = 1e-8, equal_nan: bool = False
+) -> Array:
+    """Whether `isclose` holds everywhere, as a boolean scalar array."""
+    return all(isclose(a, b, rtol, atol, equal_nan))
+
+
+def array_equal(a1: ArrayLike, a2: ArrayLike, equal_nan: bool = False) -> Array:
+    """Whether the shapes and all the elements are equal, as a boolean scalar array."""
+    x, y = Array(read(a1)), Array(read(a2))
+    if x.shape != y.shape:
+        return Array(np.False_)
+    return all(equal(x, y) | (isnan(x) & isnan(y)) if equal_nan else equal(x, y))

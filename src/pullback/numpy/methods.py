@@ -1,0 +1,143 @@
+"""Gives `Array` its operators and NumPy's methods. `core.array_methods` declares the same for type checkers."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from pullback.core.array import Array
+from pullback.core.errors import error
+from pullback.core.types import type_of
+from pullback.numpy import conversion, elementwise, indexing, joining, logic, matrices, products, reductions, shapes
+
+Function = Callable[..., Any]
+
+# For anything else an operator returns NotImplemented, so that the other operand gets its turn.
+_OPERANDS = (Array, float, int, np.ndarray, np.generic, list, tuple, range)
+
+_ARITHMETIC: dict[str, Function] = {
+    "add": elementwise.add,
+    "sub": elementwise.subtract,
+    "mul": elementwise.multiply,
+    "truediv": elementwise.divide,
+    "floordiv": elementwise.floor_divide,
+    "mod": elementwise.remainder,
+    "pow": elementwise.power,
+    "matmul": products.matmul,
+    "and": logic.bitwise_and,
+    "or": logic.bitwise_or,
+    "xor": logic.bitwise_xor,
+    "lshift": logic.left_shift,
+    "rshift": logic.right_shift,
+}
+
+_COMPARISONS: dict[str, Function] = {
+    "eq": logic.equal,
+    "ne": logic.not_equal,
+    "lt": logic.less,
+    "le": logic.less_equal,
+    "gt": logic.greater,
+    "ge": logic.greater_equal,
+}
+
+# The functions whose arguments after the first are those of NumPy's method of the same name.
+_FUNCTIONS = {
+    conversion: "astype copy",
+    elementwise: "clip round",
+    indexing: "take",
+    joining: "repeat",
+    matrices: "diagonal trace",
+    products: "dot",
+    reductions: "all any argmax argmin cumprod cumsum max mean min prod std sum var",
+    shapes: "ravel squeeze swapaxes",
+}
+
+
+def _forward(function: Function) -> Function:
+    return lambda self, other: function(self, other) if isinstance(other, _OPERANDS) else NotImplemented
+
+
+def _reflected(function: Function) -> Function:
+    return lambda self, other: function(other, self) if isinstance(other, _OPERANDS) else NotImplemented
+
+
+def _in_place(function: Function) -> Function:
+    def update(self: Array, other: Any) -> Any:
+        if not isinstance(other, _OPERANDS):
+            return NotImplemented
+        result = function(self, other)
+        if self._weak:
+            return result
+        same_kind = result.dtype == self.dtype or np.can_cast(result.dtype, self.dtype, "same_kind")
+        if not same_kind or result.shape != self.shape:
+            raise error(
+                ValueError if same_kind else TypeError,
+                f"{function.__name__} in place gives {type_of(result._value)}, which {type_of(self._value)} cannot hold",
+                "Make a new array instead, as in x = x + y.",
+            )
+        self._write(conversion.read(result, self.dtype))
+        return self
+
+    return update
+
+
+def _iterate(self: Array) -> Iterator[Array]:
+    if not self.ndim:
+        raise error(TypeError, "a scalar array cannot be iterated over", "Give it an axis with pb.atleast_1d.")
+    return (indexing.getitem(self, i) for i in range(len(self)))
+
+
+def _round(self: Array, ndigits: int | None = None) -> Array | int:
+    return int(elementwise.round(self)) if ndigits is None else elementwise.round(self, ndigits)
+
+
+def reshape(self: Array, *shape: Any, order: str = "C", copy: bool | None = None) -> Array:
+    """The same elements in another shape, given as a tuple or as separate lengths."""
+    return shapes.reshape(self, shape[0] if len(shape) == 1 else shape, order, copy=copy)
+
+
+def transpose(self: Array, *axes: Any) -> Array:
+    """The array with its axes in the given order, by default reversed."""
+    return shapes.transpose(self, axes[0] if len(axes) == 1 else axes or None)
+
+
+def flatten(self: Array, order: str = "C") -> Array:
+    """A copy of the elements along one axis."""
+    return shapes.reshape(self, -1, order, copy=True)
+
+
+def fill(self: Array, value: ArrayLike) -> None:
+    """Sets every element to `value`."""
+    indexing.setitem(self, ..., value)
+
+
+def members() -> dict[str, Any]:
+    return {
+        **{f"__{name}__": _forward(function) for name, function in (_ARITHMETIC | _COMPARISONS).items()},
+        **{f"__r{name}__": _reflected(function) for name, function in _ARITHMETIC.items()},
+        **{f"__i{name}__": _in_place(function) for name, function in _ARITHMETIC.items()},
+        **{name: getattr(module, name) for module, names in _FUNCTIONS.items() for name in names.split()},
+        **{method.__name__: method for method in (reshape, transpose, flatten, fill)},
+        "__divmod__": _forward(elementwise.divmod),
+        "__rdivmod__": _reflected(elementwise.divmod),
+        "__neg__": elementwise.negative,
+        "__pos__": elementwise.positive,
+        "__abs__": elementwise.absolute,
+        "__invert__": logic.invert,
+        "__round__": _round,
+        "__getitem__": indexing.getitem,
+        "__setitem__": indexing.setitem,
+        "__iter__": _iterate,
+        "__contains__": lambda self, item: bool(reductions.any(self == item)),
+        "__hash__": None,
+        "__array_priority__": 100.0,  # NumPy's operators defer to ours, while its functions still convert
+        "T": property(shapes.transpose),
+        "mT": property(shapes.matrix_transpose),
+    }
+
+
+for _name, _member in members().items():
+    setattr(Array, _name, _member)

@@ -1,0 +1,193 @@
+"""NumPy 2's promotion, in which Python numbers are weak, and the wrappers that apply it to elementwise rules.
+
+An operand is an `Array` or a Python number. Its category is its dtype or, if it is weak, the Python
+type it stands for. Promotion depends on categories alone, so it is cached by them.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import Any, Protocol, TypeAlias
+
+import numpy as np
+from numpy.typing import ArrayLike, DTypeLike
+
+from pullback.core.array import PYTHON_DTYPES, Array, to_array
+from pullback.core.errors import error
+from pullback.core.types import BOOL, DTYPES, FLOAT64, INDEX, DType, Value, accumulator
+from pullback.numpy.arguments import refuse_out, to_dtype
+from pullback.numpy.conversion import HALF_MAX, read
+from pullback.primitives.elementwise import cast, less, where
+from pullback.primitives.kinds import Rule
+from pullback.primitives.shape import full
+
+Operand: TypeAlias = Array | float
+Category: TypeAlias = DType | type
+
+_PYTHON_TYPES = {"b": bool, "i": int, "f": float}
+_UINT64 = np.dtype(np.uint64)
+_KEEP_BOOLS = (np.bitwise_and, np.bitwise_or, np.bitwise_xor, np.invert, np.maximum, np.minimum)
+
+
+class Unary(Protocol):
+    def __call__(self, x: ArrayLike, /, out: None = None) -> Array: ...
+
+
+class Binary(Protocol):
+    def __call__(self, x1: ArrayLike, x2: ArrayLike, /, out: None = None) -> Array: ...
+
+
+def operand(x: Any) -> Operand:
+    if isinstance(x, Array) or type(x) in PYTHON_DTYPES:
+        same: Operand = x
+        return same
+    return to_array(x) if isinstance(x, int | float) else Array(read(x))
+
+
+def is_weak(x: Operand) -> bool:
+    return not isinstance(x, Array) or x._weak
+
+
+def category(x: Operand) -> Category:
+    if isinstance(x, Array):
+        return _PYTHON_TYPES[x.dtype.kind] if x._weak else x.dtype
+    return type(x)
+
+
+# The caches are typed because `np.dtype("float64") == float`.
+@functools.lru_cache(maxsize=4096, typed=True)
+def common_dtype(*categories: Category) -> DType:
+    return np.result_type(*(c(0) if isinstance(c, type) else c for c in categories))
+
+
+@functools.lru_cache(maxsize=None, typed=True)
+def loop_dtype(ufunc: np.ufunc, *categories: Category) -> DType:
+    """The dtype in which NumPy computes `ufunc`. Among Python numbers alone, a bool counts as an int, as in Python."""
+    operands: list[Any] = [BOOL if c is bool else c for c in categories]
+    if all(isinstance(c, type) for c in categories):
+        operands = [INDEX if c is bool and ufunc not in _KEEP_BOOLS else np.dtype(c) for c in categories]
+    try:
+        return ufunc.resolve_dtypes((*operands, None))[0]
+    except TypeError:
+        names = " and ".join(c.__name__ if isinstance(c, type) else c.name for c in categories)
+        remedy = "Use ~ and ^ on booleans." if common_dtype(*categories) == BOOL else "Cast with .astype() first."
+        raise error(TypeError, f"{ufunc.__name__} is not defined for {names}", remedy) from None
+
+
+def promoted(*xs: Any) -> tuple[list[Value], bool]:
+    """The values in their common dtype, and whether all were weak."""
+    operands = [operand(x) for x in xs]
+    dtype = common_dtype(*map(category, operands))
+    return [read(x, dtype) for x in operands], all(map(is_weak, operands))
+
+
+def floating(x: Any) -> tuple[Value, bool]:
+    """The value, with integers and booleans as float64, and whether it was weak."""
+    x = operand(x)
+    return read(x, x.dtype if isinstance(x, Array) and x.dtype.kind == "f" else FLOAT64), is_weak(x)
+
+
+def widened(rule: Rule) -> Rule:
+    """A rule of several steps that rounds to float16 only at the end."""
+
+    def wide_rule(*values: Value) -> Value:
+        dtype = values[0].dtype
+        return cast(rule(*(cast(value, accumulator(dtype)) for value in values)), dtype)
+
+    return wide_rule
+
+
+def result_type(*arrays_and_dtypes: ArrayLike | DTypeLike) -> DType:
+    """The dtype that these arrays, numbers and dtypes promote to."""
+    if not arrays_and_dtypes:
+        raise error(ValueError, "result_type needs at least one array or dtype")
+    return common_dtype(
+        *(to_dtype(x) if isinstance(x, np.dtype | type | str) else category(operand(x)) for x in arrays_and_dtypes)
+    )
+
+
+def _named(function: Callable[..., Array], ufunc: np.ufunc, doc: str) -> None:
+    function.__name__ = function.__qualname__ = ufunc.__name__
+    function.__module__, function.__doc__ = "pullback", doc
+
+
+def _unpromoted(ufunc: np.ufunc) -> frozenset[DType]:
+    """The dtypes in which `ufunc` computes as they are. The fast paths test for these."""
+    loops = {signature.partition("->")[0] for signature in ufunc.types}
+    candidates = (dtype for dtype in DTYPES if dtype.char * ufunc.nin in loops)
+    return frozenset(dtype for dtype in candidates if loop_dtype(ufunc, *[dtype] * ufunc.nin) == dtype)
+
+
+def unary(ufunc: np.ufunc, rule: Rule, doc: str) -> Unary:
+    """The function that promotes as `ufunc` does and then applies `rule` to the value."""
+    direct = _unpromoted(ufunc)
+
+    def function(x: Any, /, out: None = None) -> Array:
+        if type(x) is Array and not x._weak and x._value.dtype in direct and out is None:
+            return Array(rule(x._read()))
+        refuse_out(out)
+        x = operand(x)
+        return Array(rule(read(x, loop_dtype(ufunc, category(x)))), is_weak(x))
+
+    _named(function, ufunc, doc)
+    return function
+
+
+def binary(ufunc: np.ufunc, rule: Rule, doc: str, general: Callable[[Any, Any], Value] | None = None) -> Binary:
+    """Like `unary`. If there is a `general`, it takes the operands that need promoting, in place of `rule`."""
+    direct = _unpromoted(ufunc)
+    floats = {dtype: dtype.type for dtype in direct if dtype.kind == "f"}
+
+    def function(x1: Any, x2: Any, /, out: None = None) -> Array:
+        if out is not None:
+            refuse_out(out)
+        if type(x1) is Array:
+            dtype = x1._value.dtype
+            if type(x2) is Array:
+                if x2._value.dtype is dtype and dtype in direct and not (x1._weak and x2._weak):
+                    return Array(rule(x1._read(), x2._read()))
+            elif type(x2) is float and -HALF_MAX <= x2 <= HALF_MAX and (make := floats.get(dtype)):
+                return Array(rule(x1._read(), make(x2)), x1._weak)
+        elif type(x1) is float and type(x2) is Array:
+            if -HALF_MAX <= x1 <= HALF_MAX and (make := floats.get(x2._value.dtype)):
+                return Array(rule(make(x1), x2._read()), x2._weak)
+        x1, x2 = operand(x1), operand(x2)
+        if general:
+            return Array(general(x1, x2), is_weak(x1) and is_weak(x2))
+        dtype = loop_dtype(ufunc, category(x1), category(x2))
+        return Array(rule(read(x1, dtype), read(x2, dtype)), is_weak(x1) and is_weak(x2))
+
+    _named(function, ufunc, doc)
+    return function
+
+
+def comparison(ufunc: np.ufunc, rule: Rule, doc: str) -> Binary:
+    """Like `binary`, but integers are compared exactly, whatever their dtypes and sizes."""
+
+    def general(x1: Operand, x2: Operand) -> Value:
+        categories = category(x1), category(x2)
+        dtype = common_dtype(*categories)
+        if dtype == BOOL or any(np.dtype(c).kind == "f" for c in categories):
+            return rule(read(x1, dtype), read(x2, dtype))
+        if not isinstance(x1, Array) and not isinstance(x2, Array):
+            return ufunc((x1 > x2) - (x1 < x2), 0)
+        # A number outside the dtype's range compares with every element as it does with 0.
+        if not isinstance(x2, Array) and not _fits(x2, dtype):
+            return full(np.shape(x1), ufunc(0, 1 if x2 > 0 else -1), BOOL)
+        if not isinstance(x1, Array) and not _fits(x1, dtype):
+            return full(np.shape(x2), ufunc(1 if x1 > 0 else -1, 0), BOOL)
+        a, b = (x._read() if isinstance(x, Array) else read(x, dtype) for x in (x1, x2))
+        dtype = common_dtype(a.dtype, b.dtype)
+        if dtype.kind != "f":
+            return rule(cast(a, dtype), cast(b, dtype))
+        # No integer dtype holds both uint64 and signed values; a negative one is below all that are unsigned.
+        signed, if_negative = (a, ufunc(-1, 0)) if a.dtype.kind == "i" else (b, ufunc(0, -1))
+        return where(less(signed, 0), if_negative, rule(cast(a, _UINT64), cast(b, _UINT64)))
+
+    return binary(ufunc, rule, doc, general)
+
+
+def _fits(number: float, dtype: DType) -> bool:
+    limits = np.iinfo(dtype)
+    return limits.min <= number <= limits.max

@@ -1,0 +1,217 @@
+"""Reductions over any axes, and running sums and products. `all`, `any`, `max`, `min` and `sum` here are ours."""
+
+from __future__ import annotations
+
+import math
+from typing import SupportsIndex
+
+import numpy as np
+from numpy.typing import ArrayLike, DTypeLike
+
+from pullback.core.array import Array
+from pullback.core.errors import error
+from pullback.core.types import BOOL, FLOAT64, INDEX, DType, Value, accumulator, is_float, type_of
+from pullback.numpy.arguments import Integers, refuse_out, to_axes, to_axis, to_dtype
+from pullback.numpy.conversion import read
+from pullback.primitives import elementary, reduction
+from pullback.primitives import elementwise as ops
+from pullback.primitives.kinds import Rule
+from pullback.primitives.shape import full, kept, reduce_sum, reduced, reshape_to
+
+Axes = tuple[int, ...]
+
+
+def _begin(a: ArrayLike, axis: Integers | None, out: None = None) -> tuple[Value, Axes]:
+    refuse_out(out)
+    x = read(a)
+    return x, tuple(sorted(to_axes(axis, x.ndim)))
+
+
+def _finish(result: Value, x: Value, axes: Axes, keepdims: bool) -> Array:
+    return Array(reshape_to(result, kept(x.shape, axes)) if keepdims else result)
+
+
+def _over(primitive: Rule, x: Value, axes: Axes) -> Value:
+    return primitive(x, axes=axes) if axes else x
+
+
+def _count(x: Value, axes: Axes) -> int:
+    count: int = math.prod(x.shape[axis] for axis in axes)
+    return count
+
+
+def _summable(x: Value, dtype: DTypeLike | None) -> Value:
+    """`x` in `dtype`. By default narrow integers are widened, so that totals do not overflow."""
+    if dtype is not None:
+        return ops.cast(x, to_dtype(dtype))
+    return x if is_float(x.dtype) else ops.cast(x, np.dtype(np.uint64) if x.dtype.kind == "u" else INDEX)
+
+
+def _fractional(x: Value, dtype: DTypeLike | None = None) -> tuple[Value, DType]:
+    """`x` in the dtype to compute a statistic in, and the dtype of the result."""
+    result = (x.dtype if is_float(x.dtype) else FLOAT64) if dtype is None else to_dtype(dtype)
+    if not is_float(result):
+        raise error(TypeError, f"a mean or variance cannot have the dtype {result}", "Cast the result instead.")
+    return ops.cast(x, accumulator(result)), result
+
+
+def _check_nonempty(who: str, x: Value, axes: Axes) -> None:
+    if _count(x, axes) == 0:
+        raise error(ValueError, f"{who} of {type_of(x)} runs over an empty axis", "Check .size first.")
+
+
+def sum(
+    a: ArrayLike, axis: Integers | None = None, dtype: DTypeLike | None = None, out: None = None, keepdims: bool = False
+) -> Array:
+    """The sum over the axes, by default all of them."""
+    x, axes = _begin(a, axis, out)
+    return _finish(_over(reduce_sum, _summable(x, dtype), axes), x, axes, keepdims)
+
+
+def prod(
+    a: ArrayLike, axis: Integers | None = None, dtype: DTypeLike | None = None, out: None = None, keepdims: bool = False
+) -> Array:
+    """The product over the axes. Its derivatives are right at zeros too."""
+    x, axes = _begin(a, axis, out)
+    return _finish(_over(reduction.reduce_prod, _summable(x, dtype), axes), x, axes, keepdims)
+
+
+def _mean(x: Value, axes: Axes, ddof: float = 0) -> Value:
+    count = _count(x, axes)
+    return ops.divide(_over(reduce_sum, x, axes), float(count - ddof) if count > ddof else 0.0)
+
+
+def mean(
+    a: ArrayLike, axis: Integers | None = None, dtype: DTypeLike | None = None, out: None = None, keepdims: bool = False
+) -> Array:
+    """The arithmetic mean over the axes."""
+    x, axes = _begin(a, axis, out)
+    x, result = _fractional(x, dtype)
+    return _finish(ops.cast(_mean(x, axes), result), x, axes, keepdims)
+
+
+def _variance(x: Value, axes: Axes, ddof: float, correction: float | None) -> Value:
+    if ddof and correction is not None:
+        raise error(ValueError, "ddof and correction are two names for one argument", "Pass only one.")
+    centred = ops.subtract(x, reshape_to(_mean(x, axes), kept(x.shape, axes)))
+    return _mean(ops.multiply(centred, centred), axes, correction or ddof)
+
+
+def var(
+    a: ArrayLike,
+    axis: Integers | None = None,
+    dtype: DTypeLike | None = None,
+    out: None = None,
+    ddof: float = 0,
+    keepdims: bool = False,
+    *,
+    correction: float | None = None,
+) -> Array:
+    """The sum of squared deviations from the mean, divided by their number less `ddof` (or `correction`)."""
+    x, axes = _begin(a, axis, out)
+    x, result = _fractional(x, dtype)
+    return _finish(ops.cast(_variance(x, axes, ddof, correction), result), x, axes, keepdims)
+
+
+def std(
+    a: ArrayLike,
+    axis: Integers | None = None,
+    dtype: DTypeLike | None = None,
+    out: None = None,
+    ddof: float = 0,
+    keepdims: bool = False,
+    *,
+    correction: float | None = None,
+) -> Array:
+    """The square root of `var`. Where the entries are all equal its gradient is 0."""
+    x, axes = _begin(a, axis, out)
+    x, result = _fractional(x, dtype)
+    return _finish(ops.cast(elementary.sqrt(_variance(x, axes, ddof, correction)), result), x, axes, keepdims)
+
+
+def max(a: ArrayLike, axis: Integers | None = None, out: None = None, keepdims: bool = False) -> Array:
+    """The largest element over the axes, or NaN. Ties share the gradient equally."""
+    x, axes = _begin(a, axis, out)
+    _check_nonempty("max", x, axes)
+    return _finish(_over(reduction.reduce_max, x, axes), x, axes, keepdims)
+
+
+def min(a: ArrayLike, axis: Integers | None = None, out: None = None, keepdims: bool = False) -> Array:
+    """The smallest element over the axes, or NaN. Ties share the gradient equally."""
+    x, axes = _begin(a, axis, out)
+    _check_nonempty("min", x, axes)
+    return _finish(_over(reduction.reduce_min, x, axes), x, axes, keepdims)
+
+
+def _quantify(primitive: Rule, x: Value, axes: Axes, if_empty: bool) -> Value:
+    if _count(x, axes) == 0:
+        return full(reduced(x, axes).shape, if_empty, BOOL)
+    return _over(primitive, ops.cast(x, BOOL), axes)
+
+
+def any(a: ArrayLike, axis: Integers | None = None, out: None = None, keepdims: bool = False) -> Array:
+    """Whether some element over the axes is nonzero."""
+    x, axes = _begin(a, axis, out)
+    return _finish(_quantify(reduction.reduce_max, x, axes, False), x, axes, keepdims)
+
+
+def all(a: ArrayLike, axis: Integers | None = None, out: None = None, keepdims: bool = False) -> Array:
+    """Whether every element over the axes is nonzero."""
+    x, axes = _begin(a, axis, out)
+    return _finish(_quantify(reduction.reduce_min, x, axes, True), x, axes, keepdims)
+
+
+def count_nonzero(a: ArrayLike, axis: Integers | None = None, *, keepdims: bool = False) -> Array:
+    """How many elements over the axes are nonzero."""
+    return sum(Array(ops.cast(read(a), BOOL)), axis, keepdims=keepdims)
+
+
+def along(x: Value, axis: SupportsIndex | None) -> tuple[Value, int]:
+    """The value and the one axis to work along. None stands for that of the flattened value."""
+    if axis is None or x.ndim == 0:
+        x = reshape_to(x, (math.prod(x.shape),))
+    return x, 0 if axis is None else to_axis(axis, x.ndim)
+
+
+def _position(primitive: Rule, a: ArrayLike, axis: SupportsIndex | None, out: None, keepdims: bool) -> Array:
+    x, axes = _begin(a, axis, out)
+    line, number = along(x, axis)
+    _check_nonempty(str(primitive), x, axes)
+    return _finish(primitive(line, axis=number), x, axes, keepdims)
+
+
+def argmax(a: ArrayLike, axis: SupportsIndex | None = None, out: None = None, *, keepdims: bool = False) -> Array:
+    """The index of the first largest element along the axis, by default in the flattened array."""
+    return _position(reduction.argmax, a, axis, out, keepdims)
+
+
+def argmin(a: ArrayLike, axis: SupportsIndex | None = None, out: None = None, *, keepdims: bool = False) -> Array:
+    """The index of the first smallest element along the axis, by default in the flattened array."""
+    return _position(reduction.argmin, a, axis, out, keepdims)
+
+
+def cumsum(a: ArrayLike, axis: SupportsIndex | None = None, dtype: DTypeLike | None = None, out: None = None) -> Array:
+    """The running sum along the axis, by default of the flattened array."""
+    refuse_out(out)
+    x, number = along(_summable(read(a), dtype), axis)
+    return Array(reduction.cumsum(x, axis=number))
+
+
+def cumprod(a: ArrayLike, axis: SupportsIndex | None = None, dtype: DTypeLike | None = None, out: None = None) -> Array:
+    """The running product along the axis, by default of the flattened array."""
+    refuse_out(out)
+    x, number = along(_summable(read(a), dtype), axis)
+    return Array(reduction.cumprod(x, axis=number))
+
+
+def logsumexp(x: ArrayLike, axis: Integers | None = None, keepdims: bool = False) -> Array:
+    """`log(sum(exp(x)))` over the axes, without overflow. Where all are -inf it is -inf, with a gradient of zeros."""
+    value, axes = _begin(x, axis)
+    value, result = _fractional(value)
+    if _count(value, axes) == 0:
+        shift = full(reduced(value, axes).shape, 0, value.dtype)
+    else:  # Any constant shift gives the same function, so no derivative need pass through the maximum.
+        shift = _over(reduction.reduce_max, ops.stop_gradient(value), axes)
+        shift = ops.where(ops.less(ops.absolute(shift), math.inf), shift, 0)
+    total = _over(reduce_sum, elementary.exp(ops.subtract(value, reshape_to(shift, kept(value.shape, axes)))), axes)
+    return _finish(ops.cast(ops.add(ops.log(total), shift), result), value, axes, keepdims)

@@ -1,0 +1,145 @@
+"""Functions that show the same elements in another shape or order. NumPy returns views from these."""
+
+from __future__ import annotations
+
+import math
+from typing import Any, SupportsIndex
+
+from numpy.typing import ArrayLike
+
+from pullback.core.array import Array
+from pullback.core.errors import error
+from pullback.core.types import Shape, Value, type_of
+from pullback.numpy.arguments import Integers, broadcast_shapes, check_option, integers, to_axes, to_axis, to_shape
+from pullback.numpy.conversion import asarray, read
+from pullback.primitives import shape as ops
+
+
+def view(value: Value) -> Array:
+    return Array(value, view=True)
+
+
+def shape(a: ArrayLike) -> Shape:
+    """The length of each axis."""
+    return asarray(a).shape
+
+
+def ndim(a: ArrayLike) -> int:
+    """The number of axes."""
+    return len(shape(a))
+
+
+def size(a: ArrayLike, axis: Integers | None = None) -> int:
+    """The number of elements, in all or along the given axes."""
+    lengths = shape(a)
+    return math.prod(lengths[number] for number in to_axes(axis, len(lengths)))
+
+
+def reshape(a: ArrayLike, /, shape: Integers, order: str = "C", *, copy: bool | None = None) -> Array:
+    """The same elements in another shape, in which one length may be -1 for whatever is left."""
+    check_option("order", order, "C", "F")
+    x, asked = read(a), integers(shape, "the length of an axis")
+    lengths, count = asked, math.prod(x.shape)
+    if asked.count(-1) == 1 and (rest := -math.prod(asked)) > 0:
+        lengths = tuple(count // rest if n == -1 else n for n in asked)
+    if min(lengths, default=0) < 0 or math.prod(lengths) != count:
+        remedy = f"The lengths must multiply to {count}; one of them may be -1."
+        raise error(ValueError, f"cannot reshape {type_of(x)} to {asked}", remedy)
+    result = view(ops.reshape_to(x, lengths)) if order == "C" else transpose(reshape(transpose(a), lengths[::-1]))
+    return asarray(result, copy=True) if copy else result
+
+
+def ravel(a: ArrayLike, order: str = "C") -> Array:
+    """The elements along one axis."""
+    return reshape(a, -1, order)
+
+
+def transpose(a: ArrayLike, axes: Integers | None = None) -> Array:
+    """`a` with its axes in the given order, by default reversed."""
+    x = read(a)
+    order = range(x.ndim)[::-1] if axes is None else to_axes(axes, x.ndim)
+    if len(order) != x.ndim:
+        raise error(ValueError, f"the axes {axes} do not match {type_of(x)}", "Name every axis, or use pb.moveaxis.")
+    return view(ops.permute(x, order))
+
+
+def swapaxes(a: ArrayLike, axis1: SupportsIndex, axis2: SupportsIndex) -> Array:
+    """`a` with two axes exchanged."""
+    x = read(a)
+    order, first, second = list(range(x.ndim)), to_axis(axis1, x.ndim), to_axis(axis2, x.ndim)
+    order[first], order[second] = second, first
+    return view(ops.permute(x, order))
+
+
+def matrix_transpose(x: ArrayLike, /) -> Array:
+    """`x` with its last two axes exchanged."""
+    return swapaxes(x, -2, -1)
+
+
+def moveaxis(a: ArrayLike, source: Integers, destination: Integers) -> Array:
+    """`a` with some axes moved to new positions, and the others in their order."""
+    x = read(a)
+    sources, destinations = to_axes(source, x.ndim), to_axes(destination, x.ndim)
+    if len(sources) != len(destinations):
+        raise error(ValueError, f"cannot move the axes {source} to {destination}", "Give each source one destination.")
+    order = [axis for axis in range(x.ndim) if axis not in sources]
+    for position, axis in sorted(zip(destinations, sources, strict=True)):
+        order.insert(position, axis)
+    return view(ops.permute(x, order))
+
+
+def squeeze(a: ArrayLike, axis: Integers | None = None) -> Array:
+    """`a` without the given axes of length 1, by default all of them."""
+    x = read(a)
+    axes = [number for number, n in enumerate(x.shape) if n == 1] if axis is None else to_axes(axis, x.ndim)
+    if any(x.shape[number] != 1 for number in axes):
+        raise error(ValueError, f"cannot squeeze axis {axis} of {type_of(x)}", "Only axes of length 1 can be removed.")
+    return view(ops.reshape_to(x, ops.reduced(x, axes).shape))
+
+
+def expand_dims(a: ArrayLike, axis: Integers = 0) -> Array:
+    """`a` with axes of length 1 at these positions of the result."""
+    x, added = read(a), integers(axis, "an axis")
+    lengths = list(x.shape)
+    for position in sorted(to_axes(added, x.ndim + len(added))):
+        lengths.insert(position, 1)
+    return view(ops.reshape_to(x, tuple(lengths)))
+
+
+def broadcast_to(array: ArrayLike, shape: Integers) -> Array:
+    """`array` repeated along new leading axes and its axes of length 1."""
+    return view(ops.broadcast_to(read(array), to_shape(shape)))
+
+
+def broadcast_arrays(*args: ArrayLike) -> tuple[Array, ...]:
+    """The arrays, all broadcast to one shape."""
+    values = [read(x) for x in args]
+    lengths = broadcast_shapes("broadcast_arrays", *(x.shape for x in values))
+    return tuple(view(ops.broadcast_to(x, lengths)) for x in values)
+
+
+def flip(m: ArrayLike, axis: Integers | None = None) -> Array:
+    """`m` with the elements reversed along the given axes, by default all."""
+    x = read(m)
+    axes = to_axes(axis, x.ndim)
+    window = tuple((n - 1, -1) if number in axes and n else (0, 1) for number, n in enumerate(x.shape))
+    return view(ops.take_window(x, window=window, shape=x.shape) if axes else x)
+
+
+def at_least(x: Value, ndim: int) -> Value:
+    return ops.reshape_to(x, (1,) * (ndim - x.ndim) + x.shape)
+
+
+def _each_at_least(arrays: tuple[ArrayLike, ...], ndim: int) -> Any:
+    results = [a if a.ndim >= ndim else view(at_least(a._read(), ndim)) for a in map(asarray, arrays)]
+    return results[0] if len(results) == 1 else tuple(results)
+
+
+def atleast_1d(*arys: ArrayLike) -> Any:
+    """The array, or a tuple of them, with a scalar made a vector."""
+    return _each_at_least(arys, 1)
+
+
+def atleast_2d(*arys: ArrayLike) -> Any:
+    """The array, or a tuple of them, with a scalar or vector made a matrix of one row."""
+    return _each_at_least(arys, 2)
