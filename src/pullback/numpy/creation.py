@@ -82,7 +82,7 @@ def _bound(x: ArrayLike) -> Any:
 
 
 def arange(
-    start: ArrayLike, /, stop: ArrayLike | None = None, step: ArrayLike | None = 1, dtype: DTypeLike | None = None
+    start: ArrayLike, stop: ArrayLike | None = None, step: ArrayLike | None = 1, dtype: DTypeLike | None = None
 ) -> Array:
     """The numbers from `start` in steps of `step` up to but without `stop`; `arange(n)` counts from 0."""
     first, end = (0, _bound(start)) if stop is None else (_bound(start), _bound(stop))

@@ -17,7 +17,7 @@ from numpy.typing import ArrayLike
 from pullback.core.array import Array
 from pullback.core.errors import error, user_place
 from pullback.core.types import BOOL, INDEX, Shape, Value, type_of
-from pullback.numpy.arguments import check_option, is_traced, known, refuse_out, to_axis
+from pullback.numpy.arguments import check_option, is_traced, known, refuse_out
 from pullback.numpy.conversion import read
 from pullback.numpy.reductions import along
 from pullback.primitives import elementwise as ops

@@ -68,7 +68,7 @@ def isclose(
 ) -> Array:
     """Whether `abs(a - b) <= atol + rtol * abs(b)`. Infinities are close only to themselves."""
     x, y = operand(a), Array(*floating(b))
-    close = (less_equal(abs(x - y), atol + rtol * abs(y)) & isfinite(y)) | equal(x, y)
+    close = (less_equal(abs(x - y), abs(y) * rtol + atol) & isfinite(y)) | equal(x, y)
     return close | (isnan(x) & isnan(y)) if equal_nan else close
 
 

@@ -10,7 +10,7 @@ from numpy.typing import ArrayLike
 
 from pullback.core.array import Array
 from pullback.core.errors import error
-from pullback.core.types import type_of
+from pullback.core.types import Type
 from pullback.numpy import conversion, elementwise, indexing, joining, logic, matrices, products, reductions, shapes
 
 Function = Callable[..., Any]
@@ -73,11 +73,9 @@ def _in_place(function: Function) -> Function:
             return result
         same_kind = result.dtype == self.dtype or np.can_cast(result.dtype, self.dtype, "same_kind")
         if not same_kind or result.shape != self.shape:
-            raise error(
-                ValueError if same_kind else TypeError,
-                f"{function.__name__} in place gives {type_of(result._value)}, which {type_of(self._value)} cannot hold",
-                "Make a new array instead, as in x = x + y.",
-            )
+            given, held = Type(result.shape, result.dtype), Type(self.shape, self.dtype)
+            cause = f"{function.__name__} in place gives {given}, which {held} cannot hold"
+            raise error(ValueError if same_kind else TypeError, cause, "Make a new array instead, as in x = x + y.")
         self._write(conversion.read(result, self.dtype))
         return self
 

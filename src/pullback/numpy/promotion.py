@@ -26,6 +26,7 @@ Operand: TypeAlias = Array | float
 Category: TypeAlias = DType | type
 
 _PYTHON_TYPES = {"b": bool, "i": int, "f": float}
+_NUMBERS = (float, int)
 _UINT64 = np.dtype(np.uint64)
 _KEEP_BOOLS = (np.bitwise_and, np.bitwise_or, np.bitwise_xor, np.invert, np.maximum, np.minimum)
 
@@ -147,11 +148,10 @@ def binary(ufunc: np.ufunc, rule: Rule, doc: str, general: Callable[[Any, Any], 
             if type(x2) is Array:
                 if x2._value.dtype is dtype and dtype in direct and not (x1._weak and x2._weak):
                     return Array(rule(x1._read(), x2._read()))
-            elif type(x2) is float and -HALF_MAX <= x2 <= HALF_MAX and (make := floats.get(dtype)):
+            elif type(x2) in _NUMBERS and abs(x2) <= HALF_MAX and (make := floats.get(dtype)):
                 return Array(rule(x1._read(), make(x2)), x1._weak)
-        elif type(x1) is float and type(x2) is Array:
-            if -HALF_MAX <= x1 <= HALF_MAX and (make := floats.get(x2._value.dtype)):
-                return Array(rule(make(x1), x2._read()), x2._weak)
+        elif type(x2) is Array and type(x1) in _NUMBERS and abs(x1) <= HALF_MAX and (make := floats.get(x2.dtype)):
+            return Array(rule(make(x1), x2._read()), x2._weak)
         x1, x2 = operand(x1), operand(x2)
         if general:
             return Array(general(x1, x2), is_weak(x1) and is_weak(x2))

@@ -106,14 +106,14 @@ def _path(terms: tuple[Term, ...], result: Term, shapes: tuple[Shape, ...]) -> S
     import opt_einsum
 
     *inputs, output = ("".join(map(opt_einsum.get_symbol, term)) for term in (*terms, result))
-    return opt_einsum.contract_path(f"{','.join(inputs)}->{output}", *shapes, shapes=True)[0]
+    return list(opt_einsum.contract_path(f"{','.join(inputs)}->{output}", *shapes, shapes=True)[0])
 
 
 def _from_lists(arguments: Sequence[Any]) -> tuple[str, Sequence[Any]]:
     """NumPy's other spelling, `einsum(a, [0, 1], b, [1], [0])`, as subscripts and operands."""
     paired = len(arguments) // 2 * 2
+    spelling = dict[Any, str]([*enumerate(_LETTERS), (..., "...")])
     try:
-        spelling = {**dict(enumerate(_LETTERS)), ...: "..."}
         texts = ["".join(spelling[label] for label in term) for term in (*arguments[1::2], *arguments[paired:])]
     except (KeyError, TypeError):
         remedy = "Start with a string such as 'ij,j->i', or follow each array with a list of labels from 0 to 51."
