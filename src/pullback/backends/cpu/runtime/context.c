@@ -1,0 +1,98 @@
+/* The state of one call: how it fails, how Ctrl-C reaches it, and the stacks on which its loops save states. */
+#include "runtime.h"
+
+#include <pthread.h>
+#include <sched.h>
+#include <string.h>
+
+enum { POLL_INTERVAL_NS = 50 * 1000 * 1000 };
+
+/* Python runs signal handlers on its main thread alone, so no other thread need take the GIL to poll. */
+static _Atomic unsigned long main_thread;
+
+static void note_main_thread(void) { main_thread = PyThread_get_thread_ident(); }
+
+static int note_main_thread_when_pending(void *Py_UNUSED(argument)) {
+    note_main_thread();
+    return 0;
+}
+
+int context_init(void) {
+    /* Any thread may import the module, but pending calls run on the main one. Whoever forks is the child's. */
+    if (Py_AddPendingCall(note_main_thread_when_pending, NULL) < 0) return -1;
+    return pthread_atfork(NULL, NULL, note_main_thread) ? -1 : 0;
+}
+
+/* The first reason to stop is the one reported: what follows may be its consequence. */
+static void stop(Context *context, Status reason) {
+    int64_t running = RUNNING;
+    atomic_compare_exchange_strong(&context->status, &running, reason);
+}
+
+void pb_poll(Context *context) {
+    /* The main thread is never a pool worker, so here it is this context's caller. */
+    if (PyThread_get_thread_ident() != main_thread || stopped(context)) return;
+    if (context->next_poll) {
+        if (now_ns() < context->next_poll) return;
+        PyEval_RestoreThread(context->thread_state);
+        /* This overrides a worker's failure, because the exception is already set. */
+        if (PyErr_CheckSignals() < 0) context->status = INTERRUPTED;
+        PyEval_SaveThread();
+    }
+    context->next_poll = now_ns() + POLL_INTERVAL_NS;
+}
+
+void pb_fail(Context *context, int64_t site, int64_t value) {
+    while (atomic_flag_test_and_set(&context->failure_lock)) sched_yield();
+    if (site < context->failure_site) {
+        context->failure_site = site;
+        context->failure_value = value;
+    }
+    atomic_flag_clear(&context->failure_lock);
+    stop(context, FAILED);
+}
+
+/* Systems that overcommit grant any plausible request and kill the process when it is used, so the
+ * stacks of a call are refused before they fill the memory. */
+static bool stack_fits(Context *context, Stack *stack, size_t size) {
+    size_t others = 0, limit = memory_size() / 4 * 3;
+    for (Py_ssize_t slot = 0; slot < context->stack_count; slot++)
+        if (context->stacks + slot != stack) others += context->stacks[slot].size;
+    return size <= limit && others + size <= limit;
+}
+
+void *pb_reserve(Context *context, int64_t slot, int64_t bytes) {
+    Stack *stack = context->stacks + slot;
+    size_t size = (size_t)bytes;
+    if (!stack->base || size > buffer_capacity(stack->base)) {
+        void *grown = NULL;
+        if (stack_fits(context, stack, size)) {
+            size_t hint = atomic_load_explicit(context->stack_hints + slot, memory_order_relaxed);
+            if (hint > size) grown = buffer_take(hint);
+            if (!grown) grown = buffer_take(size);
+        }
+        if (!grown) {
+            stop(context, STACK_FULL);
+            return NULL;
+        }
+        if (stack->base) {
+            memcpy(grown, stack->base, stack->size);
+            buffer_discard(stack->base); /* the next call starts at the larger size */
+        }
+        stack->base = grown;
+    }
+    if (size > stack->size) stack->size = size;
+    return stack->base;
+}
+
+void context_release_stacks(Context *context) {
+    for (Py_ssize_t slot = 0; slot < context->stack_count; slot++) {
+        Stack *stack = context->stacks + slot;
+        if (!stack->base) continue;
+        /* A hint shrinks only when it is far too large, so that trip counts may vary and reuse one block. */
+        size_t hint = atomic_load_explicit(context->stack_hints + slot, memory_order_relaxed);
+        if (!stopped(context) && (stack->size > hint || stack->size < hint / 16))
+            atomic_store_explicit(context->stack_hints + slot, stack->size, memory_order_relaxed);
+        buffer_give(stack->base);
+    }
+}

@@ -1,0 +1,77 @@
+/* The native runtime: what compiled programs need and Python cannot do in a microsecond.
+ *
+ * Reading order:
+ *   module.c   the Executable type: checks inputs, allocates outputs, calls generated code
+ *   context.c  the state of one call: failures, signals and loop stacks
+ *   threads.c  the thread pool
+ *   buffers.c  the buffer pool
+ *
+ * Generated code calls the pb_* functions, always without the GIL.
+ */
+#ifndef PULLBACK_RUNTIME_H
+#define PULLBACK_RUNTIME_H
+
+#include <Python.h>
+
+#include <stdatomic.h>
+#include <stdbool.h>
+#include <stdint.h>
+#include <time.h>
+
+enum { ALIGNMENT = 64 };
+
+typedef enum { RUNNING, FAILED, INTERRUPTED, STACK_FULL } Status;
+
+typedef struct {
+    void *base;  /* from the buffer pool; NULL until the first request */
+    size_t size; /* the largest request so far */
+} Stack;
+
+/* One call of an Executable. It lives on the calling thread's stack. */
+typedef struct {
+    _Atomic int64_t status; /* a Status; generated code reads it at offset 0 and stops unless it is RUNNING */
+
+    /* The calling thread writes the rest, so it stays off the cache line that every worker reads. */
+    _Alignas(ALIGNMENT) PyThreadState *thread_state;
+    int64_t next_poll; /* 0 until the first poll, so that short calls never read the clock */
+    Py_ssize_t stack_count;
+    Stack *stacks;
+    _Atomic size_t *stack_hints; /* the Executable's: how large each stack grew in earlier calls */
+
+    atomic_flag failure_lock; /* guards the next two */
+    int64_t failure_site, failure_value;
+} Context;
+
+typedef void (*Entry)(Context *context, void **buffers);
+typedef void (*Task)(Context *context, void *env, int64_t chunk, int64_t worker);
+
+/* context.c */
+int context_init(void);
+void context_release_stacks(Context *context);
+void pb_poll(Context *context);
+void pb_fail(Context *context, int64_t site, int64_t value);
+void *pb_reserve(Context *context, int64_t slot, int64_t bytes);
+
+/* threads.c */
+int threads_count(void); /* needs the GIL; -1 with an exception set */
+void pb_parallel(Context *context, Task task, void *env, int64_t chunks);
+
+/* buffers.c */
+int buffers_init(void);
+size_t memory_size(void);
+void *buffer_take(size_t bytes); /* aligned to ALIGNMENT and uninitialised; NULL if there is no memory */
+size_t buffer_capacity(void *buffer);
+void buffer_give(void *buffer);    /* back to the pool; accepts NULL */
+void buffer_discard(void *buffer); /* back to the system */
+
+static inline bool stopped(Context *context) {
+    return atomic_load_explicit(&context->status, memory_order_relaxed) != RUNNING;
+}
+
+static inline int64_t now_ns(void) {
+    struct timespec time;
+    clock_gettime(CLOCK_MONOTONIC, &time);
+    return (int64_t)time.tv_sec * 1000000000 + time.tv_nsec;
+}
+
+#endif
