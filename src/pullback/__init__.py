@@ -1,0 +1,34 @@
+"""pullback: exact derivatives of NumPy-style code, of any order and through any loop, compiled to native code."""
+
+from pullback import numpy as _numpy
+from pullback import special
+from pullback.core.array import Array
+from pullback.numpy import *  # noqa: F403
+from pullback.transforms.control import cond, fori_loop, scan, while_loop
+from pullback.transforms.custom import custom_jvp, custom_vjp
+from pullback.transforms.derivatives import grad, hvp, jvp, linearize, stop_gradient, value_and_grad, vjp
+from pullback.transforms.jacobians import hessian, jacfwd, jacrev
+from pullback.transforms.vmap import vmap
+
+__all__ = [
+    "Array",
+    "cond",
+    "custom_jvp",
+    "custom_vjp",
+    "fori_loop",
+    "grad",
+    "hessian",
+    "hvp",
+    "jacfwd",
+    "jacrev",
+    "jvp",
+    "linearize",
+    "scan",
+    "special",
+    "stop_gradient",
+    "value_and_grad",
+    "vjp",
+    "vmap",
+    "while_loop",
+]
+__all__ += _numpy.__all__

@@ -34,6 +34,8 @@ class StagedTracer(Tracer):
 
 
 class StagingTrace(Trace):
+    over_entries: Callable[[Primitive, Sequence[Value], Params], Value]  # maps over stacks; set beside the loop
+
     def __init__(self, name: str) -> None:
         super().__init__(name)
         self.ops: list[Op] = []
@@ -72,6 +74,8 @@ class StagingTrace(Trace):
         types = primitive.infer(*[x.type for x in inputs], **params)
         if primitive.multiple:
             outputs = [Var(type) for type in types]
+        elif any(x.type.stacked for x in inputs):
+            return StagingTrace.over_entries(primitive, args, params)
         else:
             if all(type(x) is Constant and x.type.size <= FOLD_LIMIT for x in inputs) and types.size <= FOLD_LIMIT:
                 with suppress(IndexError):  # a bad index is an error only if this code runs

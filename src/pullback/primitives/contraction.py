@@ -15,7 +15,7 @@ import numpy as np
 from pullback.core.errors import error
 from pullback.core.primitive import Params, Pullback
 from pullback.core.types import Type, Value, accumulator
-from pullback.primitives.elementwise import add
+from pullback.primitives.elementwise import add_terms
 from pullback.primitives.kinds import Declared
 from pullback.primitives.shape import sized
 
@@ -81,7 +81,7 @@ class _Contract(Declared):
         (a, b), (da, db) = args, tangents
         out = self(a, b, **params)
         terms = [self(x, y, **params) for x, y in ((da, b), (a, db)) if x is not None and y is not None]
-        return out, add(*terms) if len(terms) == 2 else terms[0]
+        return out, add_terms(*terms) if len(terms) == 2 else terms[0]
 
     def vjp(self, args: Sequence[Value], active: Sequence[bool], params: Params) -> tuple[Any, Pullback]:
         (a, b), (left, right, out) = args, params["labels"]

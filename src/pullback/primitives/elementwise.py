@@ -62,7 +62,7 @@ class Elementwise(Primitive):
         for partial, tangent in zip(self.partials, tangents, strict=False):
             if partial and tangent is not None:
                 term = _chain(tangent, partial(out, *args))
-                total = term if total is None else add(total, term)
+                total = term if total is None else add_terms(total, term)
         return out, None if total is None else broadcast_to(total, out.shape)
 
     def vjp(self, args: Sequence[Value], active: Sequence[bool], params: Params) -> tuple[Any, Pullback | None]:
@@ -148,6 +148,8 @@ where = Elementwise(
 )
 
 add = Elementwise("add", np.add, (lambda out, x, y: 1, lambda out, x, y: 1), _ANY)
+# The sum of two derivatives. Unlike `add` it promises nothing about the sign of a zero, so zeros can be dropped.
+add_terms = Elementwise("add_terms", np.add, add.partials)
 subtract = Elementwise("subtract", np.subtract, (lambda out, x, y: 1, lambda out, x, y: -1), _NUMBER)
 negative = Elementwise("negative", np.negative, lambda out, x: -1, _NUMBER)
 multiply = Elementwise("multiply", np.multiply, _PRODUCT_RULE, _ANY)

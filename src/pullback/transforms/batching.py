@@ -1,0 +1,89 @@
+"""Batching: a tracer stands for one lane of an array whose first axis holds all the lanes."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from pullback.core.errors import error
+from pullback.core.primitive import Params, Primitive
+from pullback.core.program import Op, Program
+from pullback.core.trace import Trace, Tracer
+from pullback.core.types import Value, is_float
+from pullback.primitives.contraction import contract
+from pullback.primitives.elementwise import power, where
+from pullback.primitives.indexing import check_index, gather
+from pullback.primitives.reduction import argmax
+from pullback.primitives.shape import align_batched, broadcast_to, iota, reduce_sum
+from pullback.transforms.forward import FlatFunction
+
+
+class BatchTracer(Tracer):
+    __slots__ = ("lanes",)
+
+    def __init__(self, trace: Trace, lanes: Value) -> None:
+        self.trace, self.lanes = trace, lanes
+        self.shape, self.dtype = lanes.shape[1:], lanes.dtype
+        self.stacked = isinstance(lanes, Tracer) and lanes.stacked
+
+    def known(self, use: str) -> Value:
+        raise error(
+            TypeError,
+            f"{use} needs the value of a traced array, which differs from lane to lane inside vmap",
+            "Branch with pb.cond or pb.where, and loop with pb.while_loop or pb.fori_loop.",
+        )
+
+
+class BatchTrace(Trace):
+    def join(self, value: Value, batched: bool) -> Value:
+        return BatchTracer(self, value) if batched else value
+
+    def split(self, values: Sequence[Value]) -> tuple[list[Value], list[bool]]:
+        return [x.lanes if self.owns(x) else x for x in values], [self.owns(x) for x in values]
+
+    def process(self, primitive: Primitive, args: Sequence[Value], params: Params) -> Any:
+        out, batched = primitive.batch(*self.split(args), params)
+        return list(map(self.join, out, batched)) if primitive.multiple else self.join(out, batched)
+
+
+def batch_flat(function: FlatFunction, args: Sequence[Value], batched: Sequence[bool]) -> tuple[list[Value], list[bool]]:
+    with BatchTrace("vmap") as trace:
+        return trace.split(function(*map(trace.join, args, batched)))
+
+
+def with_lanes(values: Sequence[Value], batched: Sequence[bool], size: int, wanted: Sequence[bool] = ()) -> list[Value]:
+    """Gives a batch axis to the `wanted` values, by default all, that lack one."""
+    flags = zip(values, batched, wanted or [True] * len(values), strict=True)
+    return [broadcast_to(x, (size, *x.shape)) if want and not has else x for x, has, want in flags]
+
+
+def any_lane(mask: Value) -> Value:
+    return reduce_sum(mask, axes=(0,))
+
+
+def select_lanes(mask: Value, chosen: Value, others: Value) -> Value:
+    return where(align_batched(mask, chosen.ndim - 1), chosen, others)
+
+
+def is_harmless(program: Program) -> bool:
+    """Whether it may run on lanes that are switched off, whatever they hold.
+
+    It must end, raise nothing, and turn zero cotangents into zeros, which a matrix product of NaNs does not.
+    """
+
+    def harmless(op: Op) -> bool:
+        if op.primitive is power:
+            return is_float(op.outputs[0].type.dtype)
+        return not op.primitive.multiple and op.primitive not in (check_index, contract)
+
+    return all(map(harmless, program.ops))
+
+
+def batch_masked(
+    program: Program, args: Sequence[Value], batched: Sequence[bool], mask: Value
+) -> tuple[list[Value], list[bool]]:
+    """Runs `program` for the lanes in `mask`. Where it matters, the others repeat the work of the first of those."""
+    if mask.shape[0] and not is_harmless(program):
+        lanes = where(mask, iota(count=mask.shape[0]), argmax(mask, axis=0))
+        args = [gather(x, lanes) if flag else x for x, flag in zip(args, batched, strict=True)]
+    return batch_flat(program, args, batched)

@@ -1,0 +1,50 @@
+"""Forward mode: every value carries its tangent."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from pullback.core.primitive import Params, Primitive
+from pullback.core.trace import DerivativeTracer, Trace
+from pullback.core.types import Value, is_float, type_of
+from pullback.primitives.elementwise import scale, stop_gradient
+from pullback.primitives.shape import zeros_like
+
+FlatFunction = Callable[..., Sequence[Value]]
+
+
+class ForwardTracer(DerivativeTracer):
+    __slots__ = ("tangent",)
+
+    def __init__(self, trace: Trace, primal: Value, tangent: Value) -> None:
+        super().__init__(trace, primal)
+        self.tangent = tangent
+
+
+class ForwardTrace(Trace):
+    def join(self, primal: Value, tangent: Value) -> Value:
+        return primal if tangent is None or not is_float(primal.dtype) else ForwardTracer(self, primal, tangent)
+
+    def split(self, values: Sequence[Value]) -> tuple[list[Value], list[Value]]:
+        pairs = [(x.primal, x.tangent) if self.owns(x) else (x, None) for x in values]
+        return [primal for primal, _ in pairs], [tangent for _, tangent in pairs]
+
+    def process(self, primitive: Primitive, args: Sequence[Value], params: Params) -> Any:
+        with np.errstate(all="ignore"):
+            out, tangent = primitive.jvp(*self.split(args), params)
+        return list(map(self.join, out, tangent)) if primitive.multiple else self.join(out, tangent)
+
+
+def jvp_flat(function: FlatFunction, args: Sequence[Value], tangents: Sequence[Value]) -> tuple[list[Value], list[Value]]:
+    with ForwardTrace("jvp") as trace:
+        return trace.split(function(*map(trace.join, args, tangents)))
+
+
+def or_zeros(derivative: Value, primal: Value) -> Value:
+    """The tangent or cotangent of `primal`, spelled out if it is a symbolic zero."""
+    if derivative is not None:
+        return derivative
+    return scale(stop_gradient(primal), 0) if type_of(primal).stacked else zeros_like(primal)

@@ -1,0 +1,86 @@
+"""Splits the reverse mode of a program into two programs, choosing what the first saves for the second."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple, TypeVar
+
+from pullback.core.program import Atom, Op, Program, Var
+from pullback.core.staging import stage_closed
+from pullback.core.types import Value
+from pullback.primitives.contraction import contract
+from pullback.transforms.forward import or_zeros
+from pullback.transforms.reverse import vjp_flat
+
+_T = TypeVar("_T")
+
+_SMALL = 64  # elements: below this, saving an operand costs no more than saving a part of it
+
+
+def pick(items: Iterable[_T], mask: Iterable[bool]) -> list[_T]:
+    return list(itertools.compress(items, mask))
+
+
+def spread(items: Iterable[Value], mask: Iterable[bool]) -> list[Value]:
+    """Undoes `pick`, with None in the gaps."""
+    remaining = iter(items)
+    return [next(remaining) if flag else None for flag in mask]
+
+
+def partition(items: Sequence[_T], *counts: int) -> list[list[_T]]:
+    """Runs of the given lengths, then the rest."""
+    bounds = [0, *itertools.accumulate(counts), len(items)]
+    return [list(items[start:stop]) for start, stop in itertools.pairwise(bounds)]
+
+
+class Halves(NamedTuple):
+    forward: Program  # inputs -> outputs, residuals
+    backward: Program  # lasting inputs, residuals, cotangents of active outputs -> cotangents of active inputs
+
+
+def _worth_saving(op: Op, var: Var) -> bool:
+    """Matrix products are too costly to repeat, and a small part of a large array spares saving the whole."""
+    if op.primitive.multiple:
+        return False
+    largest = max((x.type.size for x in op.inputs), default=0)
+    return largest > _SMALL and (op.primitive is contract or 4 * var.type.size <= largest)
+
+
+def split_reverse(program: Program, active: Sequence[bool], outputs: Sequence[bool], lasting: Sequence[bool]) -> Halves:
+    """`active` and `outputs` say which inputs and outputs have cotangents.
+
+    The `lasting` inputs will still be at hand in the backward half, which recomputes all that is cheap.
+    That includes inner loops, so a stack is never a residual.
+    """
+    count = len(program.inputs)
+
+    def both(*args: Value) -> list[Value]:
+        outs, pullback = vjp_flat(program, args[:count], active)
+        return [*outs, *pick(map(or_zeros, pullback(spread(args[count:], outputs)), args), active)]
+
+    whole = stage_closed(both, [*program.input_types, *pick(program.output_types, outputs)])
+    inputs, cotangents = partition(whole.inputs, count)
+    results, gradients = partition(whole.outputs, len(program.outputs))
+    producers = {var: op for op in whole.ops for var in op.outputs}
+    backward = whole.dependents(cotangents)
+    fleeting = whole.dependents(var for var, lasts in zip(inputs, lasting, strict=True) if not lasts)
+
+    residuals: list[Var] = []
+    seen: set[Atom] = {*pick(inputs, lasting), *cotangents}
+    wanted = list(gradients)
+    while wanted:
+        var = wanted.pop()
+        if var in seen or not isinstance(var, Var):
+            continue
+        seen.add(var)
+        op = producers.get(var)
+        may_save = var not in backward and (var in fleeting or all(lasting))
+        if op is None or (may_save and _worth_saving(op, var)):
+            residuals.append(var)
+        else:
+            wanted.extend(op.primitive.prune(op, [x is var for x in op.outputs]).inputs)
+    return Halves(
+        whole.extract(inputs, [*results, *residuals]),
+        whole.extract([*pick(inputs, lasting), *residuals, *cotangents], gradients),
+    )
