@@ -3,6 +3,7 @@
 from pullback import numpy as _numpy
 from pullback import special
 from pullback.core.array import Array
+from pullback.jitted.function import jit
 from pullback.numpy import *  # noqa: F403
 from pullback.transforms.control import cond, fori_loop, scan, while_loop
 from pullback.transforms.custom import custom_jvp, custom_vjp
@@ -21,6 +22,7 @@ __all__ = [
     "hvp",
     "jacfwd",
     "jacrev",
+    "jit",
     "jvp",
     "linearize",
     "scan",

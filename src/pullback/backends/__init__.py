@@ -1,0 +1,1 @@
+"""Code generators, which all start from the compiler's loop IR."""

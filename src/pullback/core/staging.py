@@ -53,6 +53,10 @@ class StagingTrace(Trace):
         thread.staging = self._outer
         super().__exit__()
 
+    def inner(self, name: str) -> StagingTrace:
+        """The trace for a loop body or branch of this program."""
+        return StagingTrace(name)
+
     def input(self, type: Type) -> StagedTracer:
         self._inputs.append(Var(type))
         return StagedTracer(self, self._inputs[-1])
@@ -93,7 +97,8 @@ class StagingTrace(Trace):
 
 def stage(function: Callable[..., Sequence[Value]], types: Sequence[Type], name: str) -> tuple[Program, list[Value]]:
     """The program of `function`, and the outer tracers it uses, which it takes before its arguments."""
-    with StagingTrace(name) as trace:
+    outer = thread.staging
+    with outer.inner(name) if isinstance(outer, StagingTrace) else StagingTrace(name) as trace:
         return trace.finish(function(*map(trace.input, types))), trace.captured
 
 

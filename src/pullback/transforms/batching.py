@@ -7,9 +7,9 @@ from typing import Any
 
 from pullback.core.errors import error
 from pullback.core.primitive import Params, Primitive
-from pullback.core.program import Op, Program
+from pullback.core.program import Program
 from pullback.core.trace import Trace, Tracer
-from pullback.core.types import Value, is_float
+from pullback.core.types import DType, Value, is_float
 from pullback.primitives.contraction import contract
 from pullback.primitives.elementwise import power, where
 from pullback.primitives.indexing import check_index, gather
@@ -65,18 +65,17 @@ def select_lanes(mask: Value, chosen: Value, others: Value) -> Value:
     return where(align_batched(mask, chosen.ndim - 1), chosen, others)
 
 
+def can_fail(primitive: Primitive, dtype: DType) -> bool:
+    """Whether some operands make it raise or run for ever."""
+    return primitive.multiple or primitive is check_index or (primitive is power and not is_float(dtype))
+
+
 def is_harmless(program: Program) -> bool:
     """Whether it may run on lanes that are switched off, whatever they hold.
 
     It must end, raise nothing, and turn zero cotangents into zeros, which a matrix product of NaNs does not.
     """
-
-    def harmless(op: Op) -> bool:
-        if op.primitive is power:
-            return is_float(op.outputs[0].type.dtype)
-        return not op.primitive.multiple and op.primitive not in (check_index, contract)
-
-    return all(map(harmless, program.ops))
+    return not any(op.primitive is contract or can_fail(op.primitive, op.outputs[0].type.dtype) for op in program.ops)
 
 
 def batch_masked(

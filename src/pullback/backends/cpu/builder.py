@@ -6,8 +6,9 @@ numbers, and splat what they must. Pure instructions are numbered, so asking twi
 
 from __future__ import annotations
 
+import hashlib
 import struct
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 
 import numpy as np
@@ -153,6 +154,21 @@ class Function:
         head = f"define {linkage} {result} @{symbol}({', '.join(self._parameters)}) nounwind {attributes} {{"
         self.module.symbols[symbol] = "\n".join([head, "entry:", *self._allocas, *self._lines, "}"])
 
+    def define_shared(self, prefix: str, result: str, attributes: str = "") -> str:
+        """Adds the function under a name made from its text, which it returns, so that equal ones compile once."""
+        text = "\n".join([*self._parameters, *self._allocas, *self._lines])
+        symbol = f"{prefix}.{hashlib.sha256(text.encode()).hexdigest()[:24]}"
+        self.define(symbol, result, attributes)
+        return symbol
+
+    def mark(self) -> int:
+        """Names the next instruction, for `erase`."""
+        return len(self._lines)
+
+    def erase(self, marks: Iterable[int]) -> None:
+        for mark in marks:
+            self._lines[mark] = ""
+
     def constant(self, kind: str, number: float, lanes: int = 1) -> Value:
         if kind in _FLOAT_SUFFIXES:
             with np.errstate(over="ignore"):
@@ -221,6 +237,13 @@ class Function:
     def insert(self, vector: Value, value: Value, lane: int) -> Value:
         return self.pure(vector.kind, vector.lanes, f"insertelement {vector}, {value}, i32 {lane}")
 
+    def shuffle(self, vector: Value, lanes: Sequence[int]) -> Value:
+        """The vector of those lanes, or the scalar if there is one."""
+        if len(lanes) == 1:
+            return self.extract(vector, lanes[0])
+        order = ", ".join(f"i32 {lane}" for lane in lanes)
+        return self.pure(vector.kind, len(lanes), f"shufflevector {vector}, {vector.type} poison, <{len(lanes)} x i32> <{order}>")
+
     def pack(self, values: Sequence[Value]) -> Value:
         """The vector of these scalars."""
         if len(values) == 1:
@@ -257,6 +280,12 @@ class Function:
         value = Value(self, "ptr", 1, self.name())
         self._allocas.append(f"  {value.ref} = alloca [{count} x {kind}], align {align}")
         return value
+
+    def variable(self, initial: Value) -> Value:
+        """The address of a scalar that holds the constant `initial` when the function starts."""
+        pointer = self.alloca(initial.kind)
+        self._allocas.append(f"  store {initial}, {pointer}")
+        return pointer
 
     def offset(self, pointer: Value, kind: str, index: Value | int) -> Value:
         if isinstance(index, int):
@@ -298,9 +327,23 @@ class Function:
         self.effect(f"br label %{after}")
         self.start(after)
 
+    def either(self, condition: Value, *sides: Callable[[], None]) -> None:
+        """Runs the code that the first of two functions emits if the scalar `condition` holds, else the second's."""
+        labels, after = [self.name("then"), self.name("else")], self.name("after")
+        self.effect(f"br {condition}, label %{labels[0]}, label %{labels[1]}")
+        for label, side in zip(labels, sides, strict=True):
+            self.start(label)
+            with self.region():
+                side()
+            self.effect(f"br label %{after}")
+        self.start(after)
+
     @contextmanager
-    def loop(self, start: Value, stop: Value | int, step: int = 1) -> Iterator[Value]:
-        """Runs the enclosed code for each i64 in `range(start, stop, step)`, which must not be empty."""
+    def loop(self, start: Value, stop: Value | int | Callable[[], Value], step: int = 1) -> Iterator[Value]:
+        """Runs the enclosed code for each i64 in `range(start, stop, step)`, which must not be empty.
+
+        If `stop` is a function, it emits the test for another round.
+        """
         head, latch, after = self.name("loop"), self.name("latch"), self.name("after")
         following, before = Value(self, "i64", 1, self.name()), self.block
         self.effect(f"br label %{head}")
@@ -311,5 +354,6 @@ class Function:
             self.effect(f"br label %{latch}")
             self.start(latch)
             self.effect(f"{following.ref} = add nsw {counter}, {step}")
-            self.effect(f"br {following < stop}, label %{head}, label %{after}")
+            again = stop() if callable(stop) else following < stop
+            self.effect(f"br {again}, label %{head}, label %{after}")
         self.start(after)

@@ -1,0 +1,186 @@
+"""Loads and stores in one function, for one lane or for a vector of them.
+
+An address is affine in the lane wherever the index is, so it is one scalar access, one vector access
+or, failing both, one access per lane. Values are remembered between branches, so a small array that is
+written and read in straight-line code never reaches memory.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass, field
+
+from pullback.backends.cpu.builder import Function, Value, type_suffix
+from pullback.backends.cpu.formats import Formats, memory_kind, register_kind
+from pullback.compiler.ir import Buffer
+
+
+@dataclass(slots=True)
+class Position:
+    """`constant + step * lane`, plus multiples of i64 scalars and vectors."""
+
+    constant: int = 0
+    step: int = 0
+    terms: list[tuple[Value, int]] = field(default_factory=list)
+
+    def add(self, other: Position, factor: int) -> None:
+        if factor:
+            self.constant += factor * other.constant
+            self.step += factor * other.step
+            self.terms += [(value, factor * n) for value, n in other.terms]
+
+    @property
+    def scattered(self) -> bool:
+        return any(value.lanes > 1 for value, _ in self.terms)
+
+    @property
+    def uniform(self) -> bool:
+        return not (self.step or self.scattered)
+
+
+def position_of(value: Value) -> Position:
+    return Position(terms=[(value, 1)]) if value.number is None else Position(int(value.number))
+
+
+def lane_numbers(f: Function, kind: str, lanes: int, step: int = 1) -> Value:
+    return Value(f, kind, lanes, "<" + ", ".join(f"{kind} {lane * step}" for lane in range(lanes)) + ">")
+
+
+class Memory:
+    def __init__(self, f: Function, formats: Formats, locate: Callable[[Buffer], Value | None]) -> None:
+        """`locate` gives a buffer's address, or None to have it on this function's stack."""
+        self.f, self.formats, self._locate = f, formats, locate
+        self.lanes = 1
+        self._known: dict[Buffer, tuple[Hashable, dict[int, Value]]] = {}
+        self._local: dict[Buffer, Value] = {}
+        self._unread: dict[Buffer, list[int]] = {}  # the stores to local buffers that nothing has loaded yet
+
+    def forget(self) -> None:
+        """Call wherever control flow splits or joins, or memory changes unseen."""
+        self._known.clear()
+
+    def finish(self) -> None:
+        self.f.erase(mark for marks in self._unread.values() for mark in marks)
+
+    def base(self, buffer: Buffer, reading: bool = True) -> Value:
+        if buffer not in self._local:
+            if pointer := self._locate(buffer):
+                return pointer
+            self._local[buffer] = self.f.alloca(memory_kind(buffer.dtype), buffer.size, 64 if buffer.bytes >= 64 else 8)
+            self._unread[buffer] = []
+        if reading:
+            self._unread.pop(buffer, None)
+        return self._local[buffer]
+
+    def _sum(self, terms: Sequence[tuple[Value, int]], constant: int = 0) -> Value:
+        total = None
+        for value, n in sorted(terms, key=lambda term: term[0].lanes):
+            term = value if n == 1 else self.f.binary("mul nsw", value, n)
+            total = term if total is None else self.f.binary("add nsw", total, term)
+        if total is None:
+            return self.f.constant("i64", constant)
+        return total + constant if constant else total
+
+    def value(self, position: Position) -> Value:
+        total = self._sum(position.terms, position.constant)
+        return total + lane_numbers(self.f, "i64", self.lanes, position.step) if position.step else total
+
+    def pointer(self, buffer: Buffer, at: Position, reading: bool = True) -> Value:
+        """The address for the first lane, ignoring vector terms."""
+        kind = memory_kind(buffer.dtype)
+        moved = self.f.offset(self.base(buffer, reading), kind, self._sum([t for t in at.terms if t[0].lanes == 1]))
+        return self.f.offset(moved, kind, at.constant)
+
+    def _lane_pointers(self, buffer: Buffer, at: Position, reading: bool) -> list[Value]:
+        f, kind, first = self.f, memory_kind(buffer.dtype), self.pointer(buffer, at, reading)
+        if not at.scattered:
+            return [f.offset(first, kind, lane * at.step) for lane in range(self.lanes)]
+        offsets = self.value(Position(0, at.step, [term for term in at.terms if term[0].lanes > 1]))
+        return [f.offset(first, kind, f.extract(offsets, lane)) for lane in range(self.lanes)]
+
+    def _reversed(self, vector: Value) -> Value:
+        return self.f.shuffle(vector, range(vector.lanes)[::-1])
+
+    def _remembered(self, buffer: Buffer, at: Position) -> dict[int, Value]:
+        """The known values at addresses that differ from `at` only by a constant. Others might overlap them."""
+        family = (at.step, *[(value.ref, n) for value, n in at.terms])
+        if buffer not in self._known or self._known[buffer][0] != family:
+            self._known[buffer] = family, {}
+        return self._known[buffer][1]
+
+    def load(self, buffer: Buffer, at: Position) -> Value:
+        f, kind = self.f, memory_kind(buffer.dtype)
+        if buffer.role == "constant" and not (at.terms or at.step):
+            return f.constant(register_kind(buffer.dtype), buffer.value.flat[at.constant])
+        known = self._remembered(buffer, at)
+        if at.constant not in known:
+            if at.uniform:
+                bits = f.load(self.pointer(buffer, at), kind)
+            elif at.scattered or abs(at.step) != 1:
+                bits = f.pack([f.load(pointer, kind) for pointer in self._lane_pointers(buffer, at, True)])
+            elif at.step == 1:
+                bits = f.load(self.pointer(buffer, at), kind, self.lanes)
+            else:
+                bits = self._reversed(f.load(f.offset(self.pointer(buffer, at), kind, 1 - self.lanes), kind, self.lanes))
+            known[at.constant] = self.formats.loaded(bits, buffer.dtype)
+        return known[at.constant]
+
+    def load_within(self, buffer: Buffer, at: Position, bounds: Sequence[tuple[Position, int]]) -> Value:
+        """Zero in the lanes where a position is outside its range."""
+        f, mask = self.f, None
+        zero = f.constant(register_kind(buffer.dtype), 0)
+        for position, size in bounds:
+            if position.terms or position.step:
+                inside = self._inside(position, size)
+                mask = inside if mask is None else mask & inside
+            elif not 0 <= position.constant < size:
+                return zero
+        if mask is None:
+            return self.load(buffer, at)
+        if at.step == 1 and not at.scattered and mask.lanes > 1:
+            kind = memory_kind(buffer.dtype)
+            symbol = f"llvm.masked.load.{type_suffix(kind, self.lanes)}.p0"
+            bits = f.call(symbol, kind, self.lanes, [self.pointer(buffer, at), mask, f.constant(kind, 0, self.lanes)])
+            return self.formats.loaded(bits, buffer.dtype)
+        if mask.lanes == 1 and at.step >= 0 and not at.scattered:
+            safe = Position(0, at.step, [(f.select(mask, self._sum(at.terms, at.constant), 0), 1)])
+        else:
+            safe = position_of(f.select(mask, self.value(at), 0))
+        return f.select(mask, self.load(buffer, safe), zero)
+
+    def _inside(self, position: Position, size: int) -> Value:
+        f = self.f
+        if position.step != 1 or position.scattered:
+            return f.compare("ult", self.value(position), size)
+        # Comparing 32-bit lane numbers with two clamped scalars takes far fewer instructions.
+        first, lanes = self._sum(position.terms, position.constant), lane_numbers(f, "i32", self.lanes)
+        low, high = (f.cast("trunc", f.intrinsic("smin", f.intrinsic("smax", n - first, 0), self.lanes), "i32") for n in (0, size))
+        return (lanes >= low) & (lanes < high)
+
+    def store(self, buffer: Buffer, at: Position, value: Value) -> None:
+        f, kind = self.f, memory_kind(buffer.dtype)
+        known = self._remembered(buffer, at)
+        if at.scattered:
+            known.clear()
+        else:
+            known[at.constant] = value
+        bits = self.formats.storable(value, buffer.dtype)
+        if at.uniform:
+            stores = [(self.pointer(buffer, at, False), bits)]
+        elif at.scattered or abs(at.step) != 1:
+            stores = [(pointer, f.extract(bits, lane)) for lane, pointer in enumerate(self._lane_pointers(buffer, at, False))]
+        elif at.step == 1:
+            stores = [(self.pointer(buffer, at, False), f.splat(bits, self.lanes))]
+        else:
+            last = f.offset(self.pointer(buffer, at, False), kind, 1 - self.lanes)
+            stores = [(last, self._reversed(f.splat(bits, self.lanes)))]
+        for pointer, part in stores:
+            self._unread.get(buffer, []).append(f.mark())
+            f.store(pointer, part)
+
+
+def global_constant(f: Function, name: str, buffer: Buffer) -> Value:
+    data = buffer.value.tobytes()
+    text = "\\" + data.hex("\\")
+    f.module.symbols[name] = f'@{name} = private unnamed_addr constant [{len(data)} x i8] c"{text}", align 64'
+    return Value(f, "ptr", 1, f"@{name}")

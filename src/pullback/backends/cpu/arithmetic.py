@@ -1,0 +1,128 @@
+"""The elementwise primitives as instructions, with NumPy's results at the edges. None of them traps."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import cast
+
+from pullback.backends.cpu.builder import Value
+from pullback.core.types import DType
+
+Operation = Callable[..., Value]
+
+
+def _select(condition: Value, a: Value | float, b: Value | float) -> Value:
+    return condition.function.select(condition, a, b)
+
+
+def _intrinsic(name: str) -> Operation:
+    return lambda *operands: cast(Value, operands[0].function.intrinsic(name, *operands))
+
+
+def _unsigned(predicate: str) -> Operation:
+    return lambda a, b: cast(Value, a.function.compare(predicate, a, b))
+
+
+def _scale(a: Value, b: Value) -> Value:
+    return _select(a.differs(0) & b.differs(0), a * b, 0.0)
+
+
+def _float_sign(x: Value) -> Value:
+    return _select(x > 0, 1.0, _select(x < 0, -1.0, x + 0.0))
+
+
+def float_divmod(a: Value, b: Value, truncated: Value) -> tuple[Value, Value]:
+    """Python's `divmod`, given C's `fmod(a, b)`."""
+    f = a.function
+    crosses = truncated.differs(0) & ((b < 0) ^ (truncated < 0))
+    remainder = _select(truncated.equals(0), f.intrinsic("copysign", 0.0, b), _select(crosses, truncated + b, truncated))
+    exact = (a - truncated) / b
+    whole = f.intrinsic("rint", _select(crosses, exact - 1, exact))
+    return _select(b.equals(0), a / b, _select(whole.equals(0), f.intrinsic("copysign", 0.0, a / b), whole)), remainder
+
+
+def _signed_divmod(a: Value, b: Value) -> tuple[Value, Value]:
+    f = a.function
+    divisor = _select(b.equals(0) | b.equals(-1), 1, b)  # the two divisors that can trap
+    quotient, remainder = f.binary("sdiv", a, divisor), f.binary("srem", a, divisor)
+    crosses = remainder.differs(0) & ((remainder ^ divisor) < 0)
+    quotient = _select(b.equals(-1), -a, _select(crosses, quotient - 1, quotient))
+    return _select(b.equals(0), 0, quotient), _select(crosses, remainder + divisor, remainder)
+
+
+def _unsigned_division(opcode: str) -> Operation:
+    return lambda a, b: _select(b.equals(0), 0, a.function.binary(opcode, a, _select(b.equals(0), 1, b)))
+
+
+def _integer_power(base: Value, exponent: Value) -> Value:
+    """By squaring, for as many bits as the exponent has if it is a constant, else for all."""
+    f, width = base.function, int(base.kind[1:])
+    result = f.constant(base.kind, 1)
+    for bit in range(width if exponent.number is None else (int(exponent.number) % 2**width).bit_length()):
+        result, base = _select((exponent >> bit & 1).differs(0), result * base, result), base * base
+    return result
+
+
+def _shift(opcode: str) -> Operation:
+    def shift(a: Value, count: Value) -> Value:
+        f, last = a.function, int(a.kind[1:]) - 1
+        shifted = f.binary(opcode, a, f.intrinsic("umin", count, last))
+        return shifted if opcode == "ashr" else _select(f.compare("ugt", count, last), 0, shifted)
+
+    return shift
+
+
+_ANY: dict[str, Operation] = {
+    "add": Value.__add__,
+    "subtract": Value.__sub__,
+    "multiply": Value.__mul__,
+    "negative": Value.__neg__,
+    "equal": Value.equals,
+    "not_equal": Value.differs,
+    "less": Value.__lt__,
+    "less_equal": Value.__le__,
+    "bitwise_and": Value.__and__,
+    "bitwise_or": Value.__or__,
+    "bitwise_xor": Value.__xor__,
+    "bitwise_not": Value.__invert__,
+}
+_FLOAT: dict[str, Operation] = _ANY | {
+    "add_terms": Value.__add__,
+    "scale": _scale,
+    "divide": Value.__truediv__,
+    # The inner choice is one instruction, which yields its second operand if either is NaN.
+    "maximum": lambda a, b: _select(b.differs(b), b, _select(b > a, b, a)),
+    "minimum": lambda a, b: _select(b.differs(b), b, _select(b < a, b, a)),
+    "absolute": _intrinsic("fabs"),
+    "sign": _float_sign,
+    **{name: _intrinsic(name) for name in ("sqrt", "floor", "ceil", "trunc", "rint")},
+}
+_SIGNED: dict[str, Operation] = _ANY | {
+    "maximum": _intrinsic("smax"),
+    "minimum": _intrinsic("smin"),
+    "absolute": lambda x: _select(x < 0, -x, x),
+    "sign": lambda x: x.function.intrinsic("smax", x.function.intrinsic("smin", x, 1), -1),
+    "floor_divide": lambda a, b: _signed_divmod(a, b)[0],
+    "remainder": lambda a, b: _signed_divmod(a, b)[1],
+    "power": _integer_power,
+    "left_shift": _shift("shl"),
+    "right_shift": _shift("ashr"),
+}
+_UNSIGNED: dict[str, Operation] = _SIGNED | {
+    "less": _unsigned("ult"),
+    "less_equal": _unsigned("ule"),
+    "maximum": _intrinsic("umax"),
+    "minimum": _intrinsic("umin"),
+    "absolute": lambda x: x,
+    "sign": lambda x: x.function.intrinsic("umin", x, 1),
+    "floor_divide": _unsigned_division("udiv"),
+    "remainder": _unsigned_division("urem"),
+    "right_shift": _shift("lshr"),
+}
+_BOOLEAN = _UNSIGNED | {"add": Value.__or__, "multiply": Value.__and__, "maximum": Value.__or__, "minimum": Value.__and__}
+_BY_KIND = {"f": _FLOAT, "i": _SIGNED, "u": _UNSIGNED, "b": _BOOLEAN}
+
+
+def instructions_for(name: str, dtype: DType) -> Operation | None:
+    """The operation on operands of `dtype`; None for those that need the maths library."""
+    return _BY_KIND[dtype.kind].get(name)

@@ -1,0 +1,300 @@
+"""Writes a routine as an LLVM module: one entry function with the user's loops, and a function per kernel."""
+
+from __future__ import annotations
+
+import functools
+import hashlib
+from collections.abc import Callable, Sequence
+
+from pullback.backends.cpu.addressing import Memory, Position, global_constant, lane_numbers, position_of
+from pullback.backends.cpu.builder import Function, Module, Value
+from pullback.backends.cpu.expressions import Evaluator
+from pullback.backends.cpu.formats import Formats
+from pullback.compiler.ir import Assign, Axis, Buffer, Call, Failure, For, Grow, If, Repeat, Routine, Statement, indices_in, walk
+from pullback.compiler.memory import aligned, is_kernel, plan_memory, private_buffers
+from pullback.core.types import BOOL
+
+ENTRY = "entry"
+
+_INLINE_CONSTANT_BYTES = 4096  # larger constants are passed to each call
+_STACK_BYTES = 16384  # a larger private buffer goes to its thread's scratch space
+_POLL_WORK = 1_000_000  # simple operations between looks for Ctrl-C
+_PEEL_WORK = 60  # a shorter vector loop gets a second copy of its body for the overlapping last vector
+
+
+class Emitted:
+    """A module, and what a call of it needs. The entry takes the `constants`, inputs, outputs and arena."""
+
+    def __init__(self, routine: Routine, native_half: bool) -> None:
+        self.module, self.formats = Module(), Formats(native_half)
+        self.plan = plan_memory(routine.body)
+        used = dict.fromkeys(access.buffer for statement in walk(routine.body) for access in statement.accesses)
+        self.constants = [b for b in used if b.role == "constant" and b.bytes > _INLINE_CONSTANT_BYTES]
+        self.stacks = [b for b in used if b.role == "stack"]
+        self.routines = {s.symbol for s in walk(routine.body) if isinstance(s, Call)}
+        self.failures: list[Failure] = []
+        self.worker_bytes = 0
+        self.scratch_used = 0
+        _Entry(self, routine)
+
+
+class _Body:
+    """The statements of one function."""
+
+    def __init__(self, emitted: Emitted) -> None:
+        self.emitted, self.f = emitted, Function(emitted.module)
+        self.context = self.f.parameter("ptr")
+        self.pointers: dict[Buffer, Value] = {}
+        self.memory = Memory(self.f, emitted.formats, self.locate)
+        self.values = Evaluator(self.memory, self._fail)
+        self.scratch: Value
+        self._budget: Value | None = None
+
+    def locate(self, buffer: Buffer) -> Value | None:
+        if buffer not in self.pointers and buffer.role == "constant":
+            name = "constant." + hashlib.sha256(buffer.value.tobytes()).hexdigest()[:24]
+            self.pointers[buffer] = global_constant(self.f, name, buffer)
+        return self.pointers.get(buffer)
+
+    def is_outlined(self, loop: For) -> bool:
+        return loop.parallel
+
+    def finish(self) -> None:
+        self.f.effect("ret void")
+        self.memory.finish()
+
+    def block(self, statements: Sequence[Statement]) -> None:
+        for statement in statements:
+            if isinstance(statement, Assign):
+                self.values.assign(statement)
+            elif isinstance(statement, For):
+                self._launch(statement) if self.is_outlined(statement) else self.loop(statement)
+            elif isinstance(statement, Repeat):
+                self._repeat(statement)
+            else:
+                self.other(statement)
+
+    def other(self, statement: Statement) -> None:
+        raise AssertionError(f"a kernel cannot hold {statement}")
+
+    def inner(self, statements: Sequence[Statement], looping: bool = True) -> None:
+        """A block that runs any number of times."""
+        outer, self.values.looping = self.values.looping, self.values.looping or looping
+        self.memory.forget()
+        self.block(statements)
+        self.memory.forget()
+        self.values.looping = outer
+
+    def stop_if(self, condition: Value, report: Callable[[], object] = lambda: None) -> None:
+        with self.f.when(condition, rare=True):
+            report()
+            self.f.effect("ret void")
+            self.f.start(self.f.name("unreached"))
+
+    def _stop_if_asked(self) -> None:
+        self.stop_if(self.f.impure("i64", 1, f"load atomic i64, {self.context} monotonic, align 8").differs(0))
+
+    def _fail(self, refused: Value, failure: Failure, value: Value) -> None:
+        f, site = self.f, self.f.constant("i64", len(self.emitted.failures))
+        self.emitted.failures.append(failure)
+
+        def report() -> None:
+            culprit = value
+            if refused.lanes > 1:
+                bits = f.pure(f"i{refused.lanes}", 1, f"bitcast {refused} to i{refused.lanes}")
+                culprit = f.extract(value, f.call(f"llvm.cttz.{bits.kind}", bits.kind, 1, [bits, f.constant("i1", 0)], pure=True))
+            f.call("pb_fail", "void", 1, [self.context, site, culprit])
+
+        self.stop_if(f.any(refused), report)
+
+    def loop(self, loop: For) -> None:
+        f, positions = self.f, self.values.positions
+        positions.update(dict.fromkeys(loop.zeroed, Position()))
+        lanes = loop.lane.length if loop.lane else 1
+        start, stop = f.constant("i64", 0), f.constant("i64", loop.extent)
+        if loop.part:
+            chunk, size, chunks = self.memory.value(positions[loop.part[0]]), *loop.part[1:]
+            start = chunk * size
+            stop = f.select(chunk.equals(chunks - 1), stop, start + size)
+
+        def iteration(first: Value, fresh: Value | None = None) -> None:
+            position = position_of(first)
+            position.step = int(lanes > 1)
+            positions.update(dict.fromkeys(loop.axes, position))
+            if not loop.lane:
+                self.inner(loop.body) if loop.extent > 1 else self.block(loop.body)
+                return
+            positions[loop.lane] = Position(step=1)
+            self.memory.lanes, self.values.fresh, self.values.guarded = lanes, fresh, guarded
+            self.inner(loop.body, looping=loop.extent > lanes)
+            self.memory.lanes, self.values.fresh = 1, None
+
+        def overlapping(position: Value) -> None:
+            first = f.intrinsic("smin", position, stop - lanes)
+            iteration(first, lane_numbers(f, "i32", lanes) >= f.cast("trunc", position - first, "i32") if guarded else None)
+
+        whole = loop.extent // lanes * lanes
+        guarded = _guarded(loop) if whole < loop.extent else set()
+        if loop.extent == lanes:
+            iteration(start)
+        elif guarded and loop.work <= _PEEL_WORK * (loop.part[1] if loop.part else loop.extent):
+            with f.loop(start, f.intrinsic("smin", stop, whole), lanes) as position:
+                iteration(position)
+            with f.when(stop.equals(loop.extent)):
+                iteration(f.constant("i64", loop.extent - lanes), lane_numbers(f, "i32", lanes) >= lanes - (loop.extent - whole))
+        else:
+            with f.loop(start, stop, lanes) as position:
+                iteration(position) if whole == loop.extent else overlapping(position)
+
+    def _repeat(self, loop: Repeat) -> None:
+        f, trips = self.f, self.values.evaluate(loop.trips)
+        counted, zero = loop.trips.dtype != BOOL, f.constant("i64", 0)
+        polls = loop.counter.extent is None or loop.work > 10 * _POLL_WORK
+        following = trips if counted else functools.partial(self.values.evaluate, loop.trips)
+        with f.when(trips > 0 if counted else trips), f.loop(zero, following) as trip:
+            self.values.positions[loop.counter] = position_of(trips - 1 - trip if loop.reverse else trip)
+            self.inner(loop.body)
+            if polls:
+                self._poll(1 + sum(statement.work for statement in loop.body))
+        self.memory.forget()
+
+    def _poll(self, work: int) -> None:
+        f = self.f
+        if self._budget is None:
+            self._budget = f.variable(f.constant("i64", _POLL_WORK))
+        left = f.load(self._budget, "i64") - min(work, _POLL_WORK)
+        f.store(self._budget, left)
+        with f.when(left < 0, rare=True):
+            f.store(self._budget, f.constant("i64", _POLL_WORK))
+            f.call("pb_poll", "void", 1, [self.context])
+            self._stop_if_asked()
+
+    def _launch(self, loop: For) -> None:
+        """Calls a kernel, or has the thread pool call it for each position."""
+        f, private = self.f, private_buffers(loop)
+        inner = list(walk([loop]))
+        buffers = [b for b in dict.fromkeys(a.buffer for s in inner for a in s.accesses) if b not in private]
+        buffers = [b for b in buffers if b.role != "constant" or b.bytes > _INLINE_CONSTANT_BYTES]
+        axes = _outer_axes(inner)
+        arguments = [self.scratch, *map(self.memory.base, buffers), *(self.memory.value(self.values.positions[a]) for a in axes)]
+        kernel = _Kernel(self.emitted, loop, buffers, axes)
+        if loop.parallel:
+            environment = f.alloca("i64", len(arguments))
+            for slot, argument in enumerate(arguments):
+                f.store(f.offset(environment, "i64", slot), argument)
+            task = Value(f, "ptr", 1, "@" + kernel.task([argument.kind for argument in arguments]))
+            f.call("pb_parallel", "void", 1, [self.context, task, environment, f.constant("i64", loop.extent)])
+        else:
+            f.call(kernel.symbol, "void", 1, [self.context, *arguments, *kernel.private_pointers(f, self.scratch)])
+        self.memory.forget()
+        self._stop_if_asked()
+
+
+def _guarded(loop: For) -> set[Buffer]:
+    """What an overlapping vector must not store twice: nothing, unless the loop reads what it writes."""
+    inner, private = list(walk(loop.body)), private_buffers(loop)
+    written = {access.buffer for s in inner for access in s.stores if access.buffer not in private}
+    summed = {s.target.buffer for s in inner if isinstance(s, Assign) and s.combine} & written
+    return written if any(load.buffer in written for s in inner for load in s.loads) else summed
+
+
+def _outer_axes(statements: Sequence[Statement]) -> list[Axis]:
+    """The axes that the statements use but do not bind."""
+    bound: set[Axis | None] = set()
+    used: dict[Axis, None] = {}
+    for s in statements:
+        if isinstance(s, For):
+            bound.update(s.axes, s.zeroed, [s.lane])
+            used.update(dict.fromkeys(s.part[:1] if s.part else ()))
+        bound.update(s.axes if isinstance(s, Assign) else [s.counter] if isinstance(s, Repeat) else ())
+        indices = [*(i for e in s.expressions for i in indices_in(e)), *(i for a in s.stores for i in a.indices)]
+        used.update(dict.fromkeys(term for index in indices for term, _ in index.terms if isinstance(term, Axis)))
+    return [axis for axis in used if axis not in bound]
+
+
+class _Kernel(_Body):
+    """Takes the context, the scratch space, `buffers`, `axes`, a position if parallel, and its large private buffers."""
+
+    def __init__(self, emitted: Emitted, loop: For, buffers: Sequence[Buffer], axes: Sequence[Axis]) -> None:
+        super().__init__(emitted)
+        f, positions = self.f, self.values.positions
+        self.scratch = f.parameter("ptr")
+        self.pointers.update((buffer, f.parameter("ptr", attributes="noalias")) for buffer in buffers)
+        positions.update((axis, position_of(f.parameter("i64"))) for axis in axes)
+        if loop.parallel:
+            positions.update(dict.fromkeys(loop.axes, position_of(f.parameter("i64"))))
+        theirs = {b for s in walk(loop.body) if isinstance(s, For) and s.parallel for b in private_buffers(s)}
+        self._offsets = []
+        for buffer in private_buffers(loop):
+            if buffer.bytes > _STACK_BYTES and buffer not in theirs:
+                self.pointers[buffer] = f.parameter("ptr", attributes="noalias")
+                self._offsets.append(emitted.scratch_used)
+                emitted.scratch_used += aligned(buffer.bytes)
+        emitted.worker_bytes = max(emitted.worker_bytes, emitted.scratch_used)
+        self.values.looping = True
+        self.block(loop.body) if loop.parallel else self.loop(loop)
+        self.finish()
+        self.symbol = f.define_shared("kernel", "void", "noinline")
+
+    def private_pointers(self, f: Function, scratch: Value) -> list[Value]:
+        return [f.offset(scratch, "i8", offset) for offset in self._offsets]
+
+    def task(self, kinds: Sequence[str]) -> str:
+        """The function that the thread pool calls, which unpacks the kernel's arguments."""
+        f = Function(self.emitted.module)
+        context, environment, position, worker = (f.parameter(kind) for kind in ("ptr", "ptr", "i64", "i64"))
+        scratch, *rest = (f.load(f.offset(environment, "i64", slot), kind) for slot, kind in enumerate(kinds))
+        own = f.offset(scratch, "i8", worker * f.load(Value(f, "ptr", 1, "@worker_bytes"), "i64"))
+        f.call(self.symbol, "void", 1, [context, scratch, *rest, position, *self.private_pointers(f, own)])
+        f.effect("ret void")
+        return f.define_shared("task", "void")
+
+
+class _Entry(_Body):
+    def __init__(self, emitted: Emitted, routine: Routine) -> None:
+        super().__init__(emitted)
+        f = self.f
+        table = f.parameter("ptr")
+        passed = [*emitted.constants, *routine.inputs, *routine.outputs]
+        *pointers, self._arena = (f.load(f.offset(table, "ptr", slot), "ptr") for slot in range(len(passed) + 1))
+        self.pointers.update(zip(passed, pointers, strict=True))
+        self.scratch = f.offset(self._arena, "i8", emitted.plan.arena_bytes)
+        self._bases = {stack: f.variable(Value(f, "ptr", 1, "null")) for stack in emitted.stacks}
+        self._capacities = {stack: f.variable(f.constant("i64", 0)) for stack in emitted.stacks}
+        self.block(routine.body)
+        self.finish()
+        f.define(ENTRY, "void", linkage="")
+        emitted.module.symbols["worker_bytes"] = f"@worker_bytes = private constant i64 {emitted.worker_bytes}"
+
+    def locate(self, buffer: Buffer) -> Value | None:
+        if buffer.role == "stack":
+            return self.f.load(self._bases[buffer], "ptr")
+        if buffer in self.emitted.plan.offsets:
+            return self.f.offset(self._arena, "i8", self.emitted.plan.offsets[buffer])
+        return super().locate(buffer)
+
+    def is_outlined(self, loop: For) -> bool:
+        self.emitted.scratch_used = 0
+        return is_kernel(loop)
+
+    def other(self, statement: Statement) -> None:
+        f = self.f
+        if isinstance(statement, If):
+            condition = self.values.evaluate(statement.condition)
+            f.either(condition, *(functools.partial(self.inner, block, False) for block in statement.blocks))
+        elif isinstance(statement, Grow):
+            self._grow(statement.stack.buffer, self.values.evaluate(statement.entries))
+        elif isinstance(statement, Call):
+            f.call(statement.symbol, "void", 1, [self.values.pointer(access) for access in statement.pointers])
+            self.memory.forget()
+
+    def _grow(self, stack: Buffer, entries: Value) -> None:
+        f, entry_bytes = self.f, max(1, stack.bytes)
+        with f.when(entries > f.load(self._capacities[stack], "i64"), rare=True):
+            doubled = f.intrinsic("smax", f.load(self._capacities[stack], "i64") * 2, max(1, 4096 // entry_bytes))
+            capacity = f.intrinsic("smin", f.intrinsic("smax", entries, doubled), 2**62 // entry_bytes)
+            slot = f.constant("i64", self.emitted.stacks.index(stack))
+            base = f.call("pb_reserve", "ptr", 1, [self.context, slot, capacity * entry_bytes])
+            self.stop_if(f.pure("i1", 1, f"icmp eq {base}, null"))
+            f.store(self._bases[stack], base)
+            f.store(self._capacities[stack], capacity)

@@ -1,0 +1,160 @@
+"""Emits assignments: unrolls their axes, and evaluates their expressions with constants folded.
+
+Folding here sees single elements, so the zeros of a unit vector or a padded slice remove the work on them.
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Sequence
+
+from pullback.backends.cpu import maths
+from pullback.backends.cpu.addressing import Memory, Position, position_of
+from pullback.backends.cpu.arithmetic import float_divmod, instructions_for
+from pullback.backends.cpu.builder import Value
+from pullback.backends.cpu.formats import register_kind
+from pullback.compiler.grouping import mentions
+from pullback.compiler.ir import Access, Assign, Axis, Buffer, Expr, Failure, Index
+from pullback.core.primitive import PRIMITIVES
+from pullback.core.types import FLOAT32, FLOAT64, INDEX, DType, is_float
+
+_INLINED_CALLS = 16  # per function; past this, maths functions are called, to bound the compile time
+
+
+class Evaluator:
+    def __init__(self, memory: Memory, fail: Callable[[Value, Failure, Value], None]) -> None:
+        """`fail(condition, failure, value)` emits code that stops the program if the condition holds."""
+        self.memory, self.f, self._fail = memory, memory.f, fail
+        self.positions: dict[Axis, Position] = {}
+        self.looping = False
+        self.fresh: Value | None = None  # in an overlapping vector, the lanes that have not run before
+        self.guarded: set[Buffer] = set()  # the buffers that only those lanes may change
+        self._values: dict[Expr, Value] = {}
+        self._inlined = 0
+
+    def assign(self, statement: Assign) -> None:
+        buffer = statement.target.buffer
+        summed = [not mentions(statement.target.indices, axis) for axis in statement.axes]
+        for point in itertools.product(*(range(axis.length) for axis in statement.axes)):
+            self.positions.update(zip(statement.axes, map(Position, point), strict=True))
+            self._values.clear()
+            at = self.address(statement.target)
+            combine = None if statement.starts and not any(itertools.compress(point, summed)) else statement.combine
+            if statement.combine and at.uniform and self.memory.lanes > 1:
+                value = self._across_lanes(statement.combine, self._evaluate(statement.value), buffer.dtype)
+                if combine:
+                    value = self._apply(combine, [self.memory.load(buffer, at), value], buffer.dtype, buffer.dtype)
+            elif combine:
+                old = Expr("load", (), buffer.dtype, statement.target)
+                summing = combine == "add" and is_float(buffer.dtype)
+                value = self._evaluate(Expr("add_terms" if summing else combine, (old, statement.value), buffer.dtype))
+            else:
+                value = self._evaluate(statement.value)
+            if self.fresh and buffer in self.guarded:
+                value = self.f.select(self.fresh, value, self.memory.load(buffer, at))
+            self.memory.store(buffer, at, value)
+
+    def evaluate(self, expr: Expr) -> Value:
+        self._values.clear()
+        return self._evaluate(expr)
+
+    def pointer(self, access: Access) -> Value:
+        self._values.clear()
+        return self.memory.pointer(access.buffer, self.address(access))
+
+    def address(self, access: Access) -> Position:
+        buffer, total = access.buffer, Position(step=int(access.buffer.lanes > 1))
+        for index, stride in zip(access.indices, buffer.strides, strict=True):
+            if stride:
+                total.add(self._position(index), stride * buffer.lanes)
+        return total
+
+    def _position(self, index: Index) -> Position:
+        total = Position(index.constant)
+        for term, n in index.terms:
+            total.add(self.positions[term] if isinstance(term, Axis) else position_of(self._evaluate(term)), n)
+        return total
+
+    def _evaluate(self, expr: Expr) -> Value:
+        if expr not in self._values:
+            self._values[expr] = self._compute(expr)
+        return self._values[expr]
+
+    def _compute(self, expr: Expr) -> Value:
+        op, dtype = expr.op, expr.dtype
+        if op == "load":
+            buffer, at = expr.detail.buffer, self.address(expr.detail)
+            if not expr.detail.bounds:
+                return self.memory.load(buffer, at)
+            return self.memory.load_within(buffer, at, [(self._position(index), n) for index, n in expr.detail.bounds])
+        if op == "constant":
+            return self.f.constant(register_kind(dtype), expr.detail)
+        if op == "index":
+            return self.memory.value(self._position(expr.detail))
+        if op in ("add", "add_terms", "subtract") and dtype in (FLOAT32, FLOAT64) and (fused := self._fused(expr)):
+            return fused
+        args = [self._evaluate(arg) for arg in expr.args]
+        if op == "require":
+            return self._require(*args, expr.detail, dtype)
+        if op == "where":
+            return self.f.select(*args)
+        return self._apply(op, args, expr.args[0].dtype, dtype)
+
+    def _fused(self, expr: Expr) -> Value | None:
+        """One rounding for a product and a sum. Not for a difference of two products, which may cancel exactly."""
+        a, b = expr.args
+        subtracts = expr.op == "subtract"
+        if (subtracts and a.op == b.op) or "multiply" not in (a.op, b.op):
+            return None
+        product, other = (b, a) if b.op == "multiply" else (a, b)
+        (x, y), z = map(self._evaluate, product.args), self._evaluate(other)
+        if 1 in (x.number, y.number) or (None not in (x.number, y.number) and 0 in (x.number, y.number)):
+            return None  # the product is exact, and will fold
+        if z.number == 0 and expr.op == "add_terms":
+            return None
+        if subtracts:
+            x, z = (x, -z) if product is a else (-x, z)
+        return self.f.intrinsic("fmuladd", x, y, z)
+
+    def _apply(self, op: str, args: Sequence[Value], source: DType, dtype: DType) -> Value:
+        numbers, formats = [arg.number for arg in args], self.memory.formats
+        if None not in numbers and op not in maths.FUNCTIONS and op != "power":
+            operands = [(source if is_float(source) else INDEX).type(n).astype(source) for n in numbers]
+            result = PRIMITIVES[op].eagerly(operands, {"dtype": dtype} if op == "convert" else {})
+            return self.f.constant(register_kind(dtype), result)
+        if op == "convert":
+            return formats.convert(args[0], source, dtype)
+        if op in ("scale", "multiply", "add_terms"):
+            for number, other in zip(numbers, reversed(args), strict=True):
+                if number == (0 if op == "add_terms" else 1):
+                    return other
+                if op == "scale" and number == 0:
+                    return self.f.constant(other.kind, 0)
+                if op == "scale" and number is not None and number - number == 0:
+                    op = "multiply"
+        if operation := instructions_for(op, source):
+            return formats.rounded(operation(*args), dtype)
+        if op in ("floor_divide", "remainder"):
+            return formats.rounded(float_divmod(args[0], args[1], self._maths("fmod", args))[op == "remainder"], dtype)
+        return formats.rounded(self._maths("pow" if op == "power" else op, args), dtype)
+
+    def _maths(self, name: str, args: Sequence[Value]) -> Value:
+        self._inlined += self.looping
+        return maths.apply(name, *args, inline=self.looping and self._inlined <= _INLINED_CALLS)
+
+    def _require(self, value: Value, holds: Value, failure: Failure, dtype: DType) -> Value:
+        f = self.f
+        if holds.number:
+            return value
+        refused = ~holds & self.fresh if self.fresh and holds.lanes > 1 else ~holds
+        self._fail(refused, failure, self.memory.formats.convert(value, dtype, INDEX))
+        return f.select(holds, value, 0) if self.fresh or holds.number is not None else value
+
+    def _across_lanes(self, combine: str, vector: Value, dtype: DType) -> Value:
+        f = self.f
+        vector = f.splat(vector, self.memory.lanes)
+        while vector.lanes > 1:
+            half = vector.lanes // 2
+            parts = [f.shuffle(vector, range(start, start + half)) for start in (0, half)]
+            vector = self._apply(combine, parts, dtype, dtype)
+        return vector

@@ -1,0 +1,86 @@
+"""Removes whole-buffer copies by giving source and destination the same storage.
+
+This is what writes results straight to the outputs, and makes `x[i] = v` in a loop cost the slice.
+"""
+
+from __future__ import annotations
+
+from pullback.compiler.ir import Access, Assign, Buffer, Index, Routine, Statement, walk
+
+
+def _covers(access: Access, statement: Assign) -> bool:
+    """Whether the statement's axes are just the dimensions of the buffer, in order."""
+    varying = [(index, n) for index, n in zip(access.indices, access.buffer.shape, strict=True) if n != 1]
+    return not access.bounds and varying == [(Index.of(axis), axis.extent) for axis in statement.axes]
+
+
+def _copied(statement: Statement) -> Access | None:
+    if not isinstance(statement, Assign) or statement.combine or statement.value.op != "load":
+        return None
+    source: Access = statement.value.detail
+    same = source.buffer.shape == statement.target.buffer.shape
+    stacks = "stack" in (source.buffer.role, statement.target.buffer.role)
+    return source if same and not stacks and _covers(source, statement) and _covers(statement.target, statement) else None
+
+
+class _Coalescer:
+    def __init__(self, routine: Routine) -> None:
+        self.order = list(walk(routine.body))
+        self.time = {statement: time for time, statement in enumerate(self.order)}
+        self.accesses: dict[Buffer, list[Access]] = {}
+        self.first: dict[Buffer, int] = {}
+        self.last: dict[Buffer, int] = {}
+        self.latest: dict[Buffer, int] = {}  # the last access before the statement in hand
+        for time, statement in enumerate(self.order):
+            for access in statement.accesses:
+                self.accesses.setdefault(access.buffer, []).append(access)
+                self.first.setdefault(access.buffer, time)
+                self.last[access.buffer] = time
+
+    def visit(self, block: list[Statement]) -> None:
+        kept = []
+        for statement in block:
+            source = _copied(statement)
+            if source and self._merges(source.buffer, statement.stores[0].buffer, self.time[block[0]], self.time[statement]):
+                continue
+            kept.append(statement)
+            for access in statement.accesses:
+                self.latest[access.buffer] = self.time[statement]
+            for inner in statement.blocks:
+                self.visit(inner)
+        block[:] = kept
+
+    def _merges(self, source: Buffer, destination: Buffer, block_start: int, now: int) -> bool:
+        """The source must live only from some point in this block up to the copy, and the destination be idle then."""
+        if source is destination:
+            return True
+        born = self.first[source]
+        if source.role != "temporary" or self.last[source] != now or born < block_start:
+            return False
+        latest = self.latest.get(destination, -1)
+        if latest > born or (latest == born and not self._updates_in_place(self.order[born], destination)):
+            return False
+        moved = self.accesses.pop(source)
+        for access in moved:
+            access.buffer = destination
+        moved += self.accesses[destination]
+        self.accesses[destination] = moved
+        self.first[destination] = min(born, self.first[destination])
+        self.latest[destination] = now
+        return True
+
+    @staticmethod
+    def _updates_in_place(statement: Statement, old: Buffer) -> bool:
+        if not isinstance(statement, Assign) or statement.combine or not _covers(statement.target, statement):
+            return False
+        return all(_covers(load, statement) for load in statement.loads if load.buffer is old)
+
+
+def _drop_idle_copies(block: list[Statement]) -> None:
+    block[:] = [s for s in block if not ((source := _copied(s)) and source.buffer is s.stores[0].buffer)]
+
+
+def coalesce(routine: Routine) -> None:
+    _Coalescer(routine).visit(routine.body)
+    for block in [routine.body, *(block for statement in walk(routine.body) for block in statement.blocks)]:
+        _drop_idle_copies(block)

@@ -1,0 +1,211 @@
+"""Finds the statements that can share one loop.
+
+They can if, for every buffer that one of them writes, iteration i of each touches only the same slice:
+all their accesses have the same `Slice`. A counted loop joins whole if every statement inside it does.
+"""
+
+from __future__ import annotations
+
+import heapq
+import math
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from pullback.compiler.ir import Access, Assign, Axis, Buffer, Expr, Index, Repeat, Statement, walk
+
+MAX_ACCUMULATOR = 1 << 15  # elements; a larger one is not worth keeping in every thread
+_MAX_MEMBERS = 400
+_MIN_LOOP_LANES = 32  # a user's loop is moved inside a loop over at least so many independent lanes
+
+
+class Slice(NamedTuple):
+    """Iteration i touches position `start + step * i` of this dimension."""
+
+    dimension: int
+    start: int
+    step: int
+
+
+def slice_of(access: Access, axis: Axis) -> Slice | None:
+    for dimension, index in enumerate(access.indices):
+        if len(index.terms) == 1 and index.terms[0][0] is axis:
+            return Slice(dimension, index.constant, index.terms[0][1])
+    return None
+
+
+def mentions(indices: Sequence[Index], axis: Axis) -> bool:
+    return any(term is axis for index in indices for term, _ in index.terms)
+
+
+def reduces(statement: Assign, axis: Axis) -> bool:
+    """Whether every iteration combines into the same elements, in any order."""
+    target = statement.target
+    computed = any(isinstance(term, Expr) for index in target.indices for term, _ in index.terms)
+    rereads = any(load.buffer is target.buffer for load in statement.loads)
+    return bool(statement.combine) and not (computed or rereads or mentions(target.indices, axis))
+
+
+def independent(statement: Assign, axis: Axis) -> bool:
+    written = slice_of(statement.target, axis)
+    own = (load for load in statement.loads if load.buffer is statement.target.buffer)
+    return written is not None and all(slice_of(load, axis) == written for load in own)
+
+
+def accumulator_size(statement: Assign) -> int:
+    return math.prod(axis.length for axis in statement.axes if mentions(statement.target.indices, axis))
+
+
+def leaves(statement: Statement) -> list[Assign]:
+    """The assignments in a statement that could join a group; none if it cannot."""
+    inner = list(walk([statement]))
+    if all(isinstance(s, Assign) or (isinstance(s, Repeat) and s.trips.op == "constant") for s in inner):
+        return [s for s in inner if isinstance(s, Assign)]
+    return []
+
+
+class Group:
+    def __init__(self, extent: int) -> None:
+        self.extent = extent
+        self.members = 0  # bits, as are the next two
+        self.before = self.after = 0  # what the members depend on, and what depends on them
+        self.axes: dict[Assign, Axis] = {}
+        self.slices: dict[Buffer, Slice | None] = {}  # None where the accesses disagree or ignore the loop
+        self.written: set[Buffer] = set()
+
+    def admit(self, statements: Sequence[Assign], looping: bool, seed: tuple[Assign, Axis] | None = None) -> bool:
+        """Adds all of the statements or none. Each takes the axis that lines up with a buffer of the group."""
+        axes: dict[Assign, Axis] = {}
+        slices: dict[Buffer, Slice | None] = {}
+        written: set[Buffer] = set()
+        waiting = list(statements)
+        while waiting:
+            for statement in waiting:
+                axis = seed[1] if seed and statement is seed[0] else self._aligned(statement, slices, written)
+                if axis:
+                    break
+            else:
+                return False
+            waiting.remove(statement)
+            axes[statement] = axis
+            summing = not looping and reduces(statement, axis)
+            if not (independent(statement, axis) or (summing and accumulator_size(statement) <= MAX_ACCUMULATOR)):
+                return False
+            for access in statement.accesses:
+                buffer, own = access.buffer, slice_of(access, axis)
+                if access is statement.target:
+                    written.add(buffer)
+                if buffer in slices or buffer in self.slices:
+                    if own is None or own != slices.get(buffer, self.slices.get(buffer)):
+                        own = None
+                        if buffer in written or buffer in self.written:
+                            return False
+                slices[buffer] = own
+        self.axes |= axes
+        self.slices |= slices
+        self.written |= written
+        return True
+
+    def _aligned(self, statement: Assign, slices: dict[Buffer, Slice | None], written: set[Buffer]) -> Axis | None:
+        def binding(access: Access) -> bool:
+            return access is statement.target or access.buffer in self.written or access.buffer in written
+
+        for access in sorted(statement.accesses, key=binding, reverse=True):
+            if wanted := slices.get(access.buffer, self.slices.get(access.buffer)):
+                for axis in statement.axes:
+                    if axis.extent == self.extent and slice_of(access, axis) == wanted:
+                        return axis
+        return None
+
+
+def bits(mask: int) -> Iterator[int]:
+    while mask:
+        lowest = mask & -mask
+        yield lowest.bit_length() - 1
+        mask ^= lowest
+
+
+class Graph:
+    """The order that a block's statements must keep. Sets of statements are bit masks."""
+
+    def __init__(self, block: Sequence[Statement]) -> None:
+        self.leaves = [leaves(statement) for statement in block]
+        self.needs: list[set[int]] = []
+        self.before = [0] * len(block)
+        self.after = [0] * len(block)
+        self.users: dict[Buffer, list[int]] = {}
+        self.taken = 0
+        self._is_loop = [isinstance(statement, Repeat) for statement in block]
+        writer: dict[Buffer, int] = {}
+        readers: dict[Buffer, list[int]] = {}
+        for position, statement in enumerate(block):
+            inner = list(walk([statement]))
+            touched = dict.fromkeys(access.buffer for s in inner for access in s.accesses)
+            stored = {access.buffer for s in inner for access in s.stores}
+            self.needs.append({writer[buffer] for buffer in touched if buffer in writer})
+            for buffer in touched:
+                self.users.setdefault(buffer, []).append(position)
+                if buffer in stored:
+                    self.needs[position].update(readers.pop(buffer, ()))
+                    writer[buffer] = position
+                else:
+                    readers.setdefault(buffer, []).append(position)
+            for earlier in self.needs[position]:
+                self.before[position] |= self.before[earlier] | 1 << earlier
+        for position in reversed(range(len(block))):
+            for earlier in self.needs[position]:
+                self.after[earlier] |= self.after[position] | 1 << position
+
+    def grow(self, position: int, seed: Assign, axis: Axis) -> Group | None:
+        """As many statements as can share a loop over that axis of `seed`, a leaf of the statement at `position`."""
+        group = Group(axis.length)
+        if not self._joins(group, position, (seed, axis)):
+            return None
+        fresh = [position]
+        while fresh and len(group.axes) < _MAX_MEMBERS:
+            buffers = {a.buffer for member in fresh for leaf in self.leaves[member] for a in leaf.accesses}
+            near = {user for buffer in buffers for user in self.users[buffer]}
+            candidates = sorted((n for n in near if not (self.taken | group.members) >> n & 1), key=lambda n: abs(n - position))
+            fresh = [n for n in candidates if self._joins(group, n)]
+        return group
+
+    def _joins(self, group: Group, position: int, seed: tuple[Assign, Axis] | None = None) -> bool:
+        before, after = group.before | self.before[position], group.after | self.after[position]
+        members = group.members | 1 << position
+        if before & after & ~members or not self.leaves[position]:  # something outside would have to run in between
+            return False
+        looping = self._is_loop[position]
+        if (looping and group.extent < _MIN_LOOP_LANES) or not group.admit(self.leaves[position], looping, seed):
+            return False
+        group.members, group.before, group.after = members, before, after
+        return True
+
+    def take(self, group: Group) -> None:
+        """From now on the members are one statement."""
+        self.taken |= group.members
+        for later in bits(group.after & ~group.members):
+            self.before[later] |= group.before | group.members
+        for earlier in bits(group.before & ~group.members):
+            self.after[earlier] |= group.after | group.members
+
+    def order(self, groups: Sequence[Group]) -> list[int]:
+        """A valid order, close to the original one, in which a group stands as its first member."""
+        leader = list(range(len(self.needs)))
+        for group in groups:
+            members = list(bits(group.members))
+            for member in members:
+                leader[member] = members[0]
+        needs: dict[int, set[int]] = {n: set() for n in leader}
+        needed_by: dict[int, set[int]] = {n: set() for n in leader}
+        for position, earlier in enumerate(self.needs):
+            for other in {leader[n] for n in earlier} - {leader[position]}:
+                needs[leader[position]].add(other)
+                needed_by[other].add(leader[position])
+        ready, ordered = sorted(n for n in needs if not needs[n]), []
+        while ready:
+            ordered.append(heapq.heappop(ready))
+            for later in needed_by[ordered[-1]]:
+                needs[later].remove(ordered[-1])
+                if not needs[later]:
+                    heapq.heappush(ready, later)
+        assert len(ordered) == len(needs)
+        return ordered

@@ -1,0 +1,348 @@
+"""The loop IR: scalar statements over buffers, and the loops around them.
+
+An `Assign` stands for one store at every point of its own axes. Fusion moves those axes out into `For`
+loops, one level at a time, without rewriting anything: a loop binds one axis of each statement in it.
+The axes that a statement still has at the end are unrolled.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any, NamedTuple, TypeAlias
+
+from pullback.core.types import INDEX, DType, Shape, Value
+
+# Rough prices in simple operations; whatever is not listed costs one.
+_COSTS = {"constant": 0, "scale": 4, "divide": 4, "sqrt": 4, "power": 80, "floor_divide": 40, "remainder": 40}
+_COSTS |= dict.fromkeys(["exp", "exp2", "expm1", "log", "log2", "log10", "log1p", "tanh", "sin", "cos", "erf"], 20)
+_COSTS |= dict.fromkeys(["tan", "asin", "acos", "atan", "atan2", "sinh", "cosh", "asinh", "acosh", "atanh"], 150)
+_COSTS |= dict.fromkeys(["cbrt", "hypot", "erfc"], 150)
+
+
+def cost_of(operation: str) -> int:
+    return _COSTS.get(operation, 1)
+
+
+@dataclass(eq=False, slots=True)
+class Axis:
+    """A loop variable. That of a `Repeat` has the extent None if only the run can tell."""
+
+    extent: int | None
+
+    @property
+    def length(self) -> int:
+        assert self.extent is not None
+        return self.extent
+
+
+@dataclass(eq=False, slots=True)
+class Buffer:
+    """Row-major storage. The first length of a "stack" is not used: `Grow` sets it."""
+
+    shape: Shape
+    dtype: DType
+    role: str = "temporary"  # or "input", "output", "constant", "stack"
+    value: Value = None  # of a constant
+    dropped: set[int] = field(default_factory=set)  # dimensions of which one loop iteration needs one entry
+    lanes: int = 1  # above 1, it lives in a vector loop and each element is a vector
+
+    @property
+    def strides(self) -> list[int]:
+        strides, stride = [], 1
+        for dimension in reversed(range(len(self.shape))):
+            strides.append(0 if dimension in self.dropped else stride)
+            stride *= 1 if dimension in self.dropped else self.shape[dimension]
+        return strides[::-1]
+
+    @property
+    def size(self) -> int:
+        return self.lanes * math.prod(n for dimension, n in enumerate(self.shape) if dimension not in self.dropped)
+
+    @property
+    def bytes(self) -> int:
+        return self.size * self.dtype.itemsize
+
+
+class Index(NamedTuple):
+    """A constant plus multiples of axes and of int64 expressions."""
+
+    constant: int = 0
+    terms: tuple[tuple[Axis | Expr, int], ...] = ()
+
+    @staticmethod
+    def of(x: Axis | Expr) -> Index:
+        if isinstance(x, Expr) and x.op in ("index", "constant"):
+            return x.detail if x.op == "index" else Index(int(x.detail))
+        return Index(0, ((x, 1),))
+
+    def plus(self, other: Index | int, factor: int = 1) -> Index:
+        """`self + factor * other`."""
+        if isinstance(other, int):
+            return Index(self.constant + factor * other, self.terms)
+        terms = dict(self.terms)
+        for term, coefficient in other.terms:
+            terms[term] = terms.get(term, 0) + factor * coefficient
+        return Index(self.constant + factor * other.constant, tuple(item for item in terms.items() if item[1]))
+
+    def within(self, size: int) -> bool:
+        """Whether it is certain to lie in `range(size)`."""
+        low = high = self.constant
+        for term, coefficient in self.terms:
+            if not isinstance(term, Axis) or term.extent is None:
+                return False
+            reach = coefficient * (term.extent - 1)
+            low, high = low + min(reach, 0), high + max(reach, 0)
+        return low >= 0 and high < size
+
+    def expr(self) -> Expr:
+        return Expr("index", (), INDEX, self) if self.terms else constant(self.constant, INDEX)
+
+
+Indices: TypeAlias = tuple[Index, ...]
+
+
+@dataclass(eq=False, slots=True)
+class Access:
+    """An element of a buffer. A load gives zero, and touches nothing, unless each index of `bounds` is in its range."""
+
+    buffer: Buffer
+    indices: Indices
+    bounds: tuple[tuple[Index, int], ...] = ()
+
+    def load(self) -> Expr:
+        return Expr("load", (), self.buffer.dtype, self)
+
+
+@dataclass(eq=False, slots=True)
+class Expr:
+    """`op` is the name of an elementwise primitive, or one of these, each with its `detail`:
+
+    "constant", a number; "index", an `Index`; "load", an `Access`; and "require", a `Failure`, which gives
+    `args[0]` and stops the program unless `args[1]` holds.
+    """
+
+    op: str
+    args: tuple[Expr, ...]
+    dtype: DType
+    detail: Any = None
+
+
+Failure: TypeAlias = Callable[[int], Exception]  # from the value that was refused
+
+
+def constant(number: Any, dtype: DType) -> Expr:
+    return Expr("constant", (), dtype, dtype.type(number))
+
+
+def subexpressions(*roots: Expr) -> list[Expr]:
+    """Each once, those inside indices too."""
+    found: dict[Expr, None] = {}
+    pending = list(roots)
+    while pending:
+        expr = pending.pop()
+        if expr not in found:
+            found[expr] = None
+            pending.extend(expr.args)
+            pending.extend(term for index in indices_in(expr) for term, _ in index.terms if isinstance(term, Expr))
+    return list(found)
+
+
+def indices_in(expr: Expr) -> Sequence[Index]:
+    if expr.op == "load":
+        return [*expr.detail.indices, *(index for index, _ in expr.detail.bounds)]
+    return [expr.detail] if expr.op == "index" else ()
+
+
+@dataclass(eq=False)
+class Statement:
+    """The defaults describe a statement that only evaluates `operands` and runs `blocks`."""
+
+    @property
+    def operands(self) -> Sequence[Expr]:
+        return ()
+
+    @property
+    def blocks(self) -> Sequence[list[Statement]]:
+        return ()
+
+    @property
+    def stores(self) -> Sequence[Access]:
+        return ()
+
+    @cached_property
+    def expressions(self) -> list[Expr]:
+        return subexpressions(*self.operands)
+
+    @cached_property
+    def loads(self) -> list[Access]:
+        return [expr.detail for expr in self.expressions if expr.op == "load"]
+
+    @property
+    def accesses(self) -> list[Access]:
+        """Its own, without those of inner statements."""
+        return [*self.loads, *self.stores]
+
+    @property
+    def work(self) -> int:
+        """About how many simple operations one run takes."""
+        return 1 + sum(statement.work for block in self.blocks for statement in block)
+
+
+def walk(statements: Sequence[Statement]) -> Iterator[Statement]:
+    for statement in statements:
+        yield statement
+        for block in statement.blocks:
+            yield from walk(block)
+
+
+@dataclass(eq=False)
+class Assign(Statement):
+    """`target = value`, or `target = combine(target, value)`, for each point of `axes` in row-major order.
+
+    A reduction `starts` its target: the first value for each element is stored, not combined.
+    """
+
+    target: Access
+    value: Expr
+    axes: list[Axis]
+    combine: str | None = None
+    starts: bool = False
+
+    @property
+    def operands(self) -> Sequence[Expr]:
+        return [self.value, *(term for index in self.target.indices for term, _ in index.terms if isinstance(term, Expr))]
+
+    @property
+    def stores(self) -> Sequence[Access]:
+        return [self.target]
+
+    @cached_property
+    def cost(self) -> int:
+        return 1 + sum(cost_of(expr.op) for expr in self.expressions)
+
+    @property
+    def size(self) -> int:
+        return math.prod(axis.length for axis in self.axes)
+
+    @property
+    def work(self) -> int:
+        return self.cost * self.size
+
+
+@dataclass(eq=False)
+class For(Statement):
+    """Runs `body` with all of `axes` at each position of `range(extent)`, and the `zeroed` axes at 0.
+
+    With a `lane` axis, that many positions run at once; the last vector overlaps the one before. With a
+    `part`, `(chunk, size, chunks)`, only that chunk's positions run, and the last chunk takes the remainder.
+    """
+
+    axes: list[Axis]
+    extent: int
+    body: list[Statement]
+    private: list[Buffer] = field(default_factory=list)  # no value in these outlives an iteration
+    zeroed: list[Axis] = field(default_factory=list)
+    lane: Axis | None = None
+    part: tuple[Axis, int, int] | None = None
+    parallel: bool = False
+
+    @property
+    def blocks(self) -> Sequence[list[Statement]]:
+        return [self.body]
+
+    @property
+    def work(self) -> int:
+        return super().work * (self.part[1] if self.part else self.extent)
+
+
+@dataclass(eq=False)
+class Repeat(Statement):
+    """A loop whose trips run in order: `trips` of them or, if that is boolean, while it holds."""
+
+    counter: Axis
+    trips: Expr
+    body: list[Statement]
+    reverse: bool = False
+
+    @property
+    def operands(self) -> Sequence[Expr]:
+        return [self.trips]
+
+    @property
+    def blocks(self) -> Sequence[list[Statement]]:
+        return [self.body]
+
+    @property
+    def work(self) -> int:
+        return super().work * (16 if self.counter.extent is None else self.counter.extent)
+
+
+@dataclass(eq=False)
+class If(Statement):
+    condition: Expr
+    yes: list[Statement]
+    no: list[Statement]
+
+    @property
+    def operands(self) -> Sequence[Expr]:
+        return [self.condition]
+
+    @property
+    def blocks(self) -> Sequence[list[Statement]]:
+        return [self.yes, self.no]
+
+
+@dataclass(eq=False)
+class Grow(Statement):
+    """Makes room in a stack for `entries`, keeping those it has."""
+
+    stack: Access
+    entries: Expr
+
+    @property
+    def operands(self) -> Sequence[Expr]:
+        return [self.entries]
+
+    @property
+    def stores(self) -> Sequence[Access]:
+        return [self.stack]
+
+
+@dataclass(eq=False)
+class Call(Statement):
+    """Calls a library routine that takes only pointers, and may read and write through any that is not constant."""
+
+    symbol: str
+    pointers: list[Access]
+    price: int
+
+    @property
+    def operands(self) -> Sequence[Expr]:
+        return [pointer.load() for pointer in self.pointers]
+
+    @property
+    def stores(self) -> Sequence[Access]:
+        return [pointer for pointer in self.pointers if pointer.buffer.role != "constant"]
+
+    @property
+    def work(self) -> int:
+        return self.price
+
+
+@dataclass(eq=False)
+class Routine:
+    """A whole program."""
+
+    inputs: list[Buffer]
+    outputs: list[Buffer]
+    body: list[Statement]
+
+
+class Machine(NamedTuple):
+    """All that the passes know of the target."""
+
+    vector_bytes: int
+    registers: int

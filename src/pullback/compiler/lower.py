@@ -1,0 +1,139 @@
+"""Walks a program, deciding which results are stored, and lowers its loops and branches.
+
+Every buffer is written once, except a loop's carry, which changes only at the end of a trip. So an
+unstored element may be read at any later point, and the copies this costs are left to `coalesce`.
+"""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Sequence
+
+from pullback.compiler.ir import Access, Axis, Buffer, Grow, If, Index, Machine, Repeat, Routine
+from pullback.compiler.operations import RULES, VIEWS, lower_elementwise
+from pullback.compiler.tensors import Tensor, Writer, filled, known, scalar, stored
+from pullback.core.program import Atom, Constant, Op, Program
+from pullback.core.types import BOOL, INDEX, Type
+from pullback.primitives.contraction import contract
+from pullback.primitives.elementwise import Elementwise, multiply
+from pullback.primitives.indexing import gather, scatter_add, scatter_set
+from pullback.primitives.shape import take_window
+from pullback.transforms.branch import branch
+from pullback.transforms.loop import Loop, loop, stack_length
+
+_MAX_DEPTH = 32  # bounds the recursion of `Tensor.at` and of the emitters
+_CHEAP = 2  # a recipe of at most this cost is repeated instead of stored
+
+
+def _reads(program: Program) -> Counter[Atom]:
+    """How many element reads each variable will get, counting those through views."""
+    reads: Counter[Atom] = Counter()
+    for atom in program.outputs:
+        reads[atom] += atom.type.size
+    for op in reversed(program.ops):
+        for x in op.inputs:
+            if op.primitive in VIEWS:
+                reads[x] += reads[op.outputs[0]]
+            elif isinstance(op.primitive, Elementwise) or op.primitive is gather:
+                reads[x] += op.outputs[0].type.size
+            else:
+                reads[x] += x.type.size * (8 if op.primitive in (contract, loop) else 1)
+    return reads
+
+
+def _lower_program(writer: Writer, program: Program, inputs: Sequence[Tensor]) -> list[Tensor]:
+    tensors: dict[Atom, Tensor] = dict(zip(program.inputs, inputs, strict=True))
+    reads = _reads(program)
+    updated = {op.inputs[0] for op in program.ops if op.primitive in (scatter_add, scatter_set)}
+
+    def tensor(atom: Atom) -> Tensor:
+        if atom not in tensors and isinstance(atom, Constant):
+            tensors[atom] = known(atom.value)
+        return tensors[atom]
+
+    def keeps(op: Op, result: Tensor) -> bool:
+        size, wanted = result.type.size, reads[op.outputs[0]]
+        if op.primitive in (gather, take_window) and op.inputs[0] in updated:
+            return True  # read before the update, which can then be in place
+        repeated = wanted > size and (result.cost > _CHEAP or wanted > 4 * size)
+        return result.depth > _MAX_DEPTH or (repeated and result.cost > 0 and op.primitive not in VIEWS)
+
+    for op in program.ops:
+        args = [tensor(x) for x in op.inputs]
+        if op.primitive is loop:
+            results = _lower_loop(writer, Loop(**op.params), args, [var.type for var in op.outputs])
+        elif op.primitive is branch:
+            results = _lower_branch(writer, op, args)
+        elif op.primitive is stack_length:
+            assert args[0].length
+            results = [args[0].length]
+        elif op.primitive.multiple:
+            results = RULES[op.primitive](writer, op, *args)
+        elif op.outputs[0].type.size == 0:
+            results = [filled(op.outputs[0].type.shape, 0, op.outputs[0].type.dtype)]
+        else:
+            result = RULES.get(op.primitive, lower_elementwise)(writer, op, *args)
+            if keeps(op, result):
+                result = writer.copy(result)
+            elif op.primitive is multiply and reads[op.outputs[0]] > result.type.size:
+                result = result.converted(result.dtype, always=True)  # every reader must see it rounded, not fused
+            results = [result]
+        tensors.update(zip(op.outputs, results, strict=True))
+    return [tensor(x) for x in program.outputs]
+
+
+def _lower_loop(writer: Writer, spec: Loop, args: Sequence[Tensor], types: Sequence[Type]) -> list[Tensor]:
+    trips, invariants, start, xs = spec.operands(args)
+    counted, counter = trips.dtype != BOOL, Axis(spec.length)
+    index = Index.of(counter)
+    carry = [writer.copy(x) for x in start]
+    ys = [writer.allocate(type) for type in spec.results(types)[2]]
+    if counted:
+        count = control = writer.as_view(trips) if spec.length is None else filled((), spec.length, INDEX)
+    else:
+        count, control = writer.copy(filled((), 0, INDEX)), writer.copy(trips)
+    if spec.length == 0:
+        return [count, *carry, *ys]
+
+    def grow(entries: Tensor) -> None:
+        writer.statements.extend(Grow(Access(y.buffer, ()), entries.at(())) for y in ys if y.buffer and y.length)
+
+    if counted:
+        grow(count)
+    with writer.block() as body:
+        inputs = [scalar(index.expr()), *invariants, *carry, *(x.entry(index) for x in xs)]
+        again, next_carry, entries = spec.results(_lower_program(writer, spec.body, inputs))
+        if not counted:
+            writer.overwrite(count, scalar(index.plus(1).expr()))
+            grow(count)
+        for y, entry in zip(ys, entries, strict=True):
+            assert y.buffer
+            writer.write(y.buffer, entry, lambda rest: (index, *rest))
+        updates = list(zip(carry, next_carry, strict=True)) + [(control, again)] * (not counted)
+        for destination, value in [(destination, writer.copy(value)) for destination, value in updates]:
+            writer.overwrite(destination, value)
+    writer.statements.append(Repeat(counter, control.at(()), body, spec.reverse))
+    for y in ys:
+        y.length = y.length and count
+    return [count, *carry, *ys]
+
+
+def _lower_branch(writer: Writer, op: Op, args: Sequence[Tensor]) -> list[Tensor]:
+    results = [writer.allocate(var.type) for var in op.outputs]
+    blocks = []
+    for side in ("yes", "no"):
+        with writer.block() as block:
+            for result, value in zip(results, _lower_program(writer, op.params[side], args[1:]), strict=True):
+                writer.overwrite(result, value)
+        blocks.append(block)
+    writer.statements.append(If(args[0].at(()), *blocks))
+    return results
+
+
+def lower(program: Program, machine: Machine) -> Routine:
+    writer = Writer(machine)
+    inputs = [Buffer(type.shape, type.dtype, "input") for type in program.input_types]
+    outputs = [Buffer(type.shape, type.dtype, "output") for type in program.output_types]
+    for buffer, result in zip(outputs, _lower_program(writer, program, [stored(x) for x in inputs]), strict=True):
+        writer.write(buffer, result)
+    return Routine(inputs, outputs, writer.statements)

@@ -1,0 +1,81 @@
+"""Places the buffers that live between kernels in one arena, where those never alive together share room."""
+
+from __future__ import annotations
+
+import bisect
+import itertools
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from pullback.compiler.ir import Buffer, For, Repeat, Statement, walk
+
+ALIGNMENT = 64
+SMALL_BYTES = 512  # a buffer up to this size that no kernel shares is left to the code generator
+_KERNEL_WORK = 1000
+
+
+class Plan(NamedTuple):
+    offsets: dict[Buffer, int]
+    arena_bytes: int
+
+
+def is_kernel(statement: Statement) -> bool:
+    """Whether an outermost loop is worth a function of its own."""
+    return isinstance(statement, For) and (statement.parallel or statement.work >= _KERNEL_WORK)
+
+
+def private_buffers(statement: Statement) -> dict[Buffer, None]:
+    return dict.fromkeys(buffer for inner in walk([statement]) if isinstance(inner, For) for buffer in inner.private)
+
+
+def aligned(size: int) -> int:
+    return -(-size // ALIGNMENT) * ALIGNMENT
+
+
+def _lifetimes(body: Sequence[Statement]) -> dict[Buffer, list[int]]:
+    """The first and last time that each buffer of the arena is needed."""
+    lifetimes: dict[Buffer, list[int]] = {}
+    shared: set[Buffer] = set()
+    clock = itertools.count()
+
+    def visit(block: Sequence[Statement]) -> set[Buffer]:
+        touched = set()
+        for statement in block:
+            now, kernel = next(clock), is_kernel(statement)
+            whole = isinstance(statement, For)
+            private = private_buffers(statement) if kernel else {}
+            for inner in walk([statement]) if whole else [statement]:
+                for buffer in (a.buffer for a in inner.accesses if a.buffer.role == "temporary" and a.buffer not in private):
+                    lifetimes.setdefault(buffer, [now, now])[1] = now
+                    touched.add(buffer)
+                    if kernel:
+                        shared.add(buffer)
+            if not whole and statement.blocks:
+                inside = {access.buffer for access in statement.loads if access.buffer in lifetimes}
+                inside = inside.union(*map(visit, statement.blocks))
+                touched |= inside
+                if isinstance(statement, Repeat):  # what comes from before a loop is needed on every trip
+                    end = next(clock)
+                    for buffer in inside:
+                        if lifetimes[buffer][0] <= now:
+                            lifetimes[buffer][1] = end
+        return touched
+
+    visit(body)
+    return {buffer: span for buffer, span in lifetimes.items() if buffer in shared or buffer.bytes > SMALL_BYTES}
+
+
+def plan_memory(body: Sequence[Statement]) -> Plan:
+    """First fit, in order of birth."""
+    offsets, total = {}, 0
+    live: list[tuple[int, int, int]] = []  # start, stop, last use
+    for buffer, (born, dies) in _lifetimes(body).items():
+        live = [block for block in live if block[2] >= born]
+        offset, size = 0, aligned(buffer.bytes)
+        for start, stop, _ in live:
+            if start - offset >= size:
+                break
+            offset = max(offset, stop)
+        bisect.insort(live, (offset, offset + size, dies))
+        offsets[buffer], total = offset, max(total, offset + size)
+    return Plan(offsets, total)

@@ -1,0 +1,17 @@
+"""Runs the passes in order."""
+
+from __future__ import annotations
+
+from pullback.compiler.coalesce import coalesce
+from pullback.compiler.fuse import fuse
+from pullback.compiler.ir import Machine, Routine
+from pullback.compiler.lower import lower
+from pullback.compiler.simplify import simplify
+from pullback.core.program import Program
+
+
+def build_routine(program: Program, machine: Machine) -> Routine:
+    routine = lower(simplify(program), machine)
+    coalesce(routine)
+    fuse(routine, machine)
+    return routine

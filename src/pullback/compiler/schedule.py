@@ -1,0 +1,183 @@
+"""Which axes are unrolled, which go outermost, and which loops are vectorised or shared among threads.
+
+Chunks and lanes depend only on the program and the machine, never on the number of threads, and partial
+results are combined in a fixed order: that is why every run gives the same bits.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from pullback.compiler.grouping import MAX_ACCUMULATOR, accumulator_size, independent, mentions, reduces
+from pullback.compiler.ir import Access, Assign, Axis, Buffer, Expr, For, Index, Machine, Repeat, Statement, constant, walk
+from pullback.core.types import BOOL, DType, is_float
+
+PARALLEL_WORK = 400_000  # simple operations; less is done sooner than another thread can help
+_CHUNK_WORK = 100_000
+_LONG = 8  # a shorter axis is not worth a loop of its own if there is another
+
+
+class Nesting(NamedTuple):
+    """What the loops around a block have used up."""
+
+    vector: bool = False
+    parallel: bool = False
+
+
+Fuse = Callable[[Sequence[Statement], Nesting], list[Statement]]
+
+
+def power_of_two_below(n: int) -> int:
+    return 1 << (n.bit_length() - 1)
+
+
+def identity(combine: str, dtype: DType) -> Expr:
+    """What leaves a value unchanged when combined with it."""
+    if combine in ("add", "multiply"):
+        return constant(combine == "multiply", dtype)
+    if is_float(dtype) or dtype == BOOL:
+        low, high = (0.0, 1.0) if dtype == BOOL else (-math.inf, math.inf)
+    else:
+        low, high = np.iinfo(dtype).min, np.iinfo(dtype).max
+    return constant(low if combine == "maximum" else high, dtype)
+
+
+def unrolls(statement: Assign, nesting: Nesting) -> bool:
+    """Small arrays become scalars, which stay in registers."""
+    size = statement.size
+    if nesting.vector:
+        return size == 1 or (size <= 32 and statement.work <= 2000)
+    return size <= 3 or (size <= 48 and statement.work <= 400 and all(axis.length < _LONG for axis in statement.axes))
+
+
+def _stride(statement: Assign, axis: Axis) -> int:
+    """The step that `axis` takes through the largest buffer that it moves in, preferring those that stay in memory."""
+    moving = [access for access in statement.accesses if mentions(access.indices, axis)]
+    if not moving:
+        return 0
+    access = max(moving, key=lambda a: (a.buffer.size, a.buffer.role != "temporary"))
+    steps = zip(access.buffer.strides, access.indices, strict=True)
+    return abs(sum(stride * n for stride, index in steps for term, n in index.terms if term is axis))
+
+
+def outer_axes(statement: Assign, nesting: Nesting) -> list[Axis]:
+    """The axes that suit the next loop around a statement, likeliest first."""
+    ordered = [axis for axis in statement.axes if not (independent(statement, axis) or reduces(statement, axis))]
+    crowded = accumulator_size(statement) > MAX_ACCUMULATOR
+
+    def rank(axis: Axis) -> tuple[bool, ...]:
+        return (
+            not (crowded and reduces(statement, axis)),
+            axis.length >= _LONG,
+            nesting.vector or _stride(statement, axis) != 1,
+        )
+
+    axes = [axis for axis in statement.axes if axis not in ordered[1:]]
+    best = max(map(rank, axes))
+
+    def preference(axis: Axis) -> tuple[bool, int]:
+        return nesting.vector and reduces(statement, axis), -(_stride(statement, axis) or 1 << 60)
+
+    return sorted((axis for axis in axes if rank(axis) == best), key=preference)[:3]
+
+
+def _lanes(loop: For, machine: Machine) -> int:
+    """How many iterations run at once: 1 if the statements have better axes further in."""
+    statements = [s for s in walk(loop.body) if isinstance(s, Assign)]
+    floats = [e.dtype.itemsize for s in statements for e in s.expressions if is_float(e.dtype)]
+    native = machine.vector_bytes // max(4, *(floats or [s.target.buffer.dtype.itemsize for s in statements]))
+
+    def has_better_axis(statement: Assign) -> bool:
+        enough = min(max(16, 2 * native), loop.extent + 1)
+        return any(
+            axis.length >= enough and _stride(statement, axis) <= 1 and (independent(statement, axis) or reduces(statement, axis))
+            for axis in statement.axes
+        )
+
+    if 2 * sum(s.work for s in statements if has_better_axis(s)) >= sum(s.work for s in statements):
+        return 1
+    # Several vectors at once hide the latency of a short body; a long one would only spill registers.
+    work = sum(s.work for s in statements)
+    chained = any(isinstance(s, Repeat) for s in loop.body)
+    vectors = 4 if work <= 12 or (chained and work <= 80) else 2 if work <= 250 else 1
+    while vectors > 1 and -loop.extent % (native * vectors) * 8 > loop.extent:  # the overlap would be wasted
+        vectors //= 2
+    return min(native * vectors, power_of_two_below(loop.extent))
+
+
+def _chunk_size(loop: For, lanes: int, sums: Sequence[Assign]) -> int:
+    """The iterations per task, or 0 if one thread should do them all."""
+    work = loop.work
+    overhead = 50 * lanes * sum(map(accumulator_size, sums))
+    chunks = min(work // max(_CHUNK_WORK, overhead), max(64, loop.extent >> 16), loop.extent // lanes)
+    return loop.extent // chunks // lanes * lanes if work >= PARALLEL_WORK and chunks > 1 else 0
+
+
+def _respecified(statement: Assign, axes: Sequence[Axis]) -> tuple[list[Axis], Access, dict[Axis | Expr, Axis]]:
+    """Fresh axes for those given, and the statement's target in terms of them."""
+    fresh: dict[Axis | Expr, Axis] = {axis: Axis(axis.extent) for axis in axes}
+    indices = tuple(Index(i.constant, tuple((fresh.get(t, t), n) for t, n in i.terms)) for i in statement.target.indices)
+    return list(fresh.values()), Access(statement.target.buffer, indices), fresh
+
+
+def _result_axes(statement: Assign) -> list[Axis]:
+    return [axis for axis in statement.axes if mentions(statement.target.indices, axis)]
+
+
+def _cleared(statement: Assign, *more: Axis) -> Assign:
+    """The statement that gives a reduction's target its identity."""
+    assert statement.combine
+    axes, target, _ = _respecified(statement, [*_result_axes(statement), *more])
+    return Assign(target, identity(statement.combine, target.buffer.dtype), axes)
+
+
+def _divert(statement: Assign, copies: Axis, first: bool) -> tuple[Buffer, Assign]:
+    """Has a reduction combine into one copy of its target per value of `copies`; returns the statement that merges them."""
+    kept = _result_axes(statement)
+    dimensions = [copies, *kept] if first else [*kept, copies]
+    partial = Buffer(tuple(axis.length for axis in dimensions), statement.target.buffer.dtype)
+    axes, target, fresh = _respecified(statement, dimensions)
+    merge = Assign(target, Access(partial, tuple(map(Index.of, axes))).load(), axes, statement.combine, statement.starts)
+    statement.target, statement.starts = Access(partial, tuple(map(Index.of, dimensions))), False
+    return partial, merge
+
+
+def arrange(loop: For, sums: Sequence[Assign], ordered: bool, nesting: Nesting, machine: Machine, fuse: Fuse) -> list[Statement]:
+    """The statements that replace a loop whose body is not yet fused. The `sums` reduce over its axis."""
+    lanes = 1 if ordered or nesting.vector else _lanes(loop, machine)
+    size = 0 if ordered or nesting.vector or nesting.parallel else _chunk_size(loop, lanes, sums)
+    around = nesting._replace(parallel=nesting.parallel or size > 0)
+    before: list[Statement] = []
+    after: list[Statement] = []
+    merges: list[Statement] = []
+    private: list[Buffer] = []
+    if size:
+        chunk = Axis(loop.extent // size)
+        loop.part = chunk, size, chunk.length
+        for statement in sums:
+            merges.append(_divert(statement, chunk, first=True)[1])
+            statement.starts = True
+    if lanes > 1:
+        loop.lane = Axis(lanes)
+        for buffer in loop.private:
+            buffer.lanes = lanes
+    for statement in sums:
+        if loop.lane is None:
+            if statement.starts:
+                before += fuse([_cleared(statement)], around)
+                statement.starts = False
+            continue
+        partial, merge = _divert(statement, loop.lane, first=False)
+        private.append(partial)
+        for one, block in ((_cleared(statement, loop.lane), before), (merge, after)):
+            across = one.axes.pop()
+            block.append(For([across], lanes, fuse([one], around._replace(vector=True)), lane=Axis(lanes)))
+    loop.body = fuse(loop.body, around._replace(vector=nesting.vector or lanes > 1))
+    if not size:
+        return [For([], 1, [*before, loop, *after], private)] if private else [*before, loop]
+    tasks = For([chunk], chunk.length, [*before, loop, *after], private, parallel=True)
+    return [tasks, *fuse(merges, nesting)]

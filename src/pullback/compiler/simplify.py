@@ -1,0 +1,188 @@
+"""Replays a program into a trace that rewrites as it records.
+
+Constants fold, equal operations are shared and dead ones dropped. Each loop body gets a trace of its
+own, which hands outwards whatever does not depend on the trip.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from pullback.core.primitive import Params, Primitive
+from pullback.core.program import Program
+from pullback.core.staging import FOLD_LIMIT, StagedTracer, StagingTrace
+from pullback.core.trace import Tracer, thread
+from pullback.core.types import BOOL, INDEX, Value, is_float, type_of
+from pullback.primitives import elementwise as ew
+from pullback.primitives import shape as sh
+from pullback.primitives.indexing import scatter_add
+from pullback.primitives.reduction import argmax, argmin, reduce_max, reduce_min
+from pullback.transforms.batching import can_fail
+from pullback.transforms.branch import branch, run_branch
+from pullback.transforms.custom_call import custom_call
+from pullback.transforms.loop import Loop, loop, run_loop
+
+
+class _Definition(NamedTuple):
+    primitive: Primitive | None
+    args: Sequence[Value]
+
+
+def _definition(x: Value) -> _Definition:
+    if isinstance(x, StagedTracer) and isinstance(x.trace, _Simplifier) and x.var in x.trace.definitions:
+        return x.trace.definitions[x.var]
+    return _Definition(None, ())
+
+
+def _unbroadcast(x: Value) -> Value:
+    """The smallest value that broadcasts to `x`, as far as is known."""
+    if not isinstance(x, Tracer):
+        uniform = 0 < x.size <= FOLD_LIMIT and x.shape and x.tobytes() == x.flat[0].tobytes() * x.size
+        return x.flat[0] if uniform else x
+    primitive, args = _definition(x)
+    return _unbroadcast(args[0]) if primitive is sh.broadcast else x
+
+
+def _number(x: Value) -> Any:
+    """The value of every element, if they are known to have the same."""
+    x = _unbroadcast(x)
+    return None if isinstance(x, Tracer) or x.shape else x
+
+
+def _key(x: Value) -> Hashable:
+    if isinstance(x, StagedTracer):
+        return x.var
+    return (x.shape, x.dtype, x.tobytes()) if x.size <= FOLD_LIMIT else id(x)
+
+
+class _Simplifier(StagingTrace):
+    def __init__(self, name: str) -> None:
+        super().__init__(name)
+        self.definitions: dict[object, _Definition] = {}
+        self._shared: dict[Hashable, Value] = {}
+        self._restaging = False
+        self._outside = thread.staging if name == "a loop" else None
+
+    def process(self, primitive: Primitive, args: Sequence[Value], params: Params) -> Any:
+        if primitive is custom_call:
+            return params["function"](*args)
+        if primitive in (loop, branch) and not self._restaging:
+            self._restaging = True
+            try:
+                return _restage(primitive, args, params)
+            finally:
+                self._restaging = False
+        if primitive.multiple or any(type_of(x).stacked for x in args):
+            return super().process(primitive, args, params)
+        rewritten = _rewrite(primitive, args, params)
+        return self._record(primitive, args, params) if rewritten is None else rewritten
+
+    def _record(self, primitive: Primitive, args: Sequence[Value], params: Params) -> Value:
+        invariant = not any(map(self.owns, args)) and not can_fail(primitive, args[-1].dtype if args else INDEX)
+        if invariant and isinstance(self._outside, _Simplifier):
+            return self._outside._record(primitive, args, params)
+        key = (primitive, *map(_key, args), *params.items())
+        if key not in self._shared:
+            self._shared[key] = result = super().process(primitive, args, params)
+            if isinstance(result, StagedTracer):
+                self.definitions[result.var] = _Definition(primitive, args)
+        return self._shared[key]
+
+    def inner(self, name: str) -> StagingTrace:
+        return _Simplifier(name)
+
+
+def _restage(primitive: Primitive, args: Sequence[Value], params: Params) -> list[Value]:
+    """Stages the inner programs again as closures, so that they see what is known of their operands."""
+    if primitive is branch:
+        return run_branch(args[0], lambda: params["yes"](*args[1:]), lambda: params["no"](*args[1:]))
+    spec = Loop(**params)
+    trips, invariants, carry, xs = spec.operands(args)
+
+    def step(index: Value, carry: list[Value], x: list[Value]) -> tuple[Value, list[Value], list[Value]]:
+        return spec.results(spec.body(index, *invariants, *carry, *x))
+
+    count, carry, ys = run_loop(step, trips, carry, xs, spec.length, spec.reverse)
+    return [count if trips.dtype == BOOL else trips, *carry, *ys]
+
+
+def _rewrite(primitive: Primitive, args: Sequence[Value], params: Params) -> Value:
+    if isinstance(primitive, ew.Elementwise):
+        cores = [_unbroadcast(x) for x in args]
+        result = _ALGEBRA[primitive](*cores) if primitive in _ALGEBRA else None
+        if result is None and any(core is not x for core, x in zip(cores, args, strict=True)):
+            result = primitive(*cores, **params)
+        return None if result is None else sh.broadcast_to(result, np.broadcast_shapes(*(x.shape for x in args)))
+    if primitive in (sh.reshape, sh.transpose, sh.take_window, sh.embed, sh.reduce_sum):
+        number = _number(args[0])
+        if number is not None and (number == 0 or primitive not in (sh.embed, sh.reduce_sum)):
+            shape = primitive.infer(type_of(args[0]), **params).shape
+            return sh.broadcast_to(number, shape)
+    if primitive in (argmax, argmin):
+        (x,), axis = args, params["axis"]
+        best = (reduce_max if primitive is argmax else reduce_min)(x, axes=(axis,))
+        hits = ew.bitwise_or(ew.equal(x, sh.reshape_to(best, sh.kept(x.shape, [axis]))), ew.not_equal(x, x))
+        positions = sh.reshape_to(sh.iota(count=x.shape[axis]), (x.shape[axis], *(1,) * (x.ndim - axis - 1)))
+        return reduce_min(ew.where(hits, positions, x.shape[axis]), axes=(axis,))
+    return None
+
+
+def _either_order(rule: Callable[[Value, Value], Value]) -> Callable[[Value, Value], Value]:
+    return lambda x, y: rule(y, x) if (result := rule(x, y)) is None else result
+
+
+def _multiply(x: Value, y: Value) -> Value:
+    return x if _number(y) == 1 else None
+
+
+def _scale(x: Value, y: Value) -> Value:
+    if _number(y) == 0:
+        return y
+    ordinary = not isinstance(y, Tracer) and np.isfinite(y).all() and y.all()
+    return ew.multiply(x, y) if ordinary or x is y else None
+
+
+def _add_terms(x: Value, y: Value) -> Value:
+    if _number(y) == 0:
+        return x
+    primitive, args = _definition(y)
+    if primitive is scatter_add and x.shape == y.shape and _number(args[0]) == 0:
+        return scatter_add(x, *args[1:])  # costs the rows touched, not the table
+    return None
+
+
+def _divide(x: Value, y: Value) -> Value:
+    number = _number(y)
+    exact = number is not None and abs(np.frexp(number)[0]) == 0.5 and 2.0**-14 <= abs(number) <= 2.0**14
+    return ew.multiply(x, 1 / number) if exact else None
+
+
+def _power(x: Value, y: Value) -> Value:
+    number = _number(y)
+    return x if number == 1 else ew.multiply(x, x) if number == 2 else None
+
+
+def _negative(x: Value) -> Value:
+    primitive, args = _definition(x)
+    return args[0] if primitive is ew.negative else None
+
+
+_ALGEBRA: dict[Primitive, Callable[..., Value]] = {
+    ew.stop_gradient: lambda x: x,
+    ew.multiply: _either_order(_multiply),
+    ew.scale: _either_order(_scale),
+    ew.add_terms: _either_order(_add_terms),
+    ew.add: _either_order(lambda x, y: x if _number(y) == 0 and not is_float(x.dtype) else None),
+    ew.divide: _divide,
+    ew.power: _power,
+    ew.negative: _negative,
+    ew.where: lambda c, x, y: None if _number(c) is None else x if _number(c) else y,
+}
+
+
+def simplify(program: Program) -> Program:
+    with _Simplifier("jit") as trace, np.errstate(all="ignore"):
+        return trace.finish(program(*map(trace.input, program.input_types)))

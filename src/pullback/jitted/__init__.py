@@ -1,0 +1,1 @@
+"""`jit`: `function` caches by signature, `tracing` turns a call into a program with state, and `call` runs it."""

@@ -1,0 +1,84 @@
+"""The primitive that runs a program as native code. Its derivatives and batches are compiled programs too."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from pullback.core.primitive import Params, Primitive, Pullback
+from pullback.core.program import Program
+from pullback.core.staging import stage_closed
+from pullback.core.trace import thread
+from pullback.core.types import Value, type_of
+from pullback.primitives.shape import batch_size
+from pullback.transforms.batching import batch_flat
+from pullback.transforms.forward import jvp_flat, or_zeros
+from pullback.transforms.residuals import partition, pick, split_reverse, spread
+
+
+def native(program: Program) -> Callable[..., Sequence[Value]]:
+    def build() -> Callable[..., Sequence[Value]]:
+        from pullback.backends.cpu.executable import compile_program  # LLVM is slow to import
+
+        return compile_program(program)
+
+    return program.derive("cpu", build)
+
+
+class _CompiledCall(Primitive):
+    multiple = True
+
+    def __call__(self, *args: Value, **params: Any) -> Any:
+        if thread.staging:  # it becomes part of the enclosing program
+            return params["program"](*args)
+        return super().__call__(*args, **params)
+
+    def eagerly(self, args: Sequence[Value], params: Params) -> Any:
+        return list(native(params["program"])(*args))
+
+    def jvp(self, args: Sequence[Value], tangents: Sequence[Value], params: Params) -> tuple[Any, Any]:
+        program: Program = params["program"]
+        active = [t is not None for t in tangents]
+
+        def build() -> tuple[Program, list[bool]]:
+            outputs = program.differentiable(active)
+
+            def both(*values: Value) -> list[Value]:
+                outs, d_outs = jvp_flat(program, values[: len(args)], spread(values[len(args) :], active))
+                return [*outs, *map(or_zeros, pick(d_outs, outputs), pick(outs, outputs))]
+
+            return stage_closed(both, [*program.input_types, *pick(program.input_types, active)]), outputs
+
+        derived, outputs = program.derive(("jvp", *active), build)
+        outs, d_outs = partition(self(*args, *pick(tangents, active), program=derived), len(outputs))
+        return outs, spread(d_outs, outputs)
+
+    def vjp(self, args: Sequence[Value], active: Sequence[bool], params: Params) -> tuple[Any, Pullback]:
+        program: Program = params["program"]
+        outputs = program.derive(("outputs", *active), lambda: program.differentiable(active))
+        halves = program.derive(("vjp", *active), lambda: split_reverse(program, active, outputs, [True] * len(args)))
+        outs, residuals = partition(self(*args, program=halves.forward), len(outputs))
+
+        def pullback(cotangents: Sequence[Value]) -> list[Value]:
+            given = map(or_zeros, pick(cotangents, outputs), pick(program.output_types, outputs))
+            return spread(self(*args, *residuals, *given, program=halves.backward), active)
+
+        return outs, pullback
+
+    def batch(self, args: Sequence[Value], batched: Sequence[bool], params: Params) -> tuple[Any, Any]:
+        program: Program = params["program"]
+
+        def build() -> tuple[Program, list[bool]]:
+            outputs: list[bool] = []
+
+            def lanes(*values: Value) -> list[Value]:
+                outs, outputs[:] = batch_flat(program, values, batched)
+                return outs
+
+            return stage_closed(lanes, [type_of(x) for x in args]), outputs
+
+        derived, outputs = program.derive(("vmap", batch_size(args, batched), *batched), build)
+        return self(*args, program=derived), outputs
+
+
+compiled_call = _CompiledCall("compiled_call")
