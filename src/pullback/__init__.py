@@ -1,7 +1,9 @@
 """pullback: exact derivatives of NumPy-style code, of any order and through any loop, compiled to native code."""
 
+import importlib as _importlib
+from types import ModuleType as _ModuleType
+
 from pullback import numpy as _numpy
-from pullback import special
 from pullback.core.array import Array
 from pullback.jitted.function import jit
 from pullback.numpy import *  # noqa: F403
@@ -26,7 +28,6 @@ __all__ = [
     "jvp",
     "linearize",
     "scan",
-    "special",
     "stop_gradient",
     "value_and_grad",
     "vjp",
@@ -34,3 +35,12 @@ __all__ = [
     "while_loop",
 ]
 __all__ += _numpy.__all__
+
+_SUBMODULES = ("autograd", "graph", "linalg", "nn", "random", "special", "testing")
+
+
+def __getattr__(name: str) -> _ModuleType:
+    """Imports a submodule on first use, which keeps `import pullback` quick."""
+    if name in _SUBMODULES:
+        return _importlib.import_module(f"pullback.{name}")
+    raise AttributeError(f"module 'pullback' has no attribute {name!r}")

@@ -57,7 +57,7 @@ def agrees():
     return check
 
 
-@pytest.fixture(params=[pytest.param(lambda f: f, id="eager")])
+@pytest.fixture(params=[pytest.param(lambda f: f, id="eager"), pytest.param(pb.jit, id="jit")])
 def transform(request):
     """Each way of running a function that must give the same results."""
     return request.param

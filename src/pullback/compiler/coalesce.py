@@ -20,7 +20,9 @@ def _copied(statement: Statement) -> Access | None:
     source: Access = statement.value.detail
     same = source.buffer.shape == statement.target.buffer.shape
     stacks = "stack" in (source.buffer.role, statement.target.buffer.role)
-    return source if same and not stacks and _covers(source, statement) and _covers(statement.target, statement) else None
+    return (
+        source if same and not stacks and _covers(source, statement) and _covers(statement.target, statement) else None
+    )
 
 
 class _Coalescer:
@@ -41,7 +43,9 @@ class _Coalescer:
         kept = []
         for statement in block:
             source = _copied(statement)
-            if source and self._merges(source.buffer, statement.stores[0].buffer, self.time[block[0]], self.time[statement]):
+            if source and self._merges(
+                source.buffer, statement.stores[0].buffer, self.time[block[0]], self.time[statement]
+            ):
                 continue
             kept.append(statement)
             for access in statement.accesses:

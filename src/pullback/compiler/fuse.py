@@ -38,7 +38,9 @@ class _Fuser:
                 self.users.setdefault(access.buffer, set()).add(statement)
 
     def block(self, block: Sequence[Statement], nesting: Nesting) -> list[Statement]:
-        return [s for start in range(0, len(block), _WINDOW) for s in self._window(block[start : start + _WINDOW], nesting)]
+        return [
+            s for start in range(0, len(block), _WINDOW) for s in self._window(block[start : start + _WINDOW], nesting)
+        ]
 
     def _window(self, block: Sequence[Statement], nesting: Nesting) -> list[Statement]:
         groups: dict[int, Group] = {}
@@ -47,10 +49,11 @@ class _Fuser:
             graph = Graph(block)
             for position in sorted(order, key=lambda n: -block[n].work):
                 seed = max(graph.leaves[position], key=lambda leaf: leaf.size, default=None)
-                if seed and not graph.taken >> position & 1 and not schedule.unrolls(seed, nesting):
-                    if group := self._best_group(graph, position, seed, nesting, alone=seed is block[position]):
-                        graph.take(group)
-                        groups[next(bits(group.members))] = group
+                if seed is None or graph.taken >> position & 1 or schedule.unrolls(seed, nesting):
+                    continue
+                if group := self._best_group(graph, position, seed, nesting, alone=seed is block[position]):
+                    graph.take(group)
+                    groups[next(bits(group.members))] = group
             order = graph.order(list(groups.values()))
         result: list[Statement] = []
         for position in order:
@@ -78,7 +81,10 @@ class _Fuser:
         return [
             buffer
             for buffer, part in group.slices.items()
-            if part and buffer.role == "temporary" and buffer in self.users and all(s in group.axes for s in self.users[buffer])
+            if part
+            and buffer.role == "temporary"
+            and buffer in self.users
+            and all(s in group.axes for s in self.users[buffer])
         ]
 
     def _loop(self, group: Group, members: list[Statement], nesting: Nesting) -> list[Statement]:
@@ -114,7 +120,9 @@ def _adjacent_axes(outer: dict[Assign, Axis]) -> dict[Assign, Axis] | None:
             uses = sum(mentions([index], a) for index in access.indices for a in (axis, found))
             if uses and not (uses == 2 and _after(access, axis) is found):
                 return None
-        elsewhere = [i for e in statement.expressions for i in indices_in(e)[len(e.detail.indices) if e.op == "load" else 0 :]]
+        elsewhere = [
+            i for e in statement.expressions for i in indices_in(e)[len(e.detail.indices) if e.op == "load" else 0 :]
+        ]
         if mentions(elsewhere, axis) or mentions(elsewhere, found):
             return None
         inner[statement] = found

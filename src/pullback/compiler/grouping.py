@@ -94,11 +94,11 @@ class Group:
                 buffer, own = access.buffer, slice_of(access, axis)
                 if access is statement.target:
                     written.add(buffer)
-                if buffer in slices or buffer in self.slices:
-                    if own is None or own != slices.get(buffer, self.slices.get(buffer)):
-                        own = None
-                        if buffer in written or buffer in self.written:
-                            return False
+                seen = buffer in slices or buffer in self.slices
+                if seen and (own is None or own != slices.get(buffer, self.slices.get(buffer))):
+                    own = None
+                    if buffer in written or buffer in self.written:
+                        return False
                 slices[buffer] = own
         self.axes |= axes
         self.slices |= slices
@@ -164,7 +164,9 @@ class Graph:
         while fresh and len(group.axes) < _MAX_MEMBERS:
             buffers = {a.buffer for member in fresh for leaf in self.leaves[member] for a in leaf.accesses}
             near = {user for buffer in buffers for user in self.users[buffer]}
-            candidates = sorted((n for n in near if not (self.taken | group.members) >> n & 1), key=lambda n: abs(n - position))
+            candidates = sorted(
+                (n for n in near if not (self.taken | group.members) >> n & 1), key=lambda n: abs(n - position)
+            )
             fresh = [n for n in candidates if self._joins(group, n)]
         return group
 

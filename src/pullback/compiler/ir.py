@@ -213,7 +213,10 @@ class Assign(Statement):
 
     @property
     def operands(self) -> Sequence[Expr]:
-        return [self.value, *(term for index in self.target.indices for term, _ in index.terms if isinstance(term, Expr))]
+        return [
+            self.value,
+            *(term for index in self.target.indices for term, _ in index.terms if isinstance(term, Expr)),
+        ]
 
     @property
     def stores(self) -> Sequence[Access]:

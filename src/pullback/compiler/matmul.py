@@ -67,7 +67,9 @@ def _loop(axis: Axis, *body: Statement) -> For:
 def lower(writer: Writer, a: Tensor, b: Tensor, labels: Labels, lengths: Mapping[int, int]) -> Tensor:
     left, right, out = labels
     a, b, wide, machine = writer.as_view(a), writer.as_view(b), accumulator(a.dtype), writer.machine
-    row, column, summed = (max(role, key=lambda label: (lengths[label], label in (out[-1], left[-1]))) for role in roles(labels)[1:])
+    row, column, summed = (
+        max(role, key=lambda label: (lengths[label], label in (out[-1], left[-1]))) for role in roles(labels)[1:]
+    )
     native = machine.vector_bytes // wide.itemsize
     if lengths[row] >= 2 * native and (out.index(row) > out.index(column) or lengths[column] < native):
         a, b, left, right, row, column = b, a, right, left, column, row
@@ -89,7 +91,11 @@ def lower(writer: Writer, a: Tensor, b: Tensor, labels: Labels, lengths: Mapping
     exact = blocks * tiles_per_block * height == lengths[row]
     first_row = Index().plus(tile_number, height) if exact else _start(tile_number, height, lengths[row])
     first_term = Index().plus(Index.of(stretch), depth)
-    terms = _with("minimum", Index(lengths[summed]).plus(first_term, -1), depth).expr() if stretches > 1 else Index(depth).expr()
+    terms = (
+        _with("minimum", Index(lengths[summed]).plus(first_term, -1), depth).expr()
+        if stretches > 1
+        else Index(depth).expr()
+    )
 
     result = Buffer(tuple(lengths[label] for label in out), a.dtype)
     packed = Buffer((depth,), wide, lanes=width)
@@ -122,7 +128,9 @@ def lower(writer: Writer, a: Tensor, b: Tensor, labels: Labels, lengths: Mapping
     if stretches == 1 and not other_sums:
         body = [_loop(stretch, *sweep, _loop(tile, zero, multiply, finish(at(sums, i))))]
     else:
-        nest = _loop(stretch, *sweep, _loop(tile, zero, multiply, Assign(at(totals, tile, i), at(sums, i).load(), [i], "add")))
+        nest = _loop(
+            stretch, *sweep, _loop(tile, zero, multiply, Assign(at(totals, tile, i), at(sums, i).load(), [i], "add"))
+        )
         for axis in other_sums.values():
             nest = _loop(axis, nest)
         clear = _loop(tile, Assign(at(totals, tile, i), constant(0, wide), [i]))

@@ -54,7 +54,9 @@ def _checked_index(op: Op, index: Expr) -> Expr:
     signed, wide = index.dtype.kind == "i", Expr("convert", (index,), INDEX)
     above = Expr("less_equal", (constant(-size * signed, INDEX), wide), BOOL)
     inside = Expr("bitwise_and", (above, Expr("less", (wide, constant(size, INDEX)), BOOL)), BOOL)
-    checked = Expr("require", (wide, inside), INDEX, lambda n: indexing.out_of_range(n if signed else n % 2**64, size, place))
+    checked = Expr(
+        "require", (wide, inside), INDEX, lambda n: indexing.out_of_range(n if signed else n % 2**64, size, place)
+    )
     negative = Expr("less", (checked, constant(0, INDEX)), BOOL)
     return Expr("where", (negative, Expr("add", (checked, constant(size, INDEX)), INDEX), checked), INDEX)
 
@@ -152,7 +154,10 @@ def _embed(writer: Writer, op: Op, x: Tensor) -> Tensor:
         x = writer.copy(x)
 
     def element(indices: Indices) -> Expr:
-        inner = [Index().plus(i.plus(-start), 1 if step > 0 else -1) for (start, step), i in zip(window, indices, strict=True)]
+        inner = [
+            Index().plus(i.plus(-start), 1 if step > 0 else -1)
+            for (start, step), i in zip(window, indices, strict=True)
+        ]
         return _bounded(x.broadcast_at(tuple(inner)), inner, x.shape)
 
     return Tensor(type, element, cost=1)
@@ -191,7 +196,9 @@ _COMBINES: dict[Primitive, str] = {
 
 @lowers(sh.reduce_sum, reduction.reduce_prod, reduction.reduce_max, reduction.reduce_min)
 def _reduction(writer: Writer, op: Op, x: Tensor) -> Tensor:
-    return _reduce(writer, x.converted(accumulator(x.dtype)), op.params["axes"], _COMBINES[op.primitive]).converted(x.dtype)
+    return _reduce(writer, x.converted(accumulator(x.dtype)), op.params["axes"], _COMBINES[op.primitive]).converted(
+        x.dtype
+    )
 
 
 @lowers(reduction.cumsum, reduction.cumprod)

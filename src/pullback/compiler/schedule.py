@@ -13,7 +13,20 @@ from typing import NamedTuple
 import numpy as np
 
 from pullback.compiler.grouping import MAX_ACCUMULATOR, accumulator_size, independent, mentions, reduces
-from pullback.compiler.ir import Access, Assign, Axis, Buffer, Expr, For, Index, Machine, Repeat, Statement, constant, walk
+from pullback.compiler.ir import (
+    Access,
+    Assign,
+    Axis,
+    Buffer,
+    Expr,
+    For,
+    Index,
+    Machine,
+    Repeat,
+    Statement,
+    constant,
+    walk,
+)
 from pullback.core.types import BOOL, DType, is_float
 
 PARALLEL_WORK = 400_000  # simple operations; less is done sooner than another thread can help
@@ -94,7 +107,9 @@ def _lanes(loop: For, machine: Machine) -> int:
     def has_better_axis(statement: Assign) -> bool:
         enough = min(max(16, 2 * native), loop.extent + 1)
         return any(
-            axis.length >= enough and _stride(statement, axis) <= 1 and (independent(statement, axis) or reduces(statement, axis))
+            axis.length >= enough
+            and _stride(statement, axis) <= 1
+            and (independent(statement, axis) or reduces(statement, axis))
             for axis in statement.axes
         )
 
@@ -120,7 +135,9 @@ def _chunk_size(loop: For, lanes: int, sums: Sequence[Assign]) -> int:
 def _respecified(statement: Assign, axes: Sequence[Axis]) -> tuple[list[Axis], Access, dict[Axis | Expr, Axis]]:
     """Fresh axes for those given, and the statement's target in terms of them."""
     fresh: dict[Axis | Expr, Axis] = {axis: Axis(axis.extent) for axis in axes}
-    indices = tuple(Index(i.constant, tuple((fresh.get(t, t), n) for t, n in i.terms)) for i in statement.target.indices)
+    indices = tuple(
+        Index(i.constant, tuple((fresh.get(t, t), n) for t, n in i.terms)) for i in statement.target.indices
+    )
     return list(fresh.values()), Access(statement.target.buffer, indices), fresh
 
 
@@ -136,17 +153,21 @@ def _cleared(statement: Assign, *more: Axis) -> Assign:
 
 
 def _divert(statement: Assign, copies: Axis, first: bool) -> tuple[Buffer, Assign]:
-    """Has a reduction combine into one copy of its target per value of `copies`; returns the statement that merges them."""
+    """Has a reduction combine into one copy of its target per value of `copies`. Returns those and their merger."""
     kept = _result_axes(statement)
     dimensions = [copies, *kept] if first else [*kept, copies]
     partial = Buffer(tuple(axis.length for axis in dimensions), statement.target.buffer.dtype)
-    axes, target, fresh = _respecified(statement, dimensions)
-    merge = Assign(target, Access(partial, tuple(map(Index.of, axes))).load(), axes, statement.combine, statement.starts)
+    axes, target, _ = _respecified(statement, dimensions)
+    merge = Assign(
+        target, Access(partial, tuple(map(Index.of, axes))).load(), axes, statement.combine, statement.starts
+    )
     statement.target, statement.starts = Access(partial, tuple(map(Index.of, dimensions))), False
     return partial, merge
 
 
-def arrange(loop: For, sums: Sequence[Assign], ordered: bool, nesting: Nesting, machine: Machine, fuse: Fuse) -> list[Statement]:
+def arrange(
+    loop: For, sums: Sequence[Assign], ordered: bool, nesting: Nesting, machine: Machine, fuse: Fuse
+) -> list[Statement]:
     """The statements that replace a loop whose body is not yet fused. The `sums` reduce over its axis."""
     lanes = 1 if ordered or nesting.vector else _lanes(loop, machine)
     size = 0 if ordered or nesting.vector or nesting.parallel else _chunk_size(loop, lanes, sums)

@@ -29,7 +29,12 @@ class Tensor:
     """`at(indices)` is the expression for one element. A stack takes one more index, and has a `length`."""
 
     def __init__(
-        self, type: Type, element: Callable[[Indices], Expr], cost: int = 0, depth: int = 0, buffer: Buffer | None = None
+        self,
+        type: Type,
+        element: Callable[[Indices], Expr],
+        cost: int = 0,
+        depth: int = 0,
+        buffer: Buffer | None = None,
     ) -> None:
         self.type, self.shape, self.dtype = type, type.shape, type.dtype
         self.cost = cost  # 0 for a view: a bare load, constant or index
@@ -116,7 +121,9 @@ class Writer:
         yield self.statements
         self.statements = outer
 
-    def assign(self, target: Access, value: Expr, axes: list[Axis], combine: str | None = None, starts: bool = False) -> None:
+    def assign(
+        self, target: Access, value: Expr, axes: list[Axis], combine: str | None = None, starts: bool = False
+    ) -> None:
         if all(axis.extent for axis in axes):
             self.statements.append(Assign(target, value, axes, combine, starts))
 

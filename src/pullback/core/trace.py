@@ -26,6 +26,7 @@ _clock = itertools.count(1)
 class _Thread(threading.local):
     staging: Trace | None = None
     scope: Scope | None = None
+    training = False
     place: Place | None = None  # while a program is replayed, the line that its current operation came from
 
 

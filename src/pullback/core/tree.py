@@ -23,7 +23,8 @@ def _register_dataclass(cls: type[Any]) -> None:
     fields = dataclasses.fields(cls)
 
     def take_apart(instance: Any) -> tuple[Any, Any, Any]:
-        children, static = {}, {}
+        children: dict[str, Any] = {}
+        static: dict[str, Any] = {}
         for field in fields:
             value = getattr(instance, field.name)
             fixed = isinstance(value, str) or (callable(value) and not dataclasses.is_dataclass(value))

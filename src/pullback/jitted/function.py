@@ -31,7 +31,8 @@ def _static_key(value: Any) -> Hashable:
     except TypeError:
         cause = f"jit: a static argument must be hashable, but one is a {type(value).__name__}"
         raise error(TypeError, cause, "Use a tuple for a list, and pass arrays as ordinary arguments.") from None
-    return type(value), repr(value) if isinstance(value, float) else value
+    key: tuple[Any, Any] = type(value), repr(value) if isinstance(value, float) else value
+    return key
 
 
 class Jitted:
@@ -46,10 +47,16 @@ class Jitted:
         if self._positions or self._names:
             with suppress(ValueError):  # some callables have no signature
                 parameters = inspect.signature(f).parameters
-                if (unknown := self._names - set(parameters)) and all(p.kind != p.VAR_KEYWORD for p in parameters.values()):
-                    raise error(TypeError, f"jit: static_argnames has {min(unknown)!r}, which the function does not take")
+                if (unknown := self._names - set(parameters)) and all(
+                    p.kind != p.VAR_KEYWORD for p in parameters.values()
+                ):
+                    raise error(
+                        TypeError, f"jit: static_argnames has {min(unknown)!r}, which the function does not take"
+                    )
                 for position, (name, parameter) in enumerate(parameters.items()):
-                    if parameter.kind == parameter.POSITIONAL_OR_KEYWORD and (position in self._positions or name in self._names):
+                    if parameter.kind == parameter.POSITIONAL_OR_KEYWORD and (
+                        position in self._positions or name in self._names
+                    ):
                         self._positions.add(position)
                         self._names.add(name)
 
@@ -71,7 +78,8 @@ class Jitted:
 
         def trace(shared: Sequence[int] = ()) -> Traced:
             def run(stand_ins: list[Array]) -> Any:
-                positional, named = structure.unflatten(stand_ins)
+                call: Any = structure.unflatten(stand_ins)
+                positional, named = call
                 named |= {name: x for name, x in static.items() if isinstance(name, str)}
                 return self._function(*(static.get(n, x) for n, x in enumerate(positional)), **named)
 
@@ -94,7 +102,9 @@ def _as_arrays(leaves: list[Any], structure: tree.Structure) -> list[Array]:
     return tree.to_arrays(leaves, structure, "jit", "(args, kwargs)", remedy)
 
 
-def _lookup(cache: dict[Any, Traced], key: Hashable, arguments: list[Array], trace: Callable[[], Traced]) -> tuple[Traced, list[Array]]:
+def _lookup(
+    cache: dict[Any, Traced], key: Hashable, arguments: list[Array], trace: Callable[[], Traced]
+) -> tuple[Traced, list[Array]]:
     traced = cache.get(key)
     if traced is None or (handles := traced.handles(arguments)) is None:
         traced = trace()
@@ -107,7 +117,9 @@ def _lookup(cache: dict[Any, Traced], key: Hashable, arguments: list[Array], tra
     return traced, handles
 
 
-def jit(f: Callable[..., Any], static_argnums: int | Sequence[int] = (), static_argnames: str | Sequence[str] = ()) -> Callable[..., Any]:
+def jit(
+    f: Callable[..., Any], static_argnums: int | Sequence[int] = (), static_argnames: str | Sequence[str] = ()
+) -> Callable[..., Any]:
     """Compiles `f` to native code, once for each nesting, shape and dtype of its arguments.
 
     Static arguments stay Python values, and each new one compiles again. Arrays from outside are read

@@ -70,10 +70,17 @@ def _roots(x: Any) -> Iterator[Route]:
             for name in filter(x.__globals__.__contains__, names):
                 yield Route(x.__globals__, (name,))
                 module = x.__globals__[name]
-                if isinstance(module, ModuleType) and not str(vars(module).get("__file__", _LIBRARIES[0])).startswith(_LIBRARIES):
+                if isinstance(module, ModuleType) and not str(vars(module).get("__file__", _LIBRARIES[0])).startswith(
+                    _LIBRARIES
+                ):
                     yield from (Route(vars(module), (inner,)) for inner in names if inner in vars(module))
     elif isinstance(x, type):
-        yield from (Route(member, ()) for cls in x.__mro__[:-1] for member in vars(cls).values() if isinstance(member, FunctionType))
+        yield from (
+            Route(member, ())
+            for cls in x.__mro__[:-1]
+            for member in vars(cls).values()
+            if isinstance(member, FunctionType)
+        )
     else:
         yield Route(type(x), ())
 
@@ -108,7 +115,11 @@ def search(starts: Sequence[Any]) -> list[tuple[Route, tuple[Any, ...]]]:
         along = (*before, x) if route.keys else ()
         if isinstance(x, Array):
             found.append((route, along))
-        elif x is not None and not isinstance(x, int | float | str) and not any(x is outer for outer in (*before, route.root)[: len(route.keys)]):
+        elif (
+            x is not None
+            and not isinstance(x, int | float | str)
+            and not any(x is outer for outer in (*before, route.root)[: len(route.keys)])
+        ):
             if id(x) not in expanded:
                 expanded.add(id(x))
                 queue.extend((root, ()) for root in _roots(x))

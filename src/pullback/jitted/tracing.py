@@ -82,8 +82,14 @@ class Traced:
 
     __slots__ = ("aliased", "captured", "outside", "program", "rebinds", "result", "written")
 
-    def __init__(self, run: Callable[[list[Array]], Any], arguments: Sequence[Array], starts: Sequence[Any], shared: Collection[int] = ()) -> None:
-        """The function sees copies of the argument handles, but for the `shared` ones, which it has by another name too."""
+    def __init__(
+        self,
+        run: Callable[[list[Array]], Any],
+        arguments: Sequence[Array],
+        starts: Sequence[Any],
+        shared: Collection[int] = (),
+    ) -> None:
+        """The function sees copies of the argument handles, but for the `shared` ones, which have another name too."""
         found = routes.search(starts)
         stand_ins = [x if id(x) in shared else Array(x._value, x._weak, x._view) for x in arguments]
         self.rebinds: list[tuple[Route, _Nesting]] = []

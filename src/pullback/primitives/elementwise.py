@@ -143,9 +143,7 @@ _PRODUCT_RULE = (lambda out, x, y: y, lambda out, x, y: x)
 
 convert = _Convert("convert", lambda x, dtype: x.astype(dtype), lambda out, x: 1, _ANY)
 stop_gradient = Elementwise("stop_gradient", lambda x: x, kinds=_ANY)
-where = Elementwise(
-    "where", np.where, (None, lambda out, c, x, y: c, lambda out, c, x, y: bitwise_not(c)), kinds=_ANY
-)
+where = Elementwise("where", np.where, (None, lambda out, c, x, y: c, lambda out, c, x, y: bitwise_not(c)), kinds=_ANY)
 
 add = Elementwise("add", np.add, (lambda out, x, y: 1, lambda out, x, y: 1), _ANY)
 # The sum of two derivatives. Unlike `add` it promises nothing about the sign of a zero, so zeros can be dropped.
@@ -176,7 +174,7 @@ minimum = Elementwise(
     _ANY,
 )
 absolute = Elementwise("absolute", np.absolute, lambda out, x: sign(x), _ANY)
-sign = Elementwise("sign", np.sign, kinds=_NUMBER)
+sign: Elementwise = Elementwise("sign", np.sign, kinds=_NUMBER)
 floor = Elementwise("floor", np.floor)
 ceil = Elementwise("ceil", np.ceil)
 trunc = Elementwise("trunc", np.trunc)
@@ -184,12 +182,12 @@ rint = Elementwise("rint", np.rint)
 
 equal = Elementwise("equal", np.equal, kinds=_ANY, result=BOOL)
 not_equal = Elementwise("not_equal", np.not_equal, kinds=_ANY, result=BOOL)
-less = Elementwise("less", np.less, kinds=_ANY, result=BOOL)
+less: Elementwise = Elementwise("less", np.less, kinds=_ANY, result=BOOL)
 less_equal = Elementwise("less_equal", np.less_equal, kinds=_ANY, result=BOOL)
 
 bitwise_and = Elementwise("bitwise_and", np.bitwise_and, kinds=_BITS)
 bitwise_or = Elementwise("bitwise_or", np.bitwise_or, kinds=_BITS)
 bitwise_xor = Elementwise("bitwise_xor", np.bitwise_xor, kinds=_BITS)
-bitwise_not = Elementwise("bitwise_not", np.invert, kinds=_BITS)
+bitwise_not: Elementwise = Elementwise("bitwise_not", np.invert, kinds=_BITS)
 left_shift = Elementwise("left_shift", np.left_shift, kinds="iu")
 right_shift = Elementwise("right_shift", np.right_shift, kinds="iu")

@@ -46,7 +46,9 @@ class BatchTrace(Trace):
         return list(map(self.join, out, batched)) if primitive.multiple else self.join(out, batched)
 
 
-def batch_flat(function: FlatFunction, args: Sequence[Value], batched: Sequence[bool]) -> tuple[list[Value], list[bool]]:
+def batch_flat(
+    function: FlatFunction, args: Sequence[Value], batched: Sequence[bool]
+) -> tuple[list[Value], list[bool]]:
     with BatchTrace("vmap") as trace:
         return trace.split(function(*map(trace.join, args, batched)))
 

@@ -61,7 +61,9 @@ class _Branch(Primitive):
     def prune(self, op: Op, used: Sequence[bool]) -> Op:
         if all(used):
             return op
-        sides = {side: program.extract(program.inputs, pick(program.outputs, used)) for side, program in op.params.items()}
+        sides = {
+            side: program.extract(program.inputs, pick(program.outputs, used)) for side, program in op.params.items()
+        }
         needed = [any(p.inputs[k] in p.used for p in sides.values()) for k in range(len(op.inputs) - 1)]
         params = {side: Program(pick(p.inputs, needed), p.ops, p.outputs) for side, p in sides.items()}
         return Op(self, pick(op.inputs, [True, *needed]), pick(op.outputs, used), params, op.place)
@@ -101,7 +103,9 @@ class _Branch(Primitive):
 
             if is_harmless(program) or any(y.stacked for y in program.output_types):
                 return run()
-            return run_branch(any_lane(mask), run, lambda: [full((size, *y.shape), 0, y.dtype) for y in program.output_types])
+            return run_branch(
+                any_lane(mask), run, lambda: [full((size, *y.shape), 0, y.dtype) for y in program.output_types]
+            )
 
         both = zip(for_lanes(params["yes"], predicate), for_lanes(params["no"], bitwise_not(predicate)), strict=True)
         return [select_lanes(predicate, yes, no) for yes, no in both], [True] * len(params["yes"].outputs)

@@ -125,7 +125,11 @@ def while_loop(cond: Callable[[Any], Any], body: Callable[[Any], Any], init: Any
 
 
 def scan(
-    body: Callable[[Any, Any], tuple[Any, Any]], init: Any, xs: Any = None, length: int | None = None, reverse: bool = False
+    body: Callable[[Any, Any], tuple[Any, Any]],
+    init: Any,
+    xs: Any = None,
+    length: int | None = None,
+    reverse: bool = False,
 ) -> tuple[Any, Any]:
     """Runs `state, y = body(state, x)` for each `x` along the first axis of `xs`, or `length` times.
 
@@ -137,7 +141,11 @@ def scan(
     for position, x in enumerate(sequences):
         name = tree.path(x_structure, position, "xs")
         if not x.shape:
-            raise error(ValueError, f"scan: {name} is a scalar", "Give arrays with one entry per step; pb.asarray makes one of a list.")
+            raise error(
+                ValueError,
+                f"scan: {name} is a scalar",
+                "Give arrays with one entry per step; pb.asarray makes one of a list.",
+            )
         lengths[name] = x.shape[0]
     if len(set(lengths.values())) != 1 or min(lengths.values()) < 0:
         found = ", ".join(f"{name} gives {n}" for name, n in lengths.items()) or "there is neither xs nor length"
@@ -209,7 +217,9 @@ def cond(pred: Any, true_fn: Callable[..., Any], false_fn: Callable[..., Any], *
                 elif old.shape != new.shape or (old.dtype != new.dtype and not _fits(new, old)):
                     name, types = tree.path(out_structure, position, "result"), (type_of(x._value) for x in (old, new))
                     cause = "cond: {} is {} in one branch and {} in the other".format(name, *types)
-                    raise error(TypeError, cause, "Give both the same shape and dtype, with pb.broadcast_to or .astype.")
+                    raise error(
+                        TypeError, cause, "Give both the same shape and dtype, with pb.broadcast_to or .astype."
+                    )
             if not settled:
                 raise _RetraceError
             return list(map(_as_dtype, outs, agreed))

@@ -90,7 +90,9 @@ class _Call:
         """The function's result, or a rule's version of it, which must have the same types."""
         outs = Nest(result, self.inputs.who, "result")
         self.outputs = first = self.outputs or outs
-        outs.values = [cast(x, y.dtype) if weak else x for x, y, weak in zip(outs.values, first.values, outs.weak, strict=False)]
+        outs.values = [
+            cast(x, y.dtype) if weak else x for x, y, weak in zip(outs.values, first.values, outs.weak, strict=False)
+        ]
         if first.structure != outs.structure or list(map(type_of, first.values)) != list(map(type_of, outs.values)):
             cause = f"{outs.who}: the function returns {_types(first)}, but its rule gives {_types(outs)} as the result"
             raise error(TypeError, cause, "The rule must return the function's own result first.")
@@ -175,7 +177,7 @@ class _Custom:
         return call.run(self._rule(call))
 
 
-class custom_jvp(_Custom):  # noqa: N801
+class custom_jvp(_Custom):
     """Decorates a function whose derivative, in both modes, is the rule given to `defjvp`.
 
     Arguments at `nondiff_argnums` may be any Python values, and come first in the rule's arguments.
@@ -206,21 +208,23 @@ class custom_jvp(_Custom):  # noqa: N801
 
         def run(operands: Values, tangents: Values) -> tuple[Values, Values]:
             with call.binding(operands) as args:
-                result, tangent = _pair(jvp(*call.fixed.values(), args, call.inputs.wrap(tangents)), "custom_jvp", "(result, tangent)")
+                result, tangent = _pair(
+                    jvp(*call.fixed.values(), args, call.inputs.wrap(tangents)), "custom_jvp", "(result, tangent)"
+                )
                 outs = call.results(result)
                 return outs.values, outs.derivatives(tangent, "tangent")
 
         return ForwardRule(run)
 
 
-class custom_vjp(_Custom):  # noqa: N801
+class custom_vjp(_Custom):
     """Decorates a function whose reverse mode is the pair of rules given to `defvjp`. Forward mode transposes it.
 
     Arguments at `nondiff_argnums` may be any Python values, and come first in the arguments of `bwd`.
     """
 
     def defvjp(self, fwd: Function, bwd: Function) -> None:
-        """`fwd(*args)` returns `(result, saved)`; `bwd(saved, cotangent)` a tuple of one cotangent or None per argument."""
+        """`fwd(*args)` returns `(result, saved)`; `bwd(saved, cotangent)` one cotangent or None per argument."""
         self._rules = fwd, bwd
 
     def _rule(self, call: _Call) -> ReverseRule:
@@ -236,14 +240,18 @@ class custom_vjp(_Custom):  # noqa: N801
             def backward(residuals: Values, cotangents: Values) -> Values:
                 kept = iter(residuals[len(operands) :])
                 with call.binding(residuals[: len(operands)]) as args:
-                    saved = structure.unflatten(Array(next(kept), x._weak) if isinstance(x, Array) else x for x in leaves)
+                    saved = structure.unflatten(
+                        Array(next(kept), x._weak) if isinstance(x, Array) else x for x in leaves
+                    )
                     gradients = bwd(*call.fixed.values(), saved, outs.wrap(cotangents))
                     if not isinstance(gradients, tuple | list) or len(gradients) != len(args):
                         cause = f"custom_vjp: bwd must return a tuple of {len(args)}, a cotangent for each argument"
                         raise error(TypeError, cause, "Write (ct,) for one argument, and None for a zero.")
                     inputs = Nest(args, "custom_vjp", "args")
                     zeros = inputs.wrap([None] * len(inputs.values))
-                    return inputs.derivatives(tuple(z if g is None else g for g, z in zip(gradients, zeros, strict=True)), "cotangent")
+                    return inputs.derivatives(
+                        tuple(z if g is None else g for g, z in zip(gradients, zeros, strict=True)), "cotangent"
+                    )
 
             return outs.values, [*operands, *arrays], backward
 

@@ -100,11 +100,15 @@ class _CustomCall(Primitive):
                 push = transposed(lambda cts: list(backward(residuals, cts)), outs, args[:count])
             except TypeError as failure:
                 cause = "forward mode cannot transpose the backward rule of a custom_vjp function"
-                raise error(TypeError, cause, "Define its derivative with pb.custom_jvp, which serves both modes.") from failure
+                raise error(
+                    TypeError, cause, "Define its derivative with pb.custom_jvp, which serves both modes."
+                ) from failure
             d_outs = push(tangents[:count])
         if any(t is not None for t in tangents[count:]):
             extra = jvp_flat(params["function"], args, [*[None] * count, *tangents[count:]])[1]
-            d_outs = [b if a is None else a if b is None else add_terms(a, b) for a, b in zip(d_outs, extra, strict=True)]
+            d_outs = [
+                b if a is None else a if b is None else add_terms(a, b) for a, b in zip(d_outs, extra, strict=True)
+            ]
         return outs, d_outs
 
     def vjp(self, args: Values, active: Sequence[bool], params: Params) -> tuple[Any, Pullback] | None:

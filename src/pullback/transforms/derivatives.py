@@ -99,7 +99,9 @@ class Differentiated:
             result = self.f(self.inputs.wrap(tracers))
             if self.has_aux:
                 if not isinstance(result, tuple | list) or len(result) != 2:
-                    raise error(TypeError, f"{self.who}: with has_aux the function must return a pair", "Return (result, aux).")
+                    raise error(
+                        TypeError, f"{self.who}: with has_aux the function must return a pair", "Return (result, aux)."
+                    )
                 result, (leaves, structure) = result[0], tree.flatten(result[1])
                 self.aux = structure.unflatten(map(plain, leaves))
             self.outputs = Nest(result, self.who, "result")
@@ -146,11 +148,13 @@ def select_arguments(who: str, f: Function, argnums: Argnums, args: Any, kwargs:
 def _gradient(call: Differentiated) -> Any:
     pullback, outs = call.reverse(), call.outputs.values
     if not call.outputs.structure.is_leaf() or outs[0].shape or not is_float(outs[0].dtype):
-        found: Type | str = type_of(outs[0]) if call.outputs.structure.is_leaf() else tree.outline(call.outputs.structure)
+        found: Type | str = (
+            type_of(outs[0]) if call.outputs.structure.is_leaf() else tree.outline(call.outputs.structure)
+        )
         raise error(
             TypeError,
             f"{call.who}: the function must return a float scalar, but returns {found}",
-            "Reduce it with .sum() or .mean(), use pb.jacrev for every derivative, or has_aux=True for further results.",
+            "Reduce it with .sum() or .mean(), use pb.jacrev for every derivative, or has_aux=True for more results.",
         )
     return call.inputs.wrap(pullback([outs[0].dtype.type(1)]))
 

@@ -38,7 +38,9 @@ class ForwardTrace(Trace):
         return list(map(self.join, out, tangent)) if primitive.multiple else self.join(out, tangent)
 
 
-def jvp_flat(function: FlatFunction, args: Sequence[Value], tangents: Sequence[Value]) -> tuple[list[Value], list[Value]]:
+def jvp_flat(
+    function: FlatFunction, args: Sequence[Value], tangents: Sequence[Value]
+) -> tuple[list[Value], list[Value]]:
     with ForwardTrace("jvp") as trace:
         return trace.split(function(*map(trace.join, args, tangents)))
 

@@ -48,7 +48,9 @@ def jacfwd(f: Function, argnums: Argnums = 0, has_aux: bool = False) -> Function
     @functools.wraps(f)
     def jacobian(*args: Any, **kwargs: Any) -> Any:
         call = select_arguments("jacfwd", f, argnums, args, kwargs, has_aux)
-        blocks = _blocks(lambda *units: list(map(or_zeros, call.forward(units), call.outputs.values)), call.inputs.values)
+        blocks = _blocks(
+            lambda *units: list(map(or_zeros, call.forward(units), call.outputs.values)), call.inputs.values
+        )
         call.outputs.require_floats()
         return _nest_blocks(call, lambda k, j: move_axis(blocks[j][k], 0, blocks[j][k].ndim - 1))
 

@@ -54,7 +54,9 @@ class Loop(NamedTuple):
         carry, ys = partition(items[1:], self.carries)
         return items[0], carry, ys
 
-    def closure(self, flags: Sequence[bool], through: Callable[[list[bool]], list[bool]]) -> tuple[list[bool], list[bool]]:
+    def closure(
+        self, flags: Sequence[bool], through: Callable[[list[bool]], list[bool]]
+    ) -> tuple[list[bool], list[bool]]:
         """Flags on the body's inputs and outputs, once a flag on a carry has gone round as often as it can."""
         _, invariants, carry, xs = self.operands(flags)
         while True:
@@ -92,7 +94,9 @@ def run_loop(
         [*again, *pick(next_carry, changes), *y_atoms],
     )
     spec = Loop(body, len(captured) + sum(stays), sum(changes), length, reverse)
-    count, final, ys = spec.results(loop(trips, *captured, *pick(carry, stays), *pick(carry, changes), *xs, **spec._asdict()))
+    count, final, ys = spec.results(
+        loop(trips, *captured, *pick(carry, stays), *pick(carry, changes), *xs, **spec._asdict())
+    )
     return count, [old if new is None else new for old, new in zip(carry, spread(final, changes), strict=True)], ys
 
 
@@ -154,7 +158,9 @@ class _Loop(Primitive):
             derivatives = [None, *d_invariants, *spread(dc, carry_active), *spread(dx, xs_active)]
             outs, d_outs = jvp_flat(spec.body, [index, *invariants, *c, *x], derivatives)
             again, c, y = spec.results(outs)
-            _, dc, dy = spec.results([or_zeros(d, x) if on else None for d, x, on in zip(d_outs, outs, outputs, strict=True)])
+            _, dc, dy = spec.results(
+                [or_zeros(d, x) if on else None for d, x, on in zip(d_outs, outs, outputs, strict=True)]
+            )
             return again, c + pick(dc, carry_active), y + pick(dy, ys_active)
 
         start = [*carry, *map(or_zeros, pick(d_carry, carry_active), pick(carry, carry_active))]
@@ -168,7 +174,9 @@ class _Loop(Primitive):
         trips, invariants, _, xs = spec.operands(args)
         _, invariants_active, carry_active, xs_active = spec.operands(active)
         lasting = [True] * (1 + len(invariants)) + [False] * spec.carries + [True] * len(xs)
-        forward, backward = spec.body.derive(("vjp", *active), lambda: split_reverse(spec.body, active, outputs, lasting))
+        forward, backward = spec.body.derive(
+            ("vjp", *active), lambda: split_reverse(spec.body, active, outputs, lasting)
+        )
         outs, residuals = partition(self(*args, **spec._replace(body=forward)._asdict()), len(outputs))
         count, final, _ = spec.results(outs)
         if trips.dtype != BOOL:
@@ -203,7 +211,9 @@ class _Loop(Primitive):
                 inputs = [trace.input(x._replace(shape=(size, *x.shape)) if flag else x) for x, flag in pairs]
                 return batch_flat(spec.body, inputs, flags)[1]
 
-        inputs, outputs = spec.closure(batched, lambda flags: spec.body.derive(("lanes", *flags), lambda: lanes_after(flags)))
+        inputs, outputs = spec.closure(
+            batched, lambda flags: spec.body.derive(("lanes", *flags), lambda: lanes_after(flags))
+        )
         ragged = batched[0] or outputs[0]
         trips, invariants, carry, xs = spec.operands(args)
         _, invariants_batched, carry_batched, xs_batched = spec.operands(batched)
@@ -214,7 +224,9 @@ class _Loop(Primitive):
 
         def step(index: Value, carry: Values, x: Values, mask: Value = None) -> tuple[Value, Values, Values]:
             values = [index, *invariants, *carry, *x]
-            outs = batch_flat(spec.body, values, inputs) if mask is None else batch_masked(spec.body, values, inputs, mask)
+            outs = (
+                batch_flat(spec.body, values, inputs) if mask is None else batch_masked(spec.body, values, inputs, mask)
+            )
             again, next_carry, y = spec.results(with_lanes(*outs, size, outputs))
             if mask is not None:
                 next_carry = [select_lanes(mask, new, old) for new, old in zip(next_carry, carry, strict=True)]
@@ -233,7 +245,9 @@ def _swap_lanes(x: Value) -> Value:
     return x if type_of(x).stacked else move_axis(x, 0, 1)
 
 
-def _run_ragged(spec: Loop, step: Callable[..., Any], trips: Value, carry: Values, xs: Values) -> tuple[Value, Values, Values]:
+def _run_ragged(
+    spec: Loop, step: Callable[..., Any], trips: Value, carry: Values, xs: Values
+) -> tuple[Value, Values, Values]:
     """Runs for as long as any lane does. `step` takes the mask of those that still run, and freezes the rest."""
     if trips.dtype != BOOL:
         if xs:
@@ -242,7 +256,8 @@ def _run_ragged(spec: Loop, step: Callable[..., Any], trips: Value, carry: Value
             longest = reduce_max(trips, axes=(0,)) if trips.shape[0] else np.int64(0)
 
         def counted(index: Value, carry: Values, x: Values) -> tuple[Value, Values, Values]:
-            return np.True_, *step(index, carry, x, less(index, trips))[1:]
+            _, carry, y = step(index, carry, x, less(index, trips))
+            return np.True_, carry, y
 
         return trips, *run_loop(counted, longest, carry, xs, spec.length, spec.reverse)[1:]
 
@@ -252,7 +267,9 @@ def _run_ragged(spec: Loop, step: Callable[..., Any], trips: Value, carry: Value
         still = bitwise_and(running, again)
         return any_lane(still), [still, add(counts, cast(running, INDEX)), *carry], y
 
-    _, (_, counts, *carry), ys = run_loop(conditional, any_lane(trips), [trips, full(trips.shape, 0, INDEX), *carry], xs, None)
+    _, (_, counts, *carry), ys = run_loop(
+        conditional, any_lane(trips), [trips, full(trips.shape, 0, INDEX), *carry], xs, None
+    )
     return counts, carry, ys
 
 

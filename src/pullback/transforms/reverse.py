@@ -81,7 +81,7 @@ def backpropagate(sources: Sequence[Source | None], cotangents: Sequence[Value])
     """The cotangent of every input that these cotangents reach. Visits each step once, latest first."""
     waiting: dict[int, tuple[Node, list[Value]]] = {}
     queue: list[int] = []
-    reached = {}
+    reached: dict[Node, Value] = {}
     with np.errstate(all="ignore"):
         while True:
             for source, ct in zip(sources, cotangents, strict=False):  # a pullback may omit trailing indices

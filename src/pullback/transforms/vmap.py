@@ -68,8 +68,8 @@ def vmap(f: Callable[..., Any], in_axes: Any = 0, out_axes: Any = 0) -> Callable
 
         with BatchTrace("vmap") as trace, ReadOnlyScope("vmap", "Return the new value; vmap stacks it by lane."):
             inputs = (Array(trace.join(lanes[k], True)) if k in lanes else leaf for k, leaf in enumerate(leaves))
-            inner_args, inner_kwargs = structure.unflatten(inputs)
-            result = f(*inner_args, **inner_kwargs)
+            call: Any = structure.unflatten(inputs)
+            result = f(*call[0], **call[1])
             outs, out_structure = tree.flatten_arrays(result, "vmap", "result")
             values, batched = trace.split([out._read() for out in outs])
 
@@ -80,7 +80,9 @@ def vmap(f: Callable[..., Any], in_axes: Any = 0, out_axes: Any = 0) -> Callable
                 (value,) = with_lanes([value], [batched[position]], min(sizes))
                 value = move_axis(value, 0, _in_range(axis, value.ndim, "a result"))
             elif batched[position]:
-                cause = f"vmap: {tree.path(out_structure, position, 'result')} differs by lane, but its out_axes is None"
+                cause = (
+                    f"vmap: {tree.path(out_structure, position, 'result')} differs by lane, but its out_axes is None"
+                )
                 raise error(ValueError, cause, "Give it an axis.")
             results.append(Array(value, outs[position]._weak and axis is None))
         return out_structure.unflatten(results)

@@ -121,7 +121,9 @@ class Memory:
             elif at.step == 1:
                 bits = f.load(self.pointer(buffer, at), kind, self.lanes)
             else:
-                bits = self._reversed(f.load(f.offset(self.pointer(buffer, at), kind, 1 - self.lanes), kind, self.lanes))
+                bits = self._reversed(
+                    f.load(f.offset(self.pointer(buffer, at), kind, 1 - self.lanes), kind, self.lanes)
+                )
             known[at.constant] = self.formats.loaded(bits, buffer.dtype)
         return known[at.constant]
 
@@ -154,7 +156,10 @@ class Memory:
             return f.compare("ult", self.value(position), size)
         # Comparing 32-bit lane numbers with two clamped scalars takes far fewer instructions.
         first, lanes = self._sum(position.terms, position.constant), lane_numbers(f, "i32", self.lanes)
-        low, high = (f.cast("trunc", f.intrinsic("smin", f.intrinsic("smax", n - first, 0), self.lanes), "i32") for n in (0, size))
+        low, high = (
+            f.cast("trunc", f.intrinsic("smin", f.intrinsic("smax", n - first, 0), self.lanes), "i32")
+            for n in (0, size)
+        )
         return (lanes >= low) & (lanes < high)
 
     def store(self, buffer: Buffer, at: Position, value: Value) -> None:
@@ -168,7 +173,9 @@ class Memory:
         if at.uniform:
             stores = [(self.pointer(buffer, at, False), bits)]
         elif at.scattered or abs(at.step) != 1:
-            stores = [(pointer, f.extract(bits, lane)) for lane, pointer in enumerate(self._lane_pointers(buffer, at, False))]
+            stores = [
+                (pointer, f.extract(bits, lane)) for lane, pointer in enumerate(self._lane_pointers(buffer, at, False))
+            ]
         elif at.step == 1:
             stores = [(self.pointer(buffer, at, False), f.splat(bits, self.lanes))]
         else:

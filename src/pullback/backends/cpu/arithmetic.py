@@ -35,7 +35,9 @@ def float_divmod(a: Value, b: Value, truncated: Value) -> tuple[Value, Value]:
     """Python's `divmod`, given C's `fmod(a, b)`."""
     f = a.function
     crosses = truncated.differs(0) & ((b < 0) ^ (truncated < 0))
-    remainder = _select(truncated.equals(0), f.intrinsic("copysign", 0.0, b), _select(crosses, truncated + b, truncated))
+    remainder = _select(
+        truncated.equals(0), f.intrinsic("copysign", 0.0, b), _select(crosses, truncated + b, truncated)
+    )
     exact = (a - truncated) / b
     whole = f.intrinsic("rint", _select(crosses, exact - 1, exact))
     return _select(b.equals(0), a / b, _select(whole.equals(0), f.intrinsic("copysign", 0.0, a / b), whole)), remainder
@@ -119,7 +121,12 @@ _UNSIGNED: dict[str, Operation] = _SIGNED | {
     "remainder": _unsigned_division("urem"),
     "right_shift": _shift("lshr"),
 }
-_BOOLEAN = _UNSIGNED | {"add": Value.__or__, "multiply": Value.__and__, "maximum": Value.__or__, "minimum": Value.__and__}
+_BOOLEAN = _UNSIGNED | {
+    "add": Value.__or__,
+    "multiply": Value.__and__,
+    "maximum": Value.__or__,
+    "minimum": Value.__and__,
+}
 _BY_KIND = {"f": _FLOAT, "i": _SIGNED, "u": _UNSIGNED, "b": _BOOLEAN}
 
 

@@ -201,7 +201,9 @@ class Function:
         if value.number is not None:
             return self.constant(value.kind, value.number, lanes)
         first = self.insert(Value(self, value.kind, lanes, "poison"), value, 0)
-        return self.pure(value.kind, lanes, f"shufflevector {first}, {first.type} poison, <{lanes} x i32> zeroinitializer")
+        return self.pure(
+            value.kind, lanes, f"shufflevector {first}, {first.type} poison, <{lanes} x i32> zeroinitializer"
+        )
 
     def unify(self, *operands: Operand, lanes: int = 1) -> list[Value]:
         """The operands as values of one width; numbers take the kind of the first value."""
@@ -242,7 +244,9 @@ class Function:
         if len(lanes) == 1:
             return self.extract(vector, lanes[0])
         order = ", ".join(f"i32 {lane}" for lane in lanes)
-        return self.pure(vector.kind, len(lanes), f"shufflevector {vector}, {vector.type} poison, <{len(lanes)} x i32> <{order}>")
+        return self.pure(
+            vector.kind, len(lanes), f"shufflevector {vector}, {vector.type} poison, <{len(lanes)} x i32> <{order}>"
+        )
 
     def pack(self, values: Sequence[Value]) -> Value:
         """The vector of these scalars."""
@@ -258,7 +262,9 @@ class Function:
         result = type_name(kind, lanes)
         if symbol not in self.module.symbols:
             attributes = "nounwind willreturn memory(none)" if pure else "nounwind"
-            self.module.symbols[symbol] = f"declare {result} @{symbol}({', '.join(x.type for x in arguments)}) {attributes}"
+            self.module.symbols[symbol] = (
+                f"declare {result} @{symbol}({', '.join(x.type for x in arguments)}) {attributes}"
+            )
         text = f"call {result} @{symbol}({', '.join(map(str, arguments))})"
         if kind == "void":
             self.effect(text)

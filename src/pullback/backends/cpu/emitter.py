@@ -10,7 +10,21 @@ from pullback.backends.cpu.addressing import Memory, Position, global_constant, 
 from pullback.backends.cpu.builder import Function, Module, Value
 from pullback.backends.cpu.expressions import Evaluator
 from pullback.backends.cpu.formats import Formats
-from pullback.compiler.ir import Assign, Axis, Buffer, Call, Failure, For, Grow, If, Repeat, Routine, Statement, indices_in, walk
+from pullback.compiler.ir import (
+    Assign,
+    Axis,
+    Buffer,
+    Call,
+    Failure,
+    For,
+    Grow,
+    If,
+    Repeat,
+    Routine,
+    Statement,
+    indices_in,
+    walk,
+)
 from pullback.compiler.memory import aligned, is_kernel, plan_memory, private_buffers
 from pullback.core.types import BOOL
 
@@ -102,7 +116,9 @@ class _Body:
             culprit = value
             if refused.lanes > 1:
                 bits = f.pure(f"i{refused.lanes}", 1, f"bitcast {refused} to i{refused.lanes}")
-                culprit = f.extract(value, f.call(f"llvm.cttz.{bits.kind}", bits.kind, 1, [bits, f.constant("i1", 0)], pure=True))
+                culprit = f.extract(
+                    value, f.call(f"llvm.cttz.{bits.kind}", bits.kind, 1, [bits, f.constant("i1", 0)], pure=True)
+                )
             f.call("pb_fail", "void", 1, [self.context, site, culprit])
 
         self.stop_if(f.any(refused), report)
@@ -131,7 +147,9 @@ class _Body:
 
         def overlapping(position: Value) -> None:
             first = f.intrinsic("smin", position, stop - lanes)
-            iteration(first, lane_numbers(f, "i32", lanes) >= f.cast("trunc", position - first, "i32") if guarded else None)
+            iteration(
+                first, lane_numbers(f, "i32", lanes) >= f.cast("trunc", position - first, "i32") if guarded else None
+            )
 
         whole = loop.extent // lanes * lanes
         guarded = _guarded(loop) if whole < loop.extent else set()
@@ -141,7 +159,10 @@ class _Body:
             with f.loop(start, f.intrinsic("smin", stop, whole), lanes) as position:
                 iteration(position)
             with f.when(stop.equals(loop.extent)):
-                iteration(f.constant("i64", loop.extent - lanes), lane_numbers(f, "i32", lanes) >= lanes - (loop.extent - whole))
+                iteration(
+                    f.constant("i64", loop.extent - lanes),
+                    lane_numbers(f, "i32", lanes) >= lanes - (loop.extent - whole),
+                )
         else:
             with f.loop(start, stop, lanes) as position:
                 iteration(position) if whole == loop.extent else overlapping(position)
@@ -176,7 +197,11 @@ class _Body:
         buffers = [b for b in dict.fromkeys(a.buffer for s in inner for a in s.accesses) if b not in private]
         buffers = [b for b in buffers if b.role != "constant" or b.bytes > _INLINE_CONSTANT_BYTES]
         axes = _outer_axes(inner)
-        arguments = [self.scratch, *map(self.memory.base, buffers), *(self.memory.value(self.values.positions[a]) for a in axes)]
+        arguments = [
+            self.scratch,
+            *map(self.memory.base, buffers),
+            *(self.memory.value(self.values.positions[a]) for a in axes),
+        ]
         kernel = _Kernel(self.emitted, loop, buffers, axes)
         if loop.parallel:
             environment = f.alloca("i64", len(arguments))
@@ -213,7 +238,7 @@ def _outer_axes(statements: Sequence[Statement]) -> list[Axis]:
 
 
 class _Kernel(_Body):
-    """Takes the context, the scratch space, `buffers`, `axes`, a position if parallel, and its large private buffers."""
+    """Takes the context, the scratch space, `buffers`, `axes`, a position if parallel, and large private buffers."""
 
     def __init__(self, emitted: Emitted, loop: For, buffers: Sequence[Buffer], axes: Sequence[Axis]) -> None:
         super().__init__(emitted)

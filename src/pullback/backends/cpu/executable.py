@@ -26,7 +26,7 @@ def compile_program(program: Program) -> Callable[..., Sequence[Value]]:
     failures = emitted.failures
     executable = _runtime.Executable(
         address,
-        [(x.shape, x.dtype) for x in (*emitted.constants, *program.input_types)],
+        [(x.shape, x.dtype) for x in emitted.constants] + [(x.shape, x.dtype) for x in program.input_types],
         [(y.shape, y.dtype) for y in program.output_types],
         emitted.plan.arena_bytes,
         emitted.worker_bytes,

@@ -95,7 +95,7 @@ class Evaluator:
             return fused
         args = [self._evaluate(arg) for arg in expr.args]
         if op == "require":
-            return self._require(*args, expr.detail, dtype)
+            return self._require(args[0], args[1], expr.detail, dtype)
         if op == "where":
             return self.f.select(*args)
         return self._apply(op, args, expr.args[0].dtype, dtype)

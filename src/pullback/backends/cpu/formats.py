@@ -37,7 +37,11 @@ class Formats:
         wide = f.cast("zext", bits, "i32")
         magnitude = (wide & 0x7FFF) << 13
         finite = f.cast("bitcast", f.cast("bitcast", magnitude, "float") * 2.0**112, "i32")
-        return f.cast("bitcast", f.select(magnitude < 0x7C00 << 13, finite, magnitude | 0x7F800000) | (wide & 0x8000) << 16, "float")
+        return f.cast(
+            "bitcast",
+            f.select(magnitude < 0x7C00 << 13, finite, magnitude | 0x7F800000) | (wide & 0x8000) << 16,
+            "float",
+        )
 
     def storable(self, value: Value, dtype: DType) -> Value:
         f = value.function
@@ -82,7 +86,9 @@ def _truncated(value: Value, dtype: DType) -> tuple[Value, DType]:
     """A NaN or a value out of range gives the most negative integer, as in NumPy on x86, and so is no valid index."""
     f = value.function
     bits = 32 if np.can_cast(dtype, np.int32) else 64
-    whole = f.select(f.intrinsic("fabs", value) < 2.0 ** (bits - 1), f.cast("fptosi", value, f"i{bits}"), -(2 ** (bits - 1)))
+    whole = f.select(
+        f.intrinsic("fabs", value) < 2.0 ** (bits - 1), f.cast("fptosi", value, f"i{bits}"), -(2 ** (bits - 1))
+    )
     if dtype == np.uint64:
         whole = f.select((value >= 2.0**63) & (value < 2.0**64), f.cast("fptoui", value, "i64"), whole)
     return whole, np.dtype(f"int{bits}")
