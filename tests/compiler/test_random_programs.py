@@ -1,0 +1,182 @@
+"""Random programs give the same results compiled, eager, and with Python's own loops for the control flow and `vmap`.
+
+To search further, and cut each failing program down to a short reproducer:
+
+    PYTHONPATH=tests python tests/compiler/test_random_programs.py FIRST_SEED LAST_SEED
+"""
+
+import multiprocessing
+import sys
+import traceback
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+import pullback as pb
+from compiler.random_programs import FLOATS, generate, listed, namespace
+
+
+def python_while(cond, body, state):
+    while cond(state):
+        state = body(state)
+    return state
+
+
+def python_fori(lower, upper, body, state):
+    for i in range(lower, int(upper)):
+        state = body(pb.asarray(i), state)
+    return state
+
+
+def python_scan(body, state, xs, reverse):
+    if not len(xs):
+        return pb.scan(body, state, xs)
+    ys = [None] * len(xs)
+    for k in range(len(xs))[:: -1 if reverse else 1]:
+        state, ys[k] = body(state, xs[k])
+    return state, pb.stack(ys)
+
+
+def python_vmap(f, in_axes, out_axis):
+    def mapped(*args):
+        lanes = zip(*(pb.unstack(x, axis=axis) for x, axis in zip(args, in_axes, strict=True)), strict=True)
+        return pb.stack([f(*lane) for lane in lanes], axis=out_axis)
+
+    return mapped
+
+
+IN_PYTHON = {
+    "while_loop": python_while,
+    "fori_loop": python_fori,
+    "scan": python_scan,
+    "cond": lambda predicate, yes, no, x: yes(x) if predicate else no(x),
+    "vmap": python_vmap,
+}
+
+
+def load(program, **changes):
+    names = namespace(**changes)
+    exec(str(program), names)
+    return names["f"], names["args"]
+
+
+def run(f, args):
+    return [np.asarray(y) for y in f(*map(pb.asarray, args))]
+
+
+def distance(a, b):
+    with np.errstate(all="ignore"):
+        apart = np.abs(a.astype(float) - b) if a.dtype.kind == "f" else np.inf
+    return np.where((a == b) | ((a != a) & (b != b)), 0, np.nan_to_num(apart, nan=np.inf, posinf=np.inf))
+
+
+def lengths_in(program):
+    return {1, *(n for shape, _ in program.types.values() for n in shape)}
+
+
+def compare(got, f, args, program):
+    """An element may differ from `f`'s by the rounding of a long sum, or by what rounding the arguments does to it."""
+    epsilon = next((float(np.finfo(dtype).eps) for dtype in FLOATS if dtype in str(program)), 2.0**-52)
+    rounding = 8 * epsilon + max(lengths_in(program)) ** 0.5 * min(epsilon, 2.0**-23)
+    expected = run(f, args)
+    assert [(y.shape, y.dtype) for y in got] == [(y.shape, y.dtype) for y in expected]
+    errors = list(map(distance, got, expected))
+    allowed = [rounding * np.abs(y[np.isfinite(y)].astype(float)).max(initial=1) for y in expected]
+    generator = np.random.default_rng(0)
+    for _ in range(24):
+        wrong = [error > limit for error, limit in zip(errors, allowed, strict=True)]
+        if not any(map(np.any, wrong)):
+            return
+        nudge = lambda x: (x * (1 + 4 * epsilon * generator.uniform(-1, 1, x.shape))).astype(x.dtype)
+        moved = run(f, [nudge(x) if x.dtype.kind == "f" else x for x in args])
+        allowed = [np.maximum(limit, 4 * distance(a, b)) for limit, a, b in zip(allowed, moved, expected, strict=True)]
+    k = next(k for k, flags in enumerate(wrong) if flags.any())
+    index = tuple(np.argwhere(wrong[k])[0].tolist())
+    count = f"{wrong[k].sum()} of {wrong[k].size} differ"
+    raise AssertionError(f"result {k} at {index} is {got[k][index]}, not {expected[k][index]}; {count}")
+
+
+def check_compiled(program):
+    f, args = load(program)
+    compare(run(pb.jit(f), args), f, args, program)
+
+
+def check_transforms(program):
+    if "vmap(" not in str(program) or all(0 < n < 40 for n in lengths_in(program)):
+        compare(run(*load(program)), *load(program, **IN_PYTHON), program)
+
+
+@pytest.mark.parametrize("seed", range(200))
+def test_random_program(seed):
+    program = generate(seed)
+    print(program)
+    check_compiled(program)
+    check_transforms(program)
+
+
+def failure(check, program):
+    """What goes wrong, if anything. The check runs in a process of its own, which may crash or hang."""
+    context = multiprocessing.get_context("fork")
+    messages = context.SimpleQueue()
+
+    def child():
+        try:
+            check(program)
+        except Exception:
+            messages.put(traceback.format_exc(limit=-3)[-2000:])
+
+    process = context.Process(target=child)
+    process.start()
+    process.join(120)
+    process.kill()
+    process.join()
+    if process.exitcode:
+        return f"Signal: {-process.exitcode}"
+    return None if messages.empty() else messages.get()
+
+
+def without_a_statement(function):
+    """Each way to drop one statement, at any depth. What it defined becomes an argument."""
+    for k, statement in reversed(list(enumerate(function.body))):
+        before, after = function.body[:k], function.body[k + 1 :]
+        yield replace(function, body=before + after)
+        for j, inner in enumerate(statement.functions):
+            for smaller in without_a_statement(inner):
+                functions = (*statement.functions[:j], smaller, *statement.functions[j + 1 :])
+                yield replace(function, body=(*before, replace(statement, functions=functions), *after))
+
+
+def simpler(program):
+    whole = program.function
+    single = (replace(whole, result=listed([name])) for statement in whole.body for name in statement.targets)
+    results = whole.result.strip("(,)").split(", ")
+    fewer = (replace(whole, result=listed(other for other in results if other != name)) for name in results)
+    for function in (*single, *fewer, *without_a_statement(whole)):
+        yield replace(program, function=function.pruned())
+
+
+def shrink(check, program, message):
+    kind = lambda message: message and message.splitlines()[-1].split(":")[0]
+    for candidate in simpler(program):
+        size = lambda p: len("".join(p.function.lines()))
+        if size(candidate) < size(program) and kind(found := failure(check, candidate)) == kind(message):
+            return shrink(check, candidate, found)
+    return program, message
+
+
+def search(first, last):
+    pb.jit(pb.special.erf)(1.0), pb.special.erf(1.0)  # imports everything once, ahead of the forks
+    failures = 0
+    for seed in range(first, last + 1):
+        program = generate(seed)
+        for check in (check_compiled, check_transforms):
+            if message := failure(check, program):
+                failures += 1
+                print(f"# seed {seed} fails {check.__name__}", *shrink(check, program, message), sep="\n", flush=True)
+    print(f"{failures} failures in seeds {first} to {last}")
+    return failures > 0
+
+
+if __name__ == "__main__":
+    sys.exit(search(*map(int, sys.argv[1:])))
