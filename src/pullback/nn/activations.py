@@ -1,0 +1,97 @@
+"""Activation functions. Floats keep their dtype, and 16-bit ones are rounded only once."""
+
+from __future__ import annotations
+
+import math
+
+from numpy.typing import ArrayLike
+
+from pullback.core.array import Array
+from pullback.core.errors import error
+from pullback.core.types import Value
+from pullback.numpy.arguments import check_option, to_axis
+from pullback.numpy.elementwise import logaddexp
+from pullback.numpy.promotion import floating, promoted, widened
+from pullback.primitives import activations, elementary
+from pullback.primitives.activations import along
+from pullback.primitives.elementwise import add, divide, less, log, multiply, scale, stop_gradient, subtract, where
+from pullback.primitives.kinds import Rule
+from pullback.primitives.reduction import reduce_max
+from pullback.primitives.shape import reduce_sum
+from pullback.special import expit
+
+
+def _apply(rule: Rule, input: ArrayLike) -> Array:
+    x, weak = floating(input)
+    return Array(widened(rule)(x), weak)
+
+
+def relu(input: ArrayLike) -> Array:
+    """`maximum(input, 0)`, with a derivative of 0 at 0."""
+    (x,), weak = promoted(input)
+    return Array(x if x.dtype.kind == "b" else activations.relu(x), weak)
+
+
+def leaky_relu(input: ArrayLike, negative_slope: float = 0.01) -> Array:
+    """`input` where it is positive, else `negative_slope * input`."""
+    return _apply(lambda x: where(less(0, x), x, scale(x, float(negative_slope))), input)
+
+
+def sigmoid(input: ArrayLike) -> Array:
+    """`1 / (1 + exp(-input))`."""
+    return expit(input)
+
+
+def silu(input: ArrayLike) -> Array:
+    """`input * sigmoid(input)`."""
+    return _apply(lambda x: scale(x, expit(Array(x))._read()), input)
+
+
+def _exact_gelu(x: Value) -> Value:
+    return scale(x, multiply(elementary.erfc(multiply(x, -math.sqrt(0.5))), 0.5))
+
+
+def _tanh_gelu(x: Value) -> Value:
+    slope = math.sqrt(2 / math.pi)
+    inner = multiply(x, add(multiply(multiply(x, x), 0.044715 * slope), slope))
+    return scale(x, add(multiply(elementary.tanh(inner), 0.5), 0.5))
+
+
+def gelu(input: ArrayLike, approximate: str = "none") -> Array:
+    """`input` times the normal distribution function of it, or with `approximate="tanh"` GPT-2's version."""
+    check_option("approximate", approximate, "none", "tanh")
+    return _apply(_exact_gelu if approximate == "none" else _tanh_gelu, input)
+
+
+def softplus(input: ArrayLike, beta: float = 1.0, threshold: float = 20.0) -> Array:
+    """`log(1 + exp(beta * input)) / beta`, and `input` itself where `beta * input` is above `threshold`."""
+    if beta == 0:
+        raise error(ValueError, "softplus: beta must not be 0")
+
+    def rule(x: Value) -> Value:
+        steep = multiply(x, float(beta))
+        return where(less(float(threshold), steep), x, divide(logaddexp(Array(steep), 0)._read(), float(beta)))
+
+    return _apply(rule, input)
+
+
+def _normalise(rule: Rule, input: ArrayLike, axis: int) -> Array:
+    x = floating(input)[0]
+    number = to_axis(axis, x.ndim)
+    return Array(widened(lambda x: rule(x, axis=number))(x) if x.shape[number] else x)
+
+
+def softmax(input: ArrayLike, axis: int = -1) -> Array:
+    """`exp(input)`, scaled to sum to 1 along the axis. An entry of -inf gives 0, and a whole row of them NaN."""
+    return _normalise(activations.softmax, input, axis)
+
+
+def _log_softmax(x: Value, axis: int) -> Value:
+    # Any constant shift gives the same function, so no derivative need pass through the maximum.
+    shifted = subtract(x, along(reduce_max, stop_gradient(x), axis))
+    return subtract(shifted, log(along(reduce_sum, elementary.exp(shifted), axis)))
+
+
+def log_softmax(input: ArrayLike, axis: int = -1) -> Array:
+    """`log(softmax(input, axis))`, without overflow or underflow on the way."""
+    return _normalise(_log_softmax, input, axis)

@@ -1,0 +1,58 @@
+"""`relu` and `softmax`. Their derivatives read only the result, so a network need not keep what went in."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from pullback.core.primitive import Params, Pullback
+from pullback.core.types import Type, Value
+from pullback.primitives.composite import Composite
+from pullback.primitives.elementary import exp
+from pullback.primitives.elementwise import Elementwise, divide, maximum, not_equal, scale, subtract
+from pullback.primitives.kinds import Rule
+from pullback.primitives.reduction import reduce_max
+from pullback.primitives.shape import kept, reduce_sum, reshape_to
+
+
+class _Relu(Elementwise):
+    def expand(self, x: Value) -> Value:
+        return maximum(x, 0)
+
+
+relu = _Relu("relu", lambda x: np.maximum(x, 0), lambda out, x: not_equal(out, 0), "iuf")
+
+
+def along(reduction: Rule, x: Value, axis: int) -> Value:
+    """A reduction that keeps its axis, with length 1."""
+    return reshape_to(reduction(x, axes=(axis,)), kept(x.shape, [axis]))
+
+
+def _times_jacobian(out: Value, v: Value, axis: int) -> Value:
+    """The Jacobian is symmetric. The guarded products keep an unused row of NaNs out of the derivative."""
+    return scale(subtract(v, along(reduce_sum, scale(v, out), axis)), out)
+
+
+class _Softmax(Composite):
+    def expand(self, x: Value, axis: int) -> Value:
+        powers = exp(subtract(x, along(reduce_max, x, axis)))
+        return divide(powers, along(reduce_sum, powers, axis))
+
+    def infer(self, x: Type, axis: int) -> Type:
+        return x
+
+    def jvp(self, args: Sequence[Value], tangents: Sequence[Value], params: Params) -> tuple[Any, Any]:
+        out = self(*args, **params)
+        return out, _times_jacobian(out, tangents[0], **params)
+
+    def vjp(self, args: Sequence[Value], active: Sequence[bool], params: Params) -> tuple[Any, Pullback]:
+        out = self(*args, **params)
+        return out, lambda ct: [_times_jacobian(out, ct, **params)]
+
+    def batch(self, args: Sequence[Value], batched: Sequence[bool], params: Params) -> tuple[Any, Any]:
+        return self(*args, axis=params["axis"] + 1), True
+
+
+softmax = _Softmax("softmax")
