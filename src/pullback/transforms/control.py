@@ -11,11 +11,12 @@ import numpy as np
 from pullback.core import tree
 from pullback.core.array import Array, to_array
 from pullback.core.errors import error
-from pullback.core.trace import ReadOnlyScope, Tracer, concrete
+from pullback.core.trace import Tracer, concrete
 from pullback.core.types import BOOL, INDEX, Value, type_of
 from pullback.primitives.elementwise import add, cast, maximum, not_equal, subtract
 from pullback.transforms.branch import run_branch
 from pullback.transforms.loop import Values, run_loop
+from pullback.transforms.streams import Split
 
 _KINDS = "buif"  # a Python number fits its own kind and those after it
 
@@ -54,9 +55,7 @@ class _State:
         leaves, self.structure = tree.flatten_arrays(init, who, "state")
         self.start = [Array(x._read(), x._weak) for x in leaves]
         self._unconverted = list(self.start)
-
-    def scope(self) -> ReadOnlyScope:
-        return ReadOnlyScope(self.who, "Put the array in the loop's state and return its new value.")
+        self.split = Split(who, "Put the array in the loop's state and return its new value.")
 
     def values(self) -> Values:
         return [_as_dtype(x, like) for x, like in zip(self._unconverted, self.start, strict=True)]
@@ -93,12 +92,13 @@ class _State:
         )
 
 
-def _until_settled(attempt: Callable[[], Any]) -> Any:
-    while True:  # each failure moves a weak type up a finite ladder
-        try:
-            return attempt()
-        except _RetraceError:
-            continue
+def _until_settled(split: Split, attempt: Callable[[], Any]) -> Any:
+    with split:
+        while True:  # each failure moves a weak type up a finite ladder
+            try:
+                return attempt()
+            except _RetraceError:
+                continue
 
 
 def while_loop(cond: Callable[[Any], Any], body: Callable[[Any], Any], init: Any) -> Any:
@@ -109,19 +109,20 @@ def while_loop(cond: Callable[[Any], Any], body: Callable[[Any], Any], init: Any
     state = _State("while_loop", init)
 
     def holds(values: Values) -> Value:
-        with state.scope():
-            return _truth(cond(state.wrap(values)), "while_loop")
+        return _truth(cond(state.wrap(values)), "while_loop")
 
     def step(index: Value, carry: Values, _: Values) -> tuple[Value, Values, Values]:
-        with state.scope():
+        with state.split.scope(index):
             carry = state.unwrap(body(state.wrap(carry)))
-        return holds(carry), carry, []
+            return holds(carry), carry, []
 
     def attempt() -> Any:
         start = state.values()
-        return state.wrap(run_loop(step, holds(start), start, [], None, name="while_loop")[1])
+        with state.split.scope(np.int64(-1)):
+            first = holds(start)
+        return state.wrap(run_loop(step, first, start, [], None, name="while_loop")[1])
 
-    return _until_settled(attempt)
+    return _until_settled(state.split, attempt)
 
 
 def scan(
@@ -154,7 +155,7 @@ def scan(
     y_structure: list[tree.Structure] = []
 
     def step(index: Value, carry: Values, x: Values) -> tuple[Value, Values, Values]:
-        with state.scope():
+        with state.split.scope(index):
             result = body(state.wrap(carry), x_structure.unflatten(map(Array, x)))
             if not isinstance(result, tuple | list) or len(result) != 2:
                 raise error(TypeError, "scan: the body must return a pair", "Return (state, y), or (state, None).")
@@ -167,7 +168,7 @@ def scan(
         _, final, ys = run_loop(step, np.int64(count), state.values(), entries, count, bool(reverse), "scan")
         return state.wrap(final), y_structure[-1].unflatten(map(Array, ys))
 
-    result: tuple[Any, Any] = _until_settled(attempt)
+    result: tuple[Any, Any] = _until_settled(state.split, attempt)
     return result
 
 
@@ -184,10 +185,12 @@ def fori_loop(lower: Any, upper: Any, body: Callable[[Array, Any], Any], init: A
     length = None if isinstance(trips, Tracer) else int(concrete(trips, "fori_loop"))
 
     def step(index: Value, carry: Values, _: Values) -> tuple[Value, Values, Values]:
-        with state.scope():
+        with state.split.scope(index):
             return np.True_, state.unwrap(body(Array(add(index, first), weak=True), state.wrap(carry))), []
 
-    return _until_settled(lambda: state.wrap(run_loop(step, trips, state.values(), [], length, name="fori_loop")[1]))
+    return _until_settled(
+        state.split, lambda: state.wrap(run_loop(step, trips, state.values(), [], length, name="fori_loop")[1])
+    )
 
 
 def cond(pred: Any, true_fn: Callable[..., Any], false_fn: Callable[..., Any], *operands: Any) -> Any:
@@ -199,9 +202,10 @@ def cond(pred: Any, true_fn: Callable[..., Any], false_fn: Callable[..., Any], *
     leaves, structure = tree.flatten_arrays(operands, "cond", "operands")
     agreed: list[Array] = []  # stand for the types of the results
     nesting: list[tree.Structure] = []
+    split = Split("cond", "Pass the array as an operand and return its new value from both branches.")
 
     def run(function: Callable[..., Any]) -> Values:
-        with ReadOnlyScope("cond", "Pass the array as an operand and return its new value from both branches."):
+        with split.scope(np.int64(0)):
             result = function(*structure.unflatten(Array(x._read(), x._weak) for x in leaves))
             outs, out_structure = tree.flatten_arrays(result, "cond", "result")
             if not nesting:
@@ -224,5 +228,5 @@ def cond(pred: Any, true_fn: Callable[..., Any], false_fn: Callable[..., Any], *
                 raise _RetraceError
             return list(map(_as_dtype, outs, agreed))
 
-    values = _until_settled(lambda: run_branch(predicate, lambda: run(true_fn), lambda: run(false_fn)))
+    values = _until_settled(split, lambda: run_branch(predicate, lambda: run(true_fn), lambda: run(false_fn)))
     return nesting[0].unflatten(Array(value, like._weak) for value, like in zip(values, agreed, strict=True))

@@ -10,9 +10,9 @@ from typing import Any
 from pullback.core import tree
 from pullback.core.array import Array, is_array_like, to_array
 from pullback.core.errors import error
-from pullback.core.trace import ReadOnlyScope
-from pullback.primitives.shape import move_axis
+from pullback.primitives.shape import iota, move_axis
 from pullback.transforms.batching import BatchTrace, with_lanes
+from pullback.transforms.streams import Split
 
 
 def _axis_per_leaf(axes: Any, values: Any, name: str) -> list[int | None]:
@@ -66,7 +66,8 @@ def vmap(f: Callable[..., Any], in_axes: Any = 0, out_axes: Any = 0) -> Callable
             cause = f"vmap: the mapped axes differ in length: {found}" if lanes else "vmap: no argument is mapped"
             raise error(ValueError, cause, "in_axes must pick axes of one length, with None for what all lanes share.")
 
-        with BatchTrace("vmap") as trace, ReadOnlyScope("vmap", "Return the new value; vmap stacks it by lane."):
+        split = Split("vmap", "Return the new value; vmap stacks it by lane.")
+        with split, BatchTrace("vmap") as trace, split.scope(trace.join(iota(count=min(sizes)), True)):
             inputs = (Array(trace.join(lanes[k], True)) if k in lanes else leaf for k, leaf in enumerate(leaves))
             call: Any = structure.unflatten(inputs)
             result = f(*call[0], **call[1])

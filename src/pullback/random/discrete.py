@@ -1,0 +1,99 @@
+"""Integers, events and choices. None has a derivative."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike, DTypeLike
+
+from pullback import numpy as xp
+from pullback.core.array import Array
+from pullback.core.errors import error
+from pullback.core.types import INDEX, Shape
+from pullback.numpy.arguments import known, to_axis, to_dtype
+from pullback.primitives.threefry import UINT64
+from pullback.random.sampling import Sample, Size, half_open_unit, open_unit, sample_shape
+from pullback.transforms.derivatives import stop_gradient
+from pullback.transforms.streams import draw
+
+_LOW_HALF = 2**32 - 1
+
+
+def _high_product(a: Array, b: Array) -> Array:
+    """The upper 64 bits of the product of two uint64."""
+    (a1, a0), (b1, b0) = ((x >> 32, x & _LOW_HALF) for x in (a, b))
+    first = a1 * b0 + (a0 * b0 >> 32)
+    second = a0 * b1 + (first & _LOW_HALF)
+    return a1 * b1 + (first >> 32) + (second >> 32)
+
+
+def _below(count: Array, shape: Shape) -> Array:
+    """`count` times a random fraction of 128 bits, rounded down, so the bias is under 2**-64. 0 stands for 2**64."""
+    high, low = Array(draw(shape)), Array(draw(shape))
+    rest = high * count
+    carry = rest + _high_product(low, count) < rest
+    return xp.where(count == 0, high, _high_product(high, count) + carry)
+
+
+def _bound(x: Any, less: int, dtype: np.dtype[Any]) -> Array:
+    """`x - less`, which must be an integer of this dtype. `x` itself need not be."""
+    bound = xp.asarray(x - less if isinstance(x, int) else x)
+    if bound.dtype.kind not in "iu":
+        raise error(TypeError, f"integers: the bounds must be integers, not {bound.dtype}", "Use int(), or uniform.")
+    less *= not isinstance(x, int)
+    limits, value = np.iinfo(dtype), known(bound._read())
+    if (
+        value is not None
+        and value.size
+        and not limits.min + less <= int(value.min()) <= int(value.max()) <= limits.max + less
+    ):
+        raise error(ValueError, f"integers: the range from low to high does not fit in {dtype}", "Use a wider dtype.")
+    return xp.astype(bound, dtype) - less
+
+
+def integers(
+    low: ArrayLike, high: ArrayLike | None = None, size: Size = None, dtype: DTypeLike = INDEX, endpoint: bool = False
+) -> Array:
+    """Uniform over `range(low, high)`, or over `range(low)`. With `endpoint` the upper bound is included."""
+    result = to_dtype(dtype)
+    if result.kind not in "iu":
+        raise error(TypeError, f"integers: the dtype must be an integer, not {result}", "Cast the result instead.")
+    low, high = (0, low) if high is None else (low, high)
+    first, last = _bound(low, 0, result), _bound(high, not endpoint, result)
+    shape = sample_shape("integers", size, first.shape, last.shape)
+    empty = known((last < first)._read())
+    if empty is not None and empty.any() and 0 not in shape:
+        raise error(ValueError, "integers: low must be below high")
+    start = xp.astype(first, UINT64)
+    return xp.astype(start + _below(xp.astype(xp.maximum(first, last), UINT64) - start + 1, shape), result)
+
+
+def randint(low: ArrayLike, high: ArrayLike | None = None, size: Size = None, dtype: DTypeLike = INDEX) -> Array:
+    """Uniform over `range(low, high)`, or over `range(low)`."""
+    return integers(low, high, size, dtype)
+
+
+def bernoulli(p: ArrayLike = 0.5, size: Size = None) -> Array:
+    """Booleans that are true with probability `p`."""
+    sample = Sample("bernoulli", size, None, p)
+    (chance,) = sample.parameters
+    sample.require((chance >= 0) & (chance <= 1), "p must be between 0 and 1")
+    return half_open_unit(sample.shape, sample.wide) < chance
+
+
+def geometric(p: ArrayLike, size: Size = None) -> Array:
+    """How many trials it takes to succeed once, if each does with probability `p`."""
+    sample = Sample("geometric", size, float, stop_gradient(p))
+    (chance,) = sample.parameters
+    sample.require((chance > 0) & (chance <= 1), "p must be above 0 and at most 1")
+    failures = xp.floor(xp.log(sample.unit()) / xp.log1p(-chance))
+    return sample.finish(xp.minimum(failures + 1, 2.0**63 - 1024), INDEX)
+
+
+def categorical(logits: ArrayLike, axis: int = -1, size: Size = None) -> Array:
+    """Indices along `axis`, with the probabilities `softmax(logits, axis)`. The other axes broadcast to `size`."""
+    scores = xp.asarray(logits)
+    scores = xp.moveaxis(stop_gradient(scores), to_axis(axis, scores.ndim), -1)
+    shape = (*sample_shape("categorical", size, scores.shape[:-1]), scores.shape[-1])
+    return xp.argmax(scores - xp.log(-xp.log(open_unit(shape))), axis=-1)
