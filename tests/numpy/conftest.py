@@ -6,23 +6,7 @@ import numpy as np
 import pytest
 
 import pullback as pb
-
-TOLERANCES = {"float16": 4e-3, "float32": 2e-6, "float64": 1e-13}
-
-
-def assert_same(got, expected, label=""):
-    if isinstance(expected, tuple | list):
-        assert type(got) is type(expected), label
-        for ours, theirs in zip(got, expected, strict=True):
-            assert_same(ours, theirs, label)
-        return
-    got, expected = np.asarray(got), np.asarray(expected)
-    assert (got.shape, got.dtype) == (expected.shape, expected.dtype), label
-    if np.array_equal(got, expected, equal_nan=True):
-        return
-    assert expected.dtype.kind == "f", f"{label}: {got} is not {expected}"
-    tolerance = TOLERANCES[expected.dtype.name]
-    np.testing.assert_allclose(got, expected, rtol=tolerance, atol=tolerance, err_msg=label)
+from tables import assert_same
 
 
 def by_numpy(function, *args):

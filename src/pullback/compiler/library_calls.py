@@ -1,0 +1,227 @@
+"""Lowers the solves and factorisations to calls of LAPACK, one for each matrix of a stack.
+
+LAPACK stores matrices column by column and overwrites them, so most operands are copied, transposed, and most
+results are transposed views. Work arrays have the documented least length, plus room for blocks of `_BLOCK` columns.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import NamedTuple
+
+import numpy as np
+
+from pullback.compiler.ir import Access, Axis, Buffer, Call, Expr, If, Index, Indices, Repeat, constant
+from pullback.compiler.operations import lowers
+from pullback.compiler.tensors import Tensor, Writer, domain, filled, stored
+from pullback.core.program import Op
+from pullback.core.types import BOOL, FLOAT32, INDEX, DType, Shape, Type
+from pullback.primitives import linalg
+
+_INTEGER = np.dtype(np.int32)
+_BLOCK = 64
+
+
+class _Work(NamedTuple):
+    """An array that the routine uses and leaves, the same for every matrix."""
+
+    length: int
+    dtype: DType
+
+
+class _Read(NamedTuple):
+    """A stack that the routine only reads. It writes those that are passed bare."""
+
+    buffer: Buffer
+
+
+_Argument = str | int | _Work | _Read | Buffer
+
+
+def _flipped(x: Tensor) -> Tensor:
+    return x.view((*x.shape[:-2], x.shape[-1], x.shape[-2]), lambda at: (*at[:-2], at[-1], at[-2]))
+
+
+def _copy(writer: Writer, x: Tensor) -> Buffer:
+    buffer = Buffer(x.shape, x.dtype)
+    writer.write(buffer, x)
+    return buffer
+
+
+def _lower_triangle(x: Tensor) -> Tensor:
+    """Zeros above the diagonal, unless there are NaNs, which stand for a whole matrix that was not finite."""
+
+    def element(at: Indices) -> Expr:
+        entry = x.at(at)
+        keep = Expr("less_equal", (at[-1].expr(), at[-2].expr()), BOOL), Expr("not_equal", (entry, entry), BOOL)
+        return Expr("where", (Expr("bitwise_or", keep, BOOL), entry, constant(0, x.dtype)), x.dtype)
+
+    return Tensor(x.type, element, cost=3)
+
+
+def _empty_results(op: Op) -> list[Tensor]:
+    """For matrices without entries, which LAPACK refuses. Only a complete basis has any of its own."""
+
+    def identity(type: Type) -> Tensor:
+        on_diagonal = lambda at: Expr("equal", (at[-1].expr(), at[-2].expr()), BOOL)
+        return Tensor(Type(type.shape, BOOL), on_diagonal, cost=1).converted(type.dtype)
+
+    return [identity(y.type) if y.type.size else filled(y.type.shape, 0, y.type.dtype) for y in op.outputs]
+
+
+@contextmanager
+def for_each(writer: Writer, shape: Shape) -> Iterator[Indices]:
+    """Repeats the enclosed statements for each position in `shape`, in order."""
+    axes, at = domain(shape)
+    with writer.block() as body:
+        yield at
+    for axis in reversed(axes):
+        body = [Repeat(axis, constant(axis.length, INDEX), body)]
+    writer.statements += body
+
+
+def _require(writer: Writer, op: Op, holds: Expr, axes: list[Axis]) -> None:
+    assert isinstance(op.primitive, linalg.OnMatrices)
+    reason, place = op.primitive.failure, op.place
+    assert reason
+    checked = Expr("require", (constant(0, INDEX), holds), INDEX, lambda _: linalg.refusal(reason, place))
+    writer.assign(Access(Buffer((), INDEX), ()), checked, axes, "maximum", starts=True)
+
+
+def _pointer(argument: _Argument, at: Indices) -> Access:
+    if isinstance(argument, str | int):
+        value = np.array(ord(argument), np.uint8) if isinstance(argument, str) else np.array(argument, _INTEGER)
+        return Access(Buffer((), value.dtype, "constant", value), ())
+    if isinstance(argument, _Work):
+        return Access(Buffer((argument.length,), argument.dtype), (Index(),))
+    buffer = argument.buffer if isinstance(argument, _Read) else argument
+    return Access(buffer, at + (Index(),) * (len(buffer.shape) - len(at)))
+
+
+def _call(writer: Writer, op: Op, routine: str, *arguments: _Argument, screened: bool = True) -> None:
+    """Calls a routine for each matrix of the first stack among the arguments, and checks its last argument, `info`.
+
+    If `screened`, a matrix that is not finite is skipped, and all that the routine would have written is NaN.
+    """
+    stacks = [x.buffer if isinstance(x, _Read) else x for x in arguments if isinstance(x, _Read | Buffer)]
+    a, info = stored(stacks[0]), Access(Buffer((), _INTEGER), ())
+    symbol, price = ("s" if a.dtype == FLOAT32 else "d") + routine, 200 + a.shape[-1] * math.prod(a.shape[-2:])
+    finite = Buffer(a.shape[:-2], a.dtype)
+    if screened:  # x - x sums to 0 just if every x is finite
+        axes, at = domain(a.shape)
+        writer.assign(Access(finite, at[:-2]), Expr("subtract", (a.at(at),) * 2, a.dtype), axes, "add", starts=True)
+    with for_each(writer, a.shape[:-2]) as at:
+        with writer.block() as call:
+            call.append(Call(symbol, [*(_pointer(x, at) for x in arguments), info], price))
+            if getattr(op.primitive, "failure", None):
+                _require(writer, op, Expr("equal", (info.load(), constant(0, _INTEGER)), BOOL), [])
+        if not screened:
+            writer.statements += call
+            return
+        with writer.block() as spoil:
+            for x in arguments:
+                if isinstance(x, Buffer):
+                    filling = filled(x.shape[len(at) :], math.nan if x.dtype == a.dtype else 1, x.dtype)
+                    writer.write(x, filling, lambda rest: (*at, *rest))
+        writer.statements.append(
+            If(Expr("equal", (Access(finite, at).load(), constant(0, a.dtype)), BOOL), call, spoil)
+        )
+
+
+def _shared(writer: Writer, x: Tensor) -> _Read:
+    return _Read(x.buffer or _copy(writer, x))
+
+
+@lowers(linalg.lu)
+def _lu(writer: Writer, op: Op, a: Tensor) -> Sequence[Tensor]:
+    if not a.type.size:
+        return _empty_results(op)
+    n, factors, pivots = a.shape[-1], _copy(writer, _flipped(a)), Buffer(a.shape[:-1], linalg.PIVOT)
+    _call(writer, op, "getrf", n, n, factors, n, pivots)
+    return [stored(factors), stored(pivots)]
+
+
+@lowers(linalg.lu_solve)
+def _lu_solve(writer: Writer, op: Op, factors: Tensor, pivots: Tensor, b: Tensor) -> Sequence[Tensor]:
+    axes, at = domain(pivots.shape)
+    _require(writer, op, Expr("not_equal", (factors.at((*at, at[-1])), constant(0, b.dtype)), BOOL), axes)
+    if not b.type.size:
+        return [b]
+    (n, k), x, how = b.shape[-2:], _copy(writer, _flipped(b)), "NT"[op.params["transposed"]]
+    _call(writer, op, "getrs", how, n, k, _shared(writer, factors), n, _shared(writer, pivots), x, n, screened=False)
+    return [_flipped(stored(x))]
+
+
+@lowers(linalg.solve_lower)
+def _solve_lower(writer: Writer, op: Op, a: Tensor, b: Tensor) -> Sequence[Tensor]:
+    """Read by columns, the rows of a lower triangle are its transpose: an upper one."""
+    if not b.type.size:
+        return [b]
+    (n, k), x = b.shape[-2:], _copy(writer, _flipped(b))
+    _call(writer, op, "trtrs", "U", "TN"[op.params["transposed"]], "N", n, k, _shared(writer, a), n, x, n)
+    return [_flipped(stored(x))]
+
+
+@lowers(linalg.cholesky)
+def _cholesky(writer: Writer, op: Op, a: Tensor) -> Sequence[Tensor]:
+    if not a.type.size:
+        return [a]
+    n, factor = a.shape[-1], _copy(writer, _flipped(a))
+    _call(writer, op, "potrf", "L", n, factor, n)
+    return [writer.copy(_lower_triangle(_flipped(stored(factor))))]
+
+
+@lowers(linalg.eigh)
+def _eigh(writer: Writer, op: Op, a: Tensor) -> Sequence[Tensor]:
+    if not a.type.size:
+        return _empty_results(op)
+    n, vectors = a.shape[-1], op.params["vectors"]
+    v, w = _copy(writer, _flipped(a)), Buffer(a.shape[:-1], a.dtype)
+    work, integers = _Work(1 + (6 + _BLOCK) * n + 2 * n * n * vectors, a.dtype), _Work(3 + 5 * n, _INTEGER)
+    _call(writer, op, "syevd", "NV"[vectors], "L", n, v, n, w, work, work.length, integers, integers.length)
+    return [stored(w), *[_flipped(stored(v))] * 2 * vectors]
+
+
+@lowers(linalg.svd)
+def _svd(writer: Writer, op: Op, a: Tensor) -> Sequence[Tensor]:
+    if not a.type.size:
+        return _empty_results(op)
+    *stack, m, n = a.shape
+    k, job = min(m, n), {None: "N", "reduced": "S", "complete": "A"}[op.params["vectors"]]
+    shapes = {"N": ((1, 1), (1, 1)), "S": ((k, m), (n, k)), "A": ((m, m), (n, n))}[job]
+    s, u, vt = (Buffer((*stack, *shape), a.dtype) for shape in ((k,), *shapes))
+    work = _Work(4 * k * k * (job != "N") + 10 * k + _BLOCK * (m + n), a.dtype)
+    results = s, u, u.shape[-1], vt, vt.shape[-1]
+    _call(
+        writer,
+        op,
+        "gesdd",
+        job,
+        m,
+        n,
+        _copy(writer, _flipped(a)),
+        m,
+        *results,
+        work,
+        work.length,
+        _Work(8 * k, _INTEGER),
+    )
+    left, right = _flipped(stored(u)), _flipped(stored(vt))
+    return [stored(s)] if job == "N" else [left, stored(s), right, left, right]
+
+
+@lowers(linalg.qr)
+def _qr(writer: Writer, op: Op, a: Tensor) -> Sequence[Tensor]:
+    if not a.type.size:
+        return _empty_results(op)
+    *stack, m, n = a.shape
+    k, width = min(m, n), op.outputs[0].type.shape[-1]
+    packed, scales = _copy(writer, _flipped(a)), Buffer((*stack, k), a.dtype)
+    work = _Work(_BLOCK * max(n, width), a.dtype)
+    _call(writer, op, "geqrf", m, n, packed, m, scales, work, work.length)
+    q = _copy(writer, filled((*stack, width, m), 0, a.dtype))
+    writer.write(q, stored(packed).view((*stack, k, m), tuple))
+    _call(writer, op, "orgqr", m, width, k, q, m, _Read(scales), work, work.length)
+    return [_flipped(stored(q)), _flipped(_lower_triangle(stored(packed).view((*stack, n, width), tuple)))]

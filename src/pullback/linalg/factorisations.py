@@ -1,0 +1,82 @@
+"""Cholesky, eigenvalue, QR and singular value decompositions."""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+from numpy.typing import ArrayLike
+
+from pullback.core.array import Array
+from pullback.core.types import Value
+from pullback.linalg.operands import matrices
+from pullback.numpy.arguments import check_option
+from pullback.primitives import linalg
+from pullback.primitives.elementwise import less_equal, where
+from pullback.primitives.linalg import flipped, mask, symmetric
+
+
+class EighResult(NamedTuple):
+    eigenvalues: Array
+    eigenvectors: Array
+
+
+class QRResult(NamedTuple):
+    Q: Array
+    R: Array
+
+
+class SVDResult(NamedTuple):
+    U: Array
+    S: Array
+    Vh: Array
+
+
+def triangle(x: Value, upper: bool) -> Value:
+    """One triangle of `x` as a lower one, so that what the other holds cannot matter."""
+    return where(mask(less_equal, x), flipped(x) if upper else x, 0)
+
+
+def cholesky(a: ArrayLike, /, *, upper: bool = False) -> Array:
+    """The lower triangle `L` with `a == L @ L.T`, or with `upper` its transpose. Reads only that triangle of `a`."""
+    x, finish = matrices("cholesky", a, square=True)
+    (factor,) = linalg.cholesky(triangle(x, upper))
+    return finish(flipped(factor) if upper else factor)
+
+
+def _eigen(who: str, a: ArrayLike, uplo: str, vectors: bool) -> list[Array]:
+    check_option("UPLO", uplo, "L", "U", "l", "u")
+    x, finish = matrices(who, a, square=True)
+    return list(map(finish, linalg.eigh(triangle(x, uplo in "Uu"), vectors=vectors)[:2]))
+
+
+def eigh(a: ArrayLike, UPLO: str = "L") -> EighResult:
+    """The rising eigenvalues of a symmetric matrix, and its eigenvectors as columns. Reads only one triangle."""
+    return EighResult(*_eigen("eigh", a, UPLO, True))
+
+
+def eigvalsh(a: ArrayLike, UPLO: str = "L") -> Array:
+    """The rising eigenvalues of a symmetric matrix. Reads only one triangle."""
+    return _eigen("eigvalsh", a, UPLO, False)[0]
+
+
+def qr(a: ArrayLike, mode: str = "reduced") -> Any:
+    """Orthonormal columns `Q` and upper triangle `R` with `a == Q @ R`. "complete" makes `Q` square; "r" omits it."""
+    check_option("mode", mode, "reduced", "complete", "r")
+    x, finish = matrices("qr", a)
+    result = QRResult(*map(finish, linalg.qr(x, mode="complete" if mode == "complete" else "reduced")))
+    return result.R if mode == "r" else result
+
+
+def svd(a: ArrayLike, full_matrices: bool = True, compute_uv: bool = True, hermitian: bool = False) -> Any:
+    """`U`, the falling singular values `S` and `Vh`, with `a == (U * S) @ Vh` unless `full_matrices` squares them."""
+    x, finish = matrices("svd", a, square=hermitian)
+    x = symmetric(x) if hermitian else x
+    if not compute_uv:
+        return finish(*linalg.svd(x, vectors=None))
+    return SVDResult(*map(finish, linalg.svd(x, vectors="complete" if full_matrices else "reduced")[:3]))
+
+
+def svdvals(x: ArrayLike, /) -> Array:
+    """The singular values, largest first."""
+    values: Array = svd(x, compute_uv=False)
+    return values

@@ -1,0 +1,432 @@
+"""Solves and factorisations of stacks of float32 or float64 matrices, which LAPACK computes.
+
+The operands of one primitive have the same leading axes. A matrix that holds a NaN or an infinity never reaches
+LAPACK, which might not return: all its results are NaN. The rules follow Giles, "An extended collection of matrix
+derivative results for forward and reverse mode algorithmic differentiation" (2008).
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from pullback.core.errors import Place, error
+from pullback.core.primitive import Params, Pullback
+from pullback.core.trace import thread
+from pullback.core.types import Shape, Type, Value
+from pullback.primitives import elementwise as ops
+from pullback.primitives.contraction import contract
+from pullback.primitives.elementary import exp
+from pullback.primitives.elementwise import cast, equal, less, less_equal, scale, stop_gradient, where
+from pullback.primitives.indexing import gather
+from pullback.primitives.kinds import General, Rule
+from pullback.primitives.reduction import reduce_max, reduce_prod
+from pullback.primitives.shape import (
+    all_batched,
+    broadcast_to,
+    concatenate,
+    embed,
+    full,
+    iota,
+    kept,
+    move_axis,
+    reduce_sum,
+    reshape_to,
+    slice_axis,
+)
+
+PIVOT = np.dtype(np.int32)
+
+SINGULAR = "the matrix is singular", "Use pb.linalg.lstsq or pinv, or add a small multiple of pb.eye(n)."
+_INDEFINITE = "the matrix is not positive definite", "If rounding is the cause, add a small multiple of pb.eye(n)."
+_UNCONVERGED = "the decomposition of the matrix did not converge", "Rescale its rows and columns."
+
+
+def refusal(reason: tuple[str, str], place: Place | None) -> Exception:
+    return error(np.linalg.LinAlgError, *reason, place)
+
+
+def flipped(x: Value) -> Value:
+    return move_axis(x, x.ndim - 1, x.ndim - 2)
+
+
+def product(a: Value, *others: Value) -> Value:
+    """The matrix product, from the left."""
+    *stack, i, j, k = range(a.ndim + 1)
+    for b in others:
+        a = contract(a, b, labels=((*stack, i, k), (*stack, k, j), (*stack, i, j)))
+    return a
+
+
+def as_row(v: Value) -> Value:
+    return reshape_to(v, (*v.shape[:-1], 1, v.shape[-1]))
+
+
+def as_column(v: Value) -> Value:
+    return reshape_to(v, (*v.shape, 1))
+
+
+def as_matrix(number: Value) -> Value:
+    return reshape_to(number, (*number.shape, 1, 1))
+
+
+def mask(comparison: Rule, x: Value) -> Value:
+    """Compares the column of each entry with its row: `less` marks what is below the diagonal."""
+    return comparison(iota(count=x.shape[-1]), as_column(iota(count=x.shape[-2])))
+
+
+def identity_like(x: Value) -> Value:
+    return broadcast_to(cast(mask(equal, x), x.dtype), x.shape)
+
+
+def _diagonal(x: Value) -> Value:
+    positions, last = iota(count=x.shape[-1]), x.ndim - 1
+    return move_axis(gather(move_axis(move_axis(x, last, 0), last, 0), positions, positions), 0, last - 1)
+
+
+def _columns(x: Value, start: int, stop: int) -> Value:
+    return slice_axis(x, x.ndim - 1, start, stop - start)
+
+
+def _rows(x: Value, start: int, stop: int) -> Value:
+    return slice_axis(x, x.ndim - 2, start, stop - start)
+
+
+def _reduced(reduction: Rule, x: Value, axis: int) -> Value:
+    return reshape_to(reduction(x, axes=(x.ndim + axis,)), kept(x.shape, [x.ndim + axis]))
+
+
+def _inner(a: Value, b: Value) -> Value:
+    return reduce_sum(scale(a, b), axes=(a.ndim - 2, a.ndim - 1))
+
+
+def _each(function: Rule, out: Type, *stacks: Value) -> Value:
+    result = np.empty(out.shape, out.dtype)
+    for at in np.ndindex(stacks[0].shape[:-2] if result.size else 0):
+        result[at] = function(*(x[at] for x in stacks))
+    return result
+
+
+class OnMatrices(General):
+    """`shapes(m, n, **params)` gives those of the results for one matrix. `failure` says why it may raise."""
+
+    def __init__(
+        self, name: str, routine: Rule, shapes: Rule, tangent: Rule, failure: tuple[str, str] | None = None
+    ) -> None:
+        super().__init__(name, self._compute, self._infer, self._lanes, tangent, multiple=True)
+        self._routine, self._shapes, self.failure = routine, shapes, failure
+        self.total = failure is None
+
+    def _infer(self, a: Type, *others: Type, **params: Any) -> list[Type]:
+        return [Type(a.shape[:-2] + shape, a.dtype) for shape in self._shapes(*a.shape[-2:], **params)]
+
+    def _lanes(self, args: Sequence[Value], batched: Sequence[bool], **params: Any) -> Any:
+        return self(*all_batched(args, batched), **params)
+
+    def _compute(self, a: Value, *others: Value, **params: Any) -> list[Value]:
+        if not np.isfinite(a).all():
+            finite = np.isfinite(a).all((-2, -1))
+            results = self._compute(
+                np.where(finite[..., None, None], a, np.eye(*a.shape[-2:], dtype=a.dtype)), *others, **params
+            )
+            return [np.where(finite.T, x.T, x.dtype.type(np.nan if x.dtype == a.dtype else 1)).T for x in results]
+        try:
+            return list(self._routine(a, *others, **params))
+        except np.linalg.LinAlgError:
+            raise refusal(self.failure or _UNCONVERGED, thread.place) from None
+
+
+class _Solve(OnMatrices):
+    """`(a, b, transposed)`: the matrix that `a`, or its transpose, takes to `b`."""
+
+    def __init__(self, name: str, routine: Rule) -> None:
+        super().__init__(name, routine, NotImplemented, self._forward, SINGULAR)
+
+    def _infer(self, a: Type, *others: Type, **params: Any) -> list[Type]:
+        return [others[-1]]
+
+    def _lanes(self, args: Sequence[Value], batched: Sequence[bool], **params: Any) -> Any:
+        if any(batched[:-1]):
+            return super()._lanes(args, batched, **params)
+        b = move_axis(args[-1], 0, args[-1].ndim - 1)  # the lanes become columns, so they share the factorisation
+        (x,) = self(*args[:-1], reshape_to(b, (*b.shape[:-2], math.prod(b.shape[-2:]))), **params)
+        return [move_axis(reshape_to(x, b.shape), b.ndim - 1, 0)]
+
+    def _part_read(self, a: Value) -> Value:
+        return where(mask(less_equal, a), a, 0) if self is solve_lower else a
+
+    def _forward(self, out: list[Value], args: Sequence[Value], tangents: Sequence[Value], transposed: bool) -> Any:
+        da, db = tangents
+        if da is not None:
+            da = self._part_read(da)
+            change = -product(flipped(da) if transposed else da, out[0])
+            db = change if db is None else ops.add_terms(db, change)
+        return self(args[0], db, transposed=transposed)
+
+    def vjp(self, args: Sequence[Value], active: Sequence[bool], params: Params) -> tuple[Any, Pullback]:
+        a, transposed = args[0], params["transposed"]
+        (x,) = self(*args, **params)
+
+        def pullback(cts: Sequence[Value]) -> list[Value]:
+            (y,) = self(a, cts[0], transposed=not transposed)
+            left, right = (x, y) if transposed else (y, x)
+            return [self._part_read(product(-left, flipped(right))) if active[0] else None, y]
+
+        return [x], pullback
+
+
+class _GeneralSolve(_Solve):
+    def expand(self, a: Value, b: Value, transposed: bool) -> Any:
+        return lu_solve(*lu(a), b, transposed=transposed)
+
+
+def _substitute(a: Value, b: Value, transposed: bool) -> list[Value]:
+    if a.ndim > 2 and a.shape[-1] <= 16:  # NumPy's loop over a stack is quicker, and an upper triangle never pivots
+        if transposed:
+            return [np.linalg.solve(np.tril(a).mT, b)]
+        return [np.linalg.solve(np.tril(a)[..., ::-1, ::-1], b[..., ::-1, :])[..., ::-1, :]]
+    from scipy.linalg import solve_triangular
+
+    return [_each(lambda a, b: solve_triangular(a, b, int(transposed), lower=True, check_finite=False), b, a, b)]
+
+
+solve: _Solve = _GeneralSolve("solve", lambda a, b, transposed: [np.linalg.solve(a.mT if transposed else a, b)])
+solve_lower: _Solve = _Solve("solve_lower", _substitute)
+
+
+class _Lu(OnMatrices):
+    def _infer(self, a: Type, *others: Type, **params: Any) -> list[Type]:
+        return [a, Type(a.shape[:-1], PIVOT)]
+
+
+def _factor(a: Value) -> list[Value]:
+    from scipy.linalg import get_lapack_funcs
+
+    getrf = get_lapack_funcs("getrf", (a,))
+    return [_each(lambda a: getrf(a)[0].T, a, a), _each(lambda a: getrf(a)[1] + 1, Type(a.shape[:-1], PIVOT), a)]
+
+
+def _solve_factored(factors: Value, pivots: Value, b: Value, transposed: bool) -> list[Value]:
+    from scipy.linalg import lu_solve
+
+    if not np.diagonal(factors, 0, -2, -1).all():
+        raise np.linalg.LinAlgError
+    return [
+        _each(lambda f, p, b: lu_solve((f.T, p - 1), b, int(transposed), check_finite=False), b, factors, pivots, b)
+    ]
+
+
+# Only compiled programs hold these two, once every derivative has been taken. The factors are as LAPACK leaves
+# them: column by column, with pivots counted from 1.
+lu = _Lu("lu", _factor, NotImplemented, NotImplemented)
+lu_solve = _Solve("lu_solve", _solve_factored)
+
+
+def inverse(a: Value) -> Value:
+    return solve(a, identity_like(a), transposed=False)[0]
+
+
+class _Determinant(OnMatrices):
+    def expand(self, a: Value) -> list[Value]:
+        factors, pivots = lu(a)
+        exchanged = ops.not_equal(pivots, cast(ops.add(iota(count=a.shape[-1]), 1), PIVOT))
+        terms, axes = _diagonal(factors), (a.ndim - 2,)
+        sign = reduce_prod(ops.sign(where(exchanged, -terms, terms)), axes=axes) + 0.0
+        logarithm = reduce_sum(ops.log(ops.absolute(terms)), axes=axes)
+        if self is slogdet:
+            return [sign, logarithm]
+        # The plain product is the more accurate, unless it left the range of the dtype on its way.
+        plain, limits = reduce_prod(ops.absolute(terms), axes=axes), np.finfo(a.dtype)
+        reach = reduce_sum(ops.absolute(ops.log(ops.absolute(terms))), axes=axes)
+        return [sign * where(less(reach, -math.log(limits.tiny)), plain, exp(logarithm))]
+
+
+def _small_cofactors(a: Value) -> Value:
+    n = a.shape[-1]
+
+    def turned(down: int, across: int) -> Value:
+        rows = concatenate(_rows(a, down, n), _rows(a, 0, down), axis=a.ndim - 2)
+        return concatenate(_columns(rows, across, n), _columns(rows, 0, across), axis=a.ndim - 1)
+
+    if n == 3:
+        return turned(1, 1) * turned(2, 2) - turned(1, 2) * turned(2, 1)
+    return where(mask(equal, a), turned(1, 1), -turned(1, 1)) if n == 2 else full(a.shape, 1, a.dtype)
+
+
+def _balance(a: Value, axis: int) -> Value:
+    """Constants by which to divide the rows or columns to make them equally large. Their product is 1."""
+    size = _reduced(reduce_max, ops.absolute(stop_gradient(a)), axis)
+    logarithm = ops.log(where(equal(size, 0), 1, size))
+    return exp(logarithm - _reduced(reduce_sum, logarithm, -3 - axis) / a.shape[-1])
+
+
+def _cofactors(a: Value) -> Value:
+    """The gradient of the determinant, by a formula that is smooth at singular matrices too.
+
+    Constant rotations gather the three smallest singular values in a corner, whose cofactors are polynomials. Only
+    the rest is inverted, so derivatives up to the fourth are accurate at any rank.
+    """
+    n, k = a.shape[-1], a.shape[-1] - 3
+    if k <= 0:
+        return _small_cofactors(a)
+    weights = _balance(a, -1)
+    weights = weights * _balance(a / weights, -2)
+    a = a / weights
+    u, s, vt = svd(stop_gradient(a), vectors="reduced")[:3]
+    s, largest = as_row(s), _columns(as_row(s), 0, 1)
+    floor = where(less(iota(count=n), k), where(equal(largest, 0), 1, largest) * float(np.finfo(a.dtype).eps), 0)
+    b = identity_like(a) * ops.maximum(s, floor) + product(flipped(u), a - stop_gradient(a), flipped(vt))
+    top, bottom = _rows(b, 0, k), _rows(b, k, n)
+    regular, corner = _columns(top, 0, k), _columns(bottom, k, n)
+    inverted = inverse(regular)
+    right = concatenate(-product(inverted, _columns(top, k, n)), identity_like(corner), axis=a.ndim - 2)
+    left = concatenate(-product(_columns(bottom, 0, k), inverted), identity_like(corner), axis=a.ndim - 1)
+    complement = product(bottom, right)
+    minors = _small_cofactors(complement)
+    volume = as_matrix(_inner(complement, minors) / 3)
+    padded = embed(volume * inverted, window=((0, 1),) * a.ndim, shape=a.shape)
+    adjugate = padded + product(right, flipped(minors), left)
+    factor = as_matrix(slogdet(product(u, vt))[0] * det(regular)[0])
+    return factor * product(u, flipped(adjugate), vt) / weights
+
+
+def _log_det_tangent(out: list[Value], args: Sequence[Value], tangents: Sequence[Value]) -> list[Value]:
+    singular = as_matrix(equal(out[0], 0))
+    partial = flipped(inverse(where(singular, identity_like(args[0]), args[0])))
+    return [None, _inner(tangents[0], where(singular, math.nan, partial))]
+
+
+def _det(a: Value) -> list[Value]:
+    return [np.linalg.det(a)]
+
+
+det: OnMatrices = _Determinant("det", _det, lambda m, n: [()], lambda out, a, da: [_inner(da[0], _cofactors(a[0]))])
+slogdet: OnMatrices = _Determinant("slogdet", np.linalg.slogdet, lambda m, n: [(), ()], _log_det_tangent)
+
+
+def symmetric(a: Value) -> Value:
+    """The symmetric matrix with the lower triangle of `a`."""
+    return where(mask(less_equal, a), a, flipped(a))
+
+
+def _cholesky_tangent(out: list[Value], args: Sequence[Value], tangents: Sequence[Value]) -> list[Value]:
+    (half,) = solve_lower(out[0], symmetric(tangents[0]), transposed=False)
+    (whole,) = solve_lower(out[0], flipped(half), transposed=False)
+    return [product(out[0], where(mask(less, whole), whole, where(mask(equal, whole), 0.5 * whole, 0)))]
+
+
+cholesky = OnMatrices(
+    "cholesky", lambda a: [np.linalg.cholesky(a)], lambda m, n: [(n, n)], _cholesky_tangent, _INDEFINITE
+)
+
+# Vectors have no derivative where their values tie. `eigh` and `svd` therefore give the vectors twice: first for
+# users, with an infinite partial at a tie, and then held still there. The rule for the values reads the second,
+# which keeps higher derivatives of their sum finite.
+_AT_A_TIE = (math.inf, 0)
+
+
+def _over(gaps: Value, values: Value, at_tie: float) -> Value:
+    """The reciprocals of the gaps between pairs of values, with zeros on the diagonal."""
+    if gaps.shape[-1] == 0:
+        return gaps
+    noise = _reduced(reduce_max, ops.absolute(as_row(values)), -1) * (4 * float(np.finfo(gaps.dtype).eps))
+    return where(mask(equal, gaps), 0, where(less_equal(ops.absolute(gaps), noise), at_tie, 1 / gaps))
+
+
+def _eigh(a: Value, vectors: bool) -> list[Value]:
+    if not vectors:
+        return [np.linalg.eigvalsh(a)]
+    w, v = np.linalg.eigh(a)
+    return [w, v, v]
+
+
+def _eigh_tangent(out: list[Value], args: Sequence[Value], tangents: Sequence[Value], vectors: bool) -> list[Value]:
+    w, *bases = out if vectors else eigh(*args, vectors=True)
+    moved = product(symmetric(tangents[0]), bases[1])
+    dw = reduce_sum(scale(moved, bases[1]), axes=(moved.ndim - 2,))
+    if not vectors:
+        return [dw]
+    rotated, gaps = product(flipped(bases[1]), moved), as_row(w) - as_column(w)
+    return [dw, *(product(v, scale(rotated, _over(gaps, w, tie))) for v, tie in zip(bases, _AT_A_TIE, strict=True))]
+
+
+eigh: OnMatrices = OnMatrices(
+    "eigh", _eigh, lambda m, n, vectors: [(n,), *[(n, n)] * 2 * vectors], _eigh_tangent, _UNCONVERGED
+)
+
+
+def _completed(q: Value, leading: Value, tangent: Value) -> Value:
+    """`tangent`, extended to all the columns of `q`. The rest turn only to stay orthogonal to the `leading` tangent."""
+    k, n = tangent.shape[-1], q.shape[-1]
+    if k == n:
+        return tangent
+    rest = -product(_columns(q, 0, k), product(flipped(leading), _columns(q, k, n)))
+    return concatenate(tangent, rest, axis=q.ndim - 1)
+
+
+def _svd(a: Value, vectors: str | None) -> list[Value]:
+    if not vectors:
+        return [np.linalg.svd(a, compute_uv=False)]
+    u, s, vt = np.linalg.svd(a, full_matrices=vectors == "complete")
+    return [u, s, vt, u, vt]
+
+
+def _svd_shapes(m: int, n: int, vectors: str | None) -> list[Shape]:
+    k = min(m, n)
+    u, vt = ((m, m), (n, n)) if vectors == "complete" else ((m, k), (k, n))
+    return [u, (k,), vt, u, vt] if vectors else [(k,)]
+
+
+def _svd_tangent(out: list[Value], args: Sequence[Value], tangents: Sequence[Value], vectors: str | None) -> Any:
+    shown_u, s, shown_vt, all_u, all_vt = out if vectors else svd(*args, vectors="reduced")
+    (da,), k = tangents, s.shape[-1]
+    u, v = _columns(all_u, 0, k), _columns(flipped(all_vt), 0, k)
+    moved = product(da, v)
+    ds = where(equal(s, 0), 0, reduce_sum(scale(moved, u), axes=(da.ndim - 2,)))  # as for `abs`
+    if not vectors:
+        return [ds]
+    p = product(flipped(u), moved)
+
+    def side(basis: Value, turn: Value, image: Value, within: Value, at_tie: float) -> Value:
+        tangent = product(_columns(basis, 0, k), turn)
+        if basis.shape[-2] == k:
+            return tangent
+        leaving = image - product(_columns(basis, 0, k), within)
+        return tangent + scale(leaving, as_row(where(equal(s, 0), at_tie, 1 / s)))
+
+    def both(left: Value, right: Value, at_tie: float) -> tuple[Value, Value]:
+        together = 0.5 * scale(p + flipped(p), _over(as_row(s) - as_column(s), s, at_tie))
+        apart = 0.5 * scale(p - flipped(p), _over(as_row(s) + as_column(s), s, at_tie))
+        du = side(left, together + apart, moved, p, at_tie)
+        return du, side(flipped(right), together - apart, product(flipped(da), u), flipped(p), at_tie)
+
+    (du, dv), (still_u, still_v) = map(both, (shown_u, all_u), (shown_vt, all_vt), _AT_A_TIE)
+    dus = [_completed(all_u, still_u, d) for d in (du, still_u)]
+    dvts = [flipped(_completed(flipped(all_vt), still_v, d)) for d in (dv, still_v)]
+    return [dus[0], ds, dvts[0], dus[1], dvts[1]]
+
+
+svd: OnMatrices = OnMatrices("svd", _svd, _svd_shapes, _svd_tangent, _UNCONVERGED)
+
+
+def _qr_shapes(m: int, n: int, mode: str) -> list[Shape]:
+    k = m if mode == "complete" else min(m, n)
+    return [(m, k), (k, n)]
+
+
+def _qr_tangent(out: list[Value], args: Sequence[Value], tangents: Sequence[Value], mode: str) -> list[Value]:
+    (da,), k = tangents, min(args[0].shape[-2:])
+    q, r = _columns(out[0], 0, k), _rows(out[1], 0, k)
+    divided = flipped(solve_lower(flipped(_columns(r, 0, k)), flipped(_columns(da, 0, k)), transposed=False)[0])
+    within = product(flipped(q), divided)
+    below = where(mask(less, within), within, 0)
+    turn = below - flipped(below)
+    dq = product(q, turn - within) + divided
+    dr = where(mask(less, r), 0, product(flipped(q), da) - product(turn, r))
+    return [_completed(out[0], dq, dq), embed(dr, window=((0, 1),) * da.ndim, shape=out[1].shape)]
+
+
+qr = OnMatrices("qr", np.linalg.qr, _qr_shapes, _qr_tangent)
