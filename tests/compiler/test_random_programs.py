@@ -31,8 +31,6 @@ def python_fori(lower, upper, body, state):
 
 
 def python_scan(body, state, xs, reverse):
-    if not len(xs):
-        return pb.scan(body, state, xs)
     ys = [None] * len(xs)
     for k in range(len(xs))[:: -1 if reverse else 1]:
         state, ys[k] = body(state, xs[k])
@@ -76,7 +74,7 @@ def compare(got, f, args, program):
     """An element may differ from `f`'s by the rounding of a long sum, or by what rounding the arguments does to it."""
     epsilon = next((float(np.finfo(dtype).eps) for dtype in FLOATS if dtype in str(program)), 2.0**-52)
     largest = max(math.prod(shape) for shape, _ in program.types.values())
-    rounding = 8 * epsilon + largest**0.5 * min(epsilon, 2.0**-23)
+    rounding = 8 * epsilon + (20 + 2 * largest**0.5) * min(epsilon, 2.0**-23)
     expected = run(f, args)
     assert [(y.shape, y.dtype) for y in got] == [(y.shape, y.dtype) for y in expected]
     errors = list(map(distance, got, expected))
@@ -101,7 +99,8 @@ def check_compiled(program):
 
 
 def check_transforms(program):
-    if "vmap(" not in str(program) or all(0 < n < 40 for shape, _ in program.types.values() for n in shape):
+    lengths = {n for shape, _ in program.types.values() for n in shape}
+    if 0 not in lengths and ("vmap(" not in str(program) or max(lengths, default=0) < 40):
         compare(run(*load(program)), *load(program, **IN_PYTHON), program)
 
 

@@ -1,0 +1,47 @@
+"""Compiled results have the same bits however many threads there are."""
+
+import hashlib
+import os
+import subprocess
+import sys
+
+import numpy as np
+
+import pullback as pb
+
+
+def accumulate(x, rows):
+    table = pb.zeros((97, x.shape[1]), x.dtype)
+    table[rows] += x
+    return table
+
+
+PROGRAMS = {
+    "sums": lambda x, rows: (pb.sin(x).sum(), pb.exp(x).sum(0), pb.tanh(x).sum(1), pb.cumsum(x, 0), x.argmax(0)),
+    "products": lambda x, rows: (x.T @ x, x @ x[:130].T, x @ x[0], x[:, 0] @ x),
+    "softmax": lambda x, rows: pb.value_and_grad(lambda w: pb.logsumexp(x * w, axis=1).mean())(x[0]),
+    "indexing": lambda x, rows: (accumulate(x, rows), pb.grad(lambda w: pb.sin(w[rows] * x).sum())(x[:97])),
+    "lanes": lambda x, rows: pb.value_and_grad(lambda a: pb.fori_loop(0, 5, lambda i, y: pb.sin(y * a), x).sum())(x[0]),
+}
+
+
+def print_digests():
+    random = np.random.default_rng(0)
+    x, rows = random.standard_normal((5003, 211), np.float32), random.integers(0, 97, 5003)
+    for name, program in PROGRAMS.items():
+        compiled = pb.jit(program)
+        for _ in range(3):
+            print(name, hashlib.sha256(b"".join(np.asarray(y).tobytes() for y in compiled(x, rows))).hexdigest())
+
+
+def test_any_number_of_threads_gives_the_same_bits():
+    outputs = [
+        subprocess.check_output([sys.executable, __file__], env=os.environ | {"PULLBACK_NUM_THREADS": n}, text=True)
+        for n in "123"
+    ]
+    assert outputs[0] == outputs[1] == outputs[2]
+    assert len(set(outputs[0].splitlines())) == len(PROGRAMS)
+
+
+if __name__ == "__main__":
+    print_digests()

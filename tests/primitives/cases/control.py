@@ -1,0 +1,57 @@
+"""The primitives that hold programs. `tests/transforms` has their finer points."""
+
+import numpy as np
+
+import pullback as pb
+from primitives.table import Case
+from pullback.jitted.call import compiled_call
+from pullback.transforms.branch import branch
+from pullback.transforms.custom_call import custom_call
+from pullback.transforms.loop import loop, stack_length
+
+
+def halve(x):
+    return pb.while_loop(lambda y: y > 0.3, lambda y: pb.sin(y) / 2, x)
+
+
+def halve_by_numpy(x):
+    """The result and its derivative."""
+    slope = np.ones_like(x)
+    while x > 0.3:
+        x, slope = np.sin(x) / 2, slope * np.cos(x) / 2
+    return x, slope
+
+
+@pb.custom_jvp
+def product(x, y):
+    return x * y
+
+
+product.defjvps(lambda t, out, x, y: t * y, lambda t, out, x, y: x * t)
+
+CASES = [
+    Case(loop, [()], lambda x: halve_by_numpy(x)[0], through=halve, domain=(0.2, 2)),
+    Case(
+        loop,
+        [(19,), (4, 19)],
+        lambda x, rows: (x * rows.prod(0), x * rows.cumprod(0)),
+        through=lambda x, rows: pb.scan(lambda y, row: (y * row, y * row), x, rows),
+    ),
+    Case(
+        stack_length,
+        [(2,)],
+        lambda x: np.array([halve_by_numpy(y)[1] for y in x]),
+        through=lambda x: pb.vmap(pb.jit(pb.grad(halve)))(x),
+        domain=(0.2, 2),
+        edges=False,
+        dtypes=["float64"],
+    ),
+    Case(
+        branch,
+        [(), (19,)],
+        lambda p, x: np.sin(x) * p if p > 0 else x * x,
+        through=lambda p, x: pb.cond(p > 0, lambda: pb.sin(x) * p, lambda: x * x),
+    ),
+    Case(custom_call, [(3,), (3,)], np.multiply, through=product),
+    Case(compiled_call, [(3,), ()], lambda x, y: np.sin(x) * y, through=pb.jit(lambda x, y: pb.sin(x) * y)),
+]
