@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import operator
 from typing import TYPE_CHECKING, Any
 
@@ -9,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pullback.core.errors import error
-from pullback.core.trace import DerivativeTracer, Scope, Tracer, alive, concrete, thread
+from pullback.core.trace import DerivativeTracer, Scope, TapeTracer, Tracer, alive, concrete, thread, untaped
 from pullback.core.types import BOOL, DTYPES, FLOAT64, INDEX, DType, Shape, Value, type_of
 
 if TYPE_CHECKING:
@@ -20,6 +21,15 @@ else:
 PYTHON_DTYPES: dict[type, DType] = {bool: BOOL, int: INDEX, float: FLOAT64}
 
 
+class Variable:
+    """Where the tape leaves the gradient of a handle, and how. It never changes."""
+
+    __slots__ = ("grad", "request")
+
+    def __init__(self, grad: Array, request: str) -> None:
+        self.grad, self.request = grad, request
+
+
 class Array(ArrayMethods):
     """An n-dimensional array. Make one with `pb.asarray`.
 
@@ -27,35 +37,65 @@ class Array(ArrayMethods):
     same shape and dtype, so whatever a derivative has saved can never change.
     """
 
-    __slots__ = ("__weakref__", "_born", "_value", "_view", "_weak")
+    __slots__ = ("__weakref__", "_born", "_fresh", "_value", "_variable", "_view", "_weak")
     __module__ = "pullback"
 
     def __init__(self, value: Value, weak: bool = False, view: bool = False) -> None:
         self._value = value
         self._weak = weak  # stands for a Python number: a scalar that takes the dtype of what it meets
         self._view = view  # NumPy would have returned a view, so item assignment is refused
+        self._variable: Variable | None = None
+        self._fresh = False  # of a variable's gradient: whether a backward pass has written it
         scope = thread.scope
         self._born = 0 if scope is None else scope.stamp
 
     def _read(self) -> Value:
         scope = thread.scope
-        return self._value if scope is None or self._born >= scope.stamp else scope.read(self)
+        value = self._value if scope is None or self._born >= scope.horizon else scope.read(self)
+        return untaped(value, thread.tapes) if type(value) is TapeTracer else value
 
     def _write(self, value: Value) -> None:
         self._write_in(thread.scope, value)
 
     def _read_in(self, scope: Scope | None) -> Value:
-        return self._value if scope is None or self._born >= scope.stamp else scope.read(self)
+        return self._value if scope is None or self._born >= scope.horizon else scope.read(self)
 
     def _write_in(self, scope: Scope | None, value: Value) -> None:
-        if scope is None or self._born >= scope.stamp:
+        if scope is None or self._born >= scope.horizon:
             self._value = value
         else:
             scope.write(self, value)
 
+    # Besides its value a handle has facts: `_variable`, `_fresh` and `_recorded`. They are Python values even
+    # under `jit`, which must therefore see who gets and sets them.
+
+    def _get(self, name: str) -> Any:
+        return self._get_in(thread.scope, name)
+
+    def _set(self, name: str, fact: Any) -> None:
+        self._set_in(thread.scope, name, fact)
+
+    def _get_in(self, scope: Scope | None, name: str) -> Any:
+        return getattr(self, name) if scope is None or self._born >= scope.horizon else scope.get(self, name)
+
+    def _set_in(self, scope: Scope | None, name: str, fact: Any) -> None:
+        if scope is None or self._born >= scope.horizon:
+            setattr(self, name, fact)
+            if name == "_variable":  # a variable holds a plain value
+                self._value = untaped(self._value)
+        else:
+            scope.set(self, name, fact)
+
+    @property
+    def _recorded(self) -> bool:
+        """Whether a backward pass would go on through this array."""
+        return type(self._value) is TapeTracer and self._value.source[0].active
+
     def _exact(self, use: str) -> Value:
         """The NumPy value, for a `use` that would lose a derivative."""
         value = alive(self._read())
+        if not thread.rederiving:
+            value = untaped(value)
         if isinstance(value, DerivativeTracer):
             concrete(value, use)
             raise error(
@@ -147,13 +187,28 @@ class Array(ArrayMethods):
         return format(self)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Array, (self._exact("pickling"), self._weak)
+        return Array, (self._exact("pickling"), self._weak), self._gradient_state()
 
     def __copy__(self) -> Array:
         return Array(self._read(), self._weak)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Array:
-        return self.__copy__()
+        """The copy of a variable is a variable with a gradient of its own."""
+        state = self._gradient_state()
+        if state is None:
+            return self.__copy__()
+        twin = Array(untaped(self._read()), self._weak)
+        twin.__setstate__(copy.deepcopy(state, memo))
+        return twin
+
+    def _gradient_state(self) -> tuple[Array, str, bool] | None:
+        variable = self._get("_variable")
+        return None if variable is None else (variable.grad, variable.request, variable.grad._get("_fresh"))
+
+    def __setstate__(self, state: tuple[Array, str, bool]) -> None:
+        grad, request, fresh = state
+        grad._fresh = fresh
+        self._variable = Variable(grad, request)
 
 
 def supported(dtype: Any) -> DType:

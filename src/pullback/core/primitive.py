@@ -34,6 +34,7 @@ class Primitive:
     """
 
     multiple = False  # whether the result is a list of values
+    linear = False  # whether its pullback is the same for all values of the float operands
 
     def __init__(self, name: str) -> None:
         self.name = name

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, TypeAlias, TypeVar
@@ -143,7 +143,11 @@ class Program:
                     yield from param.walk()
 
     def __str__(self) -> str:
-        names: dict[Var, str] = {}
+        return self.text({})
+
+    def text(self, named: Mapping[Var, str]) -> str:
+        """A listing, in which the variables that are not `named` are numbered."""
+        names = dict(named)
 
         def show(atoms: Sequence[Atom], typed: bool = False) -> str:
             return ", ".join(

@@ -47,7 +47,7 @@ class StagingTrace(Trace):
 
     def __enter__(self) -> Self:
         thread.staging = self
-        return self
+        return super().__enter__()
 
     def __exit__(self, *exception: object) -> None:
         thread.staging = self._outer

@@ -24,9 +24,12 @@ _clock = itertools.count(1)
 
 
 class _Thread(threading.local):
+    trace: Trace | None = None  # the innermost one that is running
     staging: Trace | None = None
     scope: Scope | None = None
+    tapes: tuple[Trace, ...] = ()  # those that are recording
     training = False
+    rederiving = False  # a recorded step is running again, so that its derivative is recorded too
     place: Place | None = None  # while a program is replayed, the line that its current operation came from
 
 
@@ -36,16 +39,20 @@ thread = _Thread()
 class Trace:
     """One run of one transform. Use it as a context manager: afterwards its tracers are dead."""
 
+    tape: Trace | None = None  # what `record` uses directly inside this trace, once it has
+
     def __init__(self, name: str) -> None:
         self.name = name
-        self.level = next(_clock)
+        self.level: float = next(_clock)
         self.place = user_place()
         self.closed = False
 
     def __enter__(self) -> Self:
+        self._enclosing, thread.trace = thread.trace, self
         return self
 
     def __exit__(self, *exception: object) -> None:
+        thread.trace = self._enclosing
         self.closed = True
 
     def owns(self, value: Value) -> bool:
@@ -96,6 +103,20 @@ class DerivativeTracer(Tracer):
         return self.primal
 
 
+class TapeTracer(DerivativeTracer):
+    """A recorded value. It outlives its recording, and counts as its `primal` while its tape is not recording."""
+
+    __slots__ = ("source",)
+
+    source: Any
+
+
+def untaped(value: Value, keep: Sequence[Trace] = ()) -> Value:
+    while type(value) is TapeTracer and value.trace not in keep:
+        value = value.primal
+    return value
+
+
 def alive(value: Value) -> Value:
     if isinstance(value, Tracer) and value.trace.closed:
         raise value.trace.escaped()
@@ -113,7 +134,8 @@ class Scope:
     """Sees each read and write of a handle that is older than itself. By default it passes them outwards."""
 
     def __init__(self) -> None:
-        self.stamp = next(_clock)
+        self.stamp = next(_clock)  # the date of birth of the handles made inside it
+        self.horizon: float = self.stamp  # it sees those born before this
         self.parent = thread.scope
 
     def __enter__(self) -> Self:
@@ -129,6 +151,12 @@ class Scope:
     def write(self, handle: Array, value: Value) -> None:
         handle._write_in(self.parent, value)
 
+    def get(self, handle: Array, name: str) -> Any:
+        return handle._get_in(self.parent, name)
+
+    def set(self, handle: Array, name: str, fact: Any) -> None:
+        handle._set_in(self.parent, name, fact)
+
 
 class ReadOnlyScope(Scope):
     """For code that runs once in Python but any number of times in effect."""
@@ -139,3 +167,6 @@ class ReadOnlyScope(Scope):
 
     def write(self, handle: Array, value: Value) -> None:
         raise error(RuntimeError, f"{self.name}: the function writes to an array from outside it", self.remedy)
+
+    def set(self, handle: Array, name: str, fact: Any) -> None:
+        raise error(RuntimeError, f"{self.name}: the function changes a variable from outside it", self.remedy)

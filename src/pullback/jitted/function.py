@@ -14,12 +14,14 @@ import numpy as np
 from pullback.core import tree
 from pullback.core.array import Array
 from pullback.core.errors import error
+from pullback.core.program import Program
 from pullback.core.trace import thread
 from pullback.core.types import DTYPES
 from pullback.jitted.call import compiled_call
 from pullback.jitted.tracing import Traced
 
 MAX_SIGNATURES = 256  # per function; the oldest is dropped
+MAX_VERSIONS = 8  # per signature, for different states of what lies outside
 
 
 def _static_key(value: Any) -> Hashable:
@@ -43,7 +45,7 @@ class Jitted:
     def __init__(self, f: Callable[..., Any], static_argnums: Iterable[int], static_argnames: Iterable[str]) -> None:
         functools.update_wrapper(self, f, updated=())
         self._function, self._positions, self._names = f, set(static_argnums), set(static_argnames)
-        self.__cache: dict[Hashable, Traced] = {}
+        self.__cache: dict[Hashable, list[Traced]] = {}
         if self._positions or self._names:
             with suppress(ValueError):  # some callables have no signature
                 parameters = inspect.signature(f).parameters
@@ -64,6 +66,11 @@ class Jitted:
         return self if instance is None else MethodType(self, instance)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        traced, handles = self._prepare(args, kwargs)
+        outputs = compiled_call(*traced.captured, *[x._read() for x in handles], program=traced.program)
+        return traced.deliver(outputs, handles)
+
+    def _prepare(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Traced, list[Array]]:
         static: dict[int | str, Any] = {}
         if self._positions or self._names:
             static = {n: x for n, x in enumerate(args) if n in self._positions or n - len(args) in self._positions}
@@ -72,7 +79,12 @@ class Jitted:
             kwargs = {name: x for name, x in kwargs.items() if name not in static}
         leaves, structure = tree.flatten((args, kwargs))
         arguments = _as_arrays(leaves, structure)
-        key = (structure, *[(x._value.shape, x._value.dtype, x._weak) for x in arguments])
+        key = (
+            structure,
+            thread.training,
+            bool(thread.tapes),
+            *[(x._value.shape, x._value.dtype, x._weak) for x in arguments],
+        )
         if static:
             key += tuple((where, _static_key(x)) for where, x in static.items())
 
@@ -86,11 +98,15 @@ class Jitted:
             return Traced(run, arguments, [self._function, *static.values()], shared)
 
         traced, handles = _lookup(self.__cache, key, arguments, trace)
-        if traced.written and len(set(ids := list(map(id, handles)))) < len(ids):
+        if traced.changes_state and len(set(ids := list(map(id, handles)))) < len(ids):
             shared = [n for n in ids if ids.count(n) > 1]
             traced, handles = _lookup(traced.aliased, tuple(map(ids.index, ids)), arguments, lambda: trace(shared))
-        outputs = compiled_call(*traced.captured, *[x._read() for x in handles], program=traced.program)
-        return traced.deliver(outputs, handles)
+        return traced, handles
+
+
+def traced_program(f: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Program:
+    """The program that `jit(f)(*args, **kwargs)` would compile. Nothing is run or written."""
+    return (f if isinstance(f, Jitted) else Jitted(f, (), ()))._prepare(tuple(args), kwargs)[0].program
 
 
 def _as_arrays(leaves: list[Any], structure: tree.Structure) -> list[Array]:
@@ -103,17 +119,19 @@ def _as_arrays(leaves: list[Any], structure: tree.Structure) -> list[Array]:
 
 
 def _lookup(
-    cache: dict[Any, Traced], key: Hashable, arguments: list[Array], trace: Callable[[], Traced]
+    cache: dict[Any, list[Traced]], key: Hashable, arguments: list[Array], trace: Callable[[], Traced]
 ) -> tuple[Traced, list[Array]]:
-    traced = cache.get(key)
-    if traced is None or (handles := traced.handles(arguments)) is None:
-        traced = trace()
-        handles = traced.handles(arguments)
-        assert handles is not None
-        if not traced.captured:  # tracers of an enclosing transform will not outlive it
-            cache[key] = traced
-            for oldest in list(cache)[:-MAX_SIGNATURES]:
-                cache.pop(oldest, None)
+    versions = cache.get(key, [])
+    for traced in versions:
+        if (handles := traced.handles(arguments)) is not None:
+            return traced, handles
+    traced = trace()
+    handles = traced.handles(arguments)
+    assert handles is not None
+    if not traced.captured:  # tracers of an enclosing transform will not outlive it
+        cache[key] = [traced, *versions][:MAX_VERSIONS]
+        for oldest in list(cache)[:-MAX_SIGNATURES]:
+            cache.pop(oldest, None)
     return traced, handles
 
 

@@ -10,55 +10,140 @@ from collections.abc import Callable, Collection, Sequence
 from typing import Any, NamedTuple
 
 from pullback.core import tree
-from pullback.core.array import Array
+from pullback.core.array import Array, Variable
 from pullback.core.staging import StagingTrace
-from pullback.core.trace import Scope
+from pullback.core.trace import Scope, untaped
 from pullback.core.types import Type, Value, type_of
 from pullback.jitted import routes
 from pullback.jitted.routes import Route
 
 
-class _State(Scope):
-    def __init__(self, trace: StagingTrace) -> None:
-        super().__init__()
-        self._trace = trace
-        self.handles: list[Array] = []  # one for each input of the program
-        self.written: dict[int, Value] = {}  # by position in `handles`
-        self._inputs: dict[int, tuple[int, Value]] = {}
+class Attached(NamedTuple):
+    """A `Variable`, with its gradient given by position."""
 
-    def add(self, handle: Array) -> tuple[int, Value]:
-        entry = len(self.handles), self._trace.input(type_of(handle._value))
+    grad: int
+    request: str
+
+
+class Fact(NamedTuple):
+    """What `Array._get(name)` gives for the handle at `position`."""
+
+    position: int
+    name: str
+    value: Attached | bool | None
+
+
+class _State(Scope):
+    def __init__(self, trace: StagingTrace, arguments: Sequence[Array], stand_ins: Sequence[Array]) -> None:
+        super().__init__()
+        self._trace, self._arguments = trace, arguments
+        self.handles: list[Array] = []  # one for each input of the program
+        self.positions: dict[int, int] = {}  # by id
+        self.written: dict[int, Value] = {}  # by position
+        self.assumed: list[Fact] = []
+        self.assigned: dict[tuple[int, str], Any] = {}
+        self.owners: dict[int, int] = {}  # from a gradient to the variable through which it was first reached
+        self._inputs: list[Value] = []
+        self._seen: dict[tuple[int, str], Any] = {}
+        for x in stand_ins:
+            self._add(x)
+
+    def _add(self, handle: Array) -> None:
+        self.positions.setdefault(id(handle), len(self.handles))
         self.handles.append(handle)
-        return self._inputs.setdefault(id(handle), entry)
+        self._inputs.append(self._trace.input(type_of(handle._value)))
+
+    def position(self, handle: Array) -> int:
+        if id(handle) not in self.positions:
+            self._add(handle)
+        return self.positions[id(handle)]
 
     def read(self, handle: Array) -> Value:
-        position, value = self._inputs.get(id(handle)) or self.add(handle)
-        return self.written.get(position, value)
+        position = self.position(handle)
+        return self.written.get(position, self._inputs[position])
 
     def write(self, handle: Array, value: Value) -> None:
-        self.written[(self._inputs.get(id(handle)) or self.add(handle))[0]] = value
+        self.written[self.position(handle)] = value
+
+    def get(self, handle: Array, name: str) -> Any:
+        position, _ = key = self.position(handle), name
+        if key in self.assigned:
+            return self.assigned[key]
+        if key not in self._seen:
+            original = self._arguments[position] if position < len(self._arguments) else handle
+            fact = self._seen[key] = super().get(original, name)
+            if isinstance(fact, Variable):
+                if id(fact.grad) not in self.positions:
+                    self.owners[len(self.handles)] = position
+                fact = Attached(self.position(fact.grad), fact.request)
+            self.assumed.append(Fact(position, name, fact))
+        return self._seen[key]
+
+    def set(self, handle: Array, name: str, fact: Any) -> None:
+        position = self.position(handle)
+        self.assigned[position, name] = fact
+        if name == "_variable" and position in self.written:
+            self.written[position] = untaped(self.written[position])
 
 
-class _Outside(NamedTuple):
-    """An outside handle: where to look for it or, if it has no route, the handle itself."""
+class Outside(NamedTuple):
+    """An outside handle: the gradient of the one at `owner`, or what its routes lead to, or else `handle` itself."""
 
+    owner: int | None
     routes: Sequence[Route]
     handle: Array | None
     type: Type
     weak: bool
 
-    def find(self) -> Array | None:
+    def find(self, handles: Sequence[Array]) -> Array | None:
         """None if the program no longer fits what is there."""
-        if not self.routes:
-            return self.handle
-        found = self.routes[0].follow()
-        fits = isinstance(found, Array) and (found.shape, found.dtype, found._weak) == (*self.type[:2], self.weak)
-        return found if fits and all(route.follow() is found for route in self.routes[1:]) else None
+        if self.owner is not None:
+            variable = handles[self.owner]._get("_variable")
+            found = variable and variable.grad
+        else:
+            found = self.routes[0].follow() if self.routes else self.handle
+        fits = isinstance(found, Array) and (type_of(found._value), found._weak) == (self.type, self.weak)
+        return found if fits and all(route.follow() is found for route in self.routes) else None
 
 
-class _Nesting(NamedTuple):
+class Nesting(NamedTuple):
     structure: tree.Structure
-    weak: Sequence[bool]
+    positions: Sequence[int]
+
+    def build(self, handles: Sequence[Array]) -> Any:
+        return self.structure.unflatten([handles[position] for position in self.positions])
+
+
+class _Results:
+    """Numbers the handles that a call makes, from -1 down, as the number of outside ones is not yet known."""
+
+    def __init__(self, state: _State) -> None:
+        self._state = state
+        self.made: list[Array] = []
+        self.facts: list[Fact] = []
+        self._variables: dict[int, int] = {}  # the positions of new variables and gradients, by id
+
+    def nesting(self, nested: Any, root: str) -> Nesting:
+        """A variable keeps its identity, so that `w = step(w)` leaves `w` one. Any other array is copied."""
+        leaves, structure = tree.flatten_arrays(nested, "jit", root)
+        return Nesting(structure, [self._same(x) if x._get("_variable") else self._copy(x) for x in leaves])
+
+    def _copy(self, handle: Array) -> int:
+        self.made.append(handle)
+        return -len(self.made)
+
+    def _same(self, handle: Array) -> int:
+        if handle._born < self._state.stamp:
+            return self._state.position(handle)
+        if id(handle) not in self._variables:
+            position = self._variables[id(handle)] = self._copy(handle)
+            self.assign(position, "_variable", handle._variable)
+            self.assign(position, "_fresh", handle._fresh)
+        return self._variables[id(handle)]
+
+    def assign(self, position: int, name: str, fact: Variable | bool | None) -> None:
+        portable = Attached(self._same(fact.grad), fact.request) if isinstance(fact, Variable) else fact
+        self.facts.append(Fact(position, name, portable))
 
 
 def _rebound(found: Sequence[tuple[Route, Sequence[Any]]]) -> list[tuple[Route, Any, Any]]:
@@ -74,13 +159,11 @@ def _rebound(found: Sequence[tuple[Route, Sequence[Any]]]) -> list[tuple[Route, 
 
 
 class Traced:
-    """`program` takes `captured`, the arguments and the outside handles' values.
+    """`program` takes `captured` and the values of a call's handles: the arguments, then those `outside`.
 
-    It returns the result's leaves, the new values of the handles at `written`, and the leaves of each tree
-    that the function bound to a name in `rebinds`.
+    It returns the values of the handles that the call makes, then new values for those at `written`.
+    A position counts through the call's handles or, if negative, through those it makes.
     """
-
-    __slots__ = ("aliased", "captured", "outside", "program", "rebinds", "result", "written")
 
     def __init__(
         self,
@@ -92,50 +175,61 @@ class Traced:
         """The function sees copies of the argument handles, but for the `shared` ones, which have another name too."""
         found = routes.search(starts)
         stand_ins = [x if id(x) in shared else Array(x._value, x._weak, x._view) for x in arguments]
-        self.rebinds: list[tuple[Route, _Nesting]] = []
-        with StagingTrace("jit") as trace, _State(trace) as state:
-            for x in stand_ins:
-                state.add(x)
+        with StagingTrace("jit") as trace, _State(trace, arguments, stand_ins) as state:
             try:
                 result = run(stand_ins)
             finally:
                 rebound = _rebound(found)
                 for slot, old, _ in rebound:
                     slot.rebind(old)
-            leaves, structure = tree.flatten_arrays(result, "jit", "result")
-            self.result = _Nesting(structure, [x._weak for x in leaves])
-            outputs = [*(x._read() for x in leaves), *state.written.values()]
-            for slot, _, new in rebound:
-                leaves, structure = tree.flatten_arrays(new, "jit", "the new value of an outside name")
-                self.rebinds.append((slot, _Nesting(structure, [x._weak for x in leaves])))
-                outputs += [x._read() for x in leaves]
+            results = _Results(state)
+            self.result = results.nesting(result, "result")
+            self.rebinds = [
+                (slot, results.nesting(new, "the new value of an outside name")) for slot, _, new in rebound
+            ]
+            for (position, name), fact in state.assigned.items():
+                results.assign(position, name, fact)
+            self.written = list(state.written)
+            outputs = [x._read() for x in (*results.made, *(state.handles[position] for position in self.written))]
             self.program, self.captured = trace.finish(outputs), trace.captured
-        self.written = list(state.written)
-        self.aliased: dict[tuple[int, ...], Traced] = {}  # versions for calls in which handles coincide
+        self.weak = [x._weak for x in results.made]
+        self.assumed, self.assigned = state.assumed, results.facts
+        self.changes_state = bool(self.written or state.assigned)
+        self.aliased: dict[tuple[int, ...], list[Traced]] = {}  # versions for calls in which handles coincide
         ways: dict[int, list[Route]] = {}
         for route, along in found:
             if along:
                 ways.setdefault(id(along[-1]), []).append(route)
-        self.outside = [
-            _Outside(ways.get(id(x), ()), None if id(x) in ways else x, type_of(x._value), x._weak)
-            for x in state.handles[len(arguments) :]
-        ]
+        self.outside = []
+        for position, x in list(enumerate(state.handles))[len(arguments) :]:
+            owner, paths = state.owners.get(position), ways.get(id(x), ())
+            held = x if owner is None and not paths else None
+            self.outside.append(Outside(owner, paths, held, type_of(x._value), x._weak))
 
     def handles(self, arguments: list[Array]) -> list[Array] | None:
         """The arguments, then the outside handles as they are now; None if the function must be traced again."""
         handles = list(arguments)
         for outside in self.outside:
-            if (handle := outside.find()) is None:
+            if (handle := outside.find(handles)) is None:
                 return None
             handles.append(handle)
+        for position, name, expected in self.assumed:
+            fact = handles[position]._get(name)
+            if isinstance(expected, Attached):
+                if fact is None or fact.grad is not handles[expected.grad] or fact.request != expected.request:
+                    return None
+            elif fact is not expected:
+                return None
         return handles
 
     def deliver(self, outputs: Sequence[Value], handles: Sequence[Array]) -> Any:
         """Stores the new state and returns the result."""
-        values = iter(outputs)
-        result = self.result.structure.unflatten([Array(next(values), weak) for weak in self.result.weak])
-        for position in self.written:
-            handles[position]._write(next(values))
+        everything = [*handles, *reversed(list(map(Array, outputs, self.weak)))]
+        for position, value in zip(self.written, outputs[len(self.weak) :], strict=True):
+            handles[position]._write(value)
+        for position, name, fact in self.assigned:
+            stored = Variable(everything[fact.grad], fact.request) if isinstance(fact, Attached) else fact
+            everything[position]._set(name, stored)
         for slot, nesting in self.rebinds:
-            slot.rebind(nesting.structure.unflatten([Array(next(values), weak) for weak in nesting.weak]))
-        return result
+            slot.rebind(nesting.build(everything))
+        return self.result.build(everything)

@@ -12,6 +12,7 @@ from pullback.core.array import Array
 from pullback.core.errors import error
 from pullback.core.types import Type
 from pullback.numpy import conversion, elementwise, indexing, joining, logic, matrices, products, reductions, shapes
+from pullback.transforms import variables
 
 Function = Callable[..., Any]
 
@@ -53,6 +54,7 @@ _FUNCTIONS = {
     products: "dot",
     reductions: "all any argmax argmin cumprod cumsum max mean min prod std sum var",
     shapes: "ravel squeeze swapaxes",
+    variables: "attach_grad backward detach",
 }
 
 
@@ -134,6 +136,8 @@ def members() -> dict[str, Any]:
         "__array_priority__": 100.0,  # NumPy's operators defer to ours, while its functions still convert
         "T": property(shapes.transpose),
         "mT": property(shapes.matrix_transpose),
+        "grad": property(variables.get_grad, variables.set_grad),
+        "fresh_grad": property(variables.get_fresh_grad, variables.set_fresh_grad),
     }
 
 

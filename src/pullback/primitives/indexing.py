@@ -94,6 +94,8 @@ def _last_writes(table: Shape, indices: Sequence[Value], ndim: int) -> Value:
 class _Scatter(Declared):
     """`(x, updates, *indices)`: `x` with the updates added, or written in row-major order."""
 
+    linear = True
+
     def __init__(self, name: str, compute: Any) -> None:
         super().__init__(name, compute, lambda x, *_: x, self._batch_scatter)
 

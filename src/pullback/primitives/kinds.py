@@ -41,6 +41,8 @@ class Linear(Declared):
     `transpose(cotangent, operand_type, *indices, **params)` gives the operand's cotangent.
     """
 
+    linear = True
+
     def __init__(self, name: str, compute: Rule, infer: Rule, batch: Rule, transpose: Rule) -> None:
         super().__init__(name, compute, infer, batch)
         self._transpose = transpose

@@ -77,8 +77,15 @@ class ReverseTrace(Trace):
         return self.join(out, self.split([tangent])[1][0])
 
 
-def backpropagate(sources: Sequence[Source | None], cotangents: Sequence[Value]) -> dict[Node, Value]:
-    """The cotangent of every input that these cotangents reach. Visits each step once, latest first."""
+def backpropagate(
+    sources: Sequence[Source | None],
+    cotangents: Sequence[Value],
+    pull: Callable[[Any, Any], Sequence[Value]] | None = None,
+) -> dict[Node, Value]:
+    """The cotangent of every input that these cotangents reach. Visits each step once, latest first.
+
+    If there is a `pull`, `pull(step, cotangent)` stands in for each step's pullback.
+    """
     waiting: dict[int, tuple[Node, list[Value]]] = {}
     queue: list[int] = []
     reached: dict[Node, Value] = {}
@@ -97,10 +104,11 @@ def backpropagate(sources: Sequence[Source | None], cotangents: Sequence[Value])
                 return reached
             node, sums = waiting.pop(heapq.heappop(queue))
             sources = node.sources
+            ct = sums if node.results else sums[0]
             if node.pullback is None:
-                reached[node] = sums[0]
+                reached[node] = ct
             else:
-                cotangents = node.pullback(sums if node.results else sums[0])
+                cotangents = node.pullback(ct) if pull is None else pull(node, ct)
 
 
 FlatPullback = Callable[[Sequence[Value]], list[Value]]
