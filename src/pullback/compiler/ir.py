@@ -13,6 +13,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, NamedTuple, TypeAlias
 
+from pullback.core.errors import Place
 from pullback.core.types import INDEX, DType, Shape, Value
 
 # Rough prices in simple operations; whatever is not listed costs one.
@@ -118,7 +119,7 @@ class Access:
 
 @dataclass(eq=False, slots=True)
 class Expr:
-    """`op` is the name of an elementwise primitive, or one of these, each with its `detail`:
+    """`op` is the name of an elementwise primitive, whose `detail` may be the user's line, or one of these:
 
     "constant", a number; "index", an `Index`; "load", an `Access`; and "require", a `Failure`, which gives
     `args[0]` and stops the program unless `args[1]` holds.
@@ -210,6 +211,7 @@ class Assign(Statement):
     axes: list[Axis]
     combine: str | None = None
     starts: bool = False
+    place: Place | None = None
 
     @property
     def operands(self) -> Sequence[Expr]:
@@ -337,10 +339,11 @@ class Call(Statement):
 
 @dataclass(eq=False)
 class Routine:
-    """A whole program."""
+    """A whole program. An input or output that is a stack stands as the buffer of its length, a key of `stacks`."""
 
     inputs: list[Buffer]
     outputs: list[Buffer]
+    stacks: dict[Buffer, Buffer]
     body: list[Statement]
 
 

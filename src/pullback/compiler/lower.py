@@ -59,7 +59,7 @@ def _lower_program(writer: Writer, program: Program, inputs: Sequence[Tensor]) -
         return result.depth > _MAX_DEPTH or (repeated and result.cost > 0 and op.primitive not in VIEWS)
 
     for op in program.ops:
-        args = [tensor(x) for x in op.inputs]
+        args, writer.place = [tensor(x) for x in op.inputs], op.place
         if op.primitive is loop:
             results = _lower_loop(writer, Loop(**op.params), args, [var.type for var in op.outputs])
         elif op.primitive is branch:
@@ -132,8 +132,20 @@ def _lower_branch(writer: Writer, op: Op, args: Sequence[Tensor]) -> list[Tensor
 
 def lower(program: Program, machine: Machine) -> Routine:
     writer = Writer(machine)
-    inputs = [Buffer(type.shape, type.dtype, "input") for type in program.input_types]
-    outputs = [Buffer(type.shape, type.dtype, "output") for type in program.output_types]
-    for buffer, result in zip(outputs, _lower_program(writer, program, [stored(x) for x in inputs]), strict=True):
-        writer.write(buffer, result)
-    return Routine(inputs, outputs, writer.statements)
+    routine = Routine([], [], {}, writer.statements)
+
+    def passed(type: Type, role: str, buffers: list[Buffer]) -> Tensor:
+        tensor = writer.allocate(type)
+        buffer = (tensor.length or tensor).buffer
+        assert buffer
+        assert tensor.buffer
+        buffer.role = role
+        buffers.append(buffer)
+        if type.stacked:
+            routine.stacks[buffer] = tensor.buffer
+        return tensor
+
+    inputs = [passed(type, "input", routine.inputs) for type in program.input_types]
+    for result in _lower_program(writer, program, inputs):
+        writer.overwrite(passed(result.type, "output", routine.outputs), result)
+    return routine

@@ -71,7 +71,7 @@ def lower_elementwise(writer: Writer, op: Op, *args: Tensor) -> Tensor:
         if op.primitive is ew.power and type.dtype.kind == "i":
             natural = Expr("less_equal", (constant(0, type.dtype), operands[1]), BOOL)
             operands[1] = Expr("require", (operands[1], natural), type.dtype, lambda _: ew.negative_power(place))
-        return _affine(name, operands) or Expr(name, tuple(operands), type.dtype)
+        return _affine(name, operands) or Expr(name, tuple(operands), type.dtype, place)
 
     sample = element(domain(type.shape)[1]) if type.dtype == INDEX else None
     cost = 0 if sample and sample.op == "index" else cost_of(name) + sum(x.cost for x in args)

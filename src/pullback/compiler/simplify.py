@@ -69,6 +69,8 @@ class _Simplifier(StagingTrace):
     def process(self, primitive: Primitive, args: Sequence[Value], params: Params) -> Any:
         if primitive is custom_call:
             return params["function"](*args)
+        if hasattr(primitive, "expand") and not any(type_of(x).stacked for x in args):
+            return primitive.expand(*args, **params)  # it has rules of its own, but compiles as a composition
         if primitive in (loop, branch) and not self._restaging:
             self._restaging = True
             try:

@@ -21,6 +21,7 @@ from pullback.compiler.ir import (
     Statement,
     constant,
 )
+from pullback.core.errors import Place
 from pullback.core.staging import FOLD_LIMIT
 from pullback.core.types import INDEX, DType, Shape, Type, Value
 
@@ -114,6 +115,7 @@ class Writer:
     def __init__(self, machine: Machine) -> None:
         self.machine = machine
         self.statements: list[Statement] = []
+        self.place: Place | None = None  # of the operation being lowered
 
     @contextmanager
     def block(self) -> Iterator[list[Statement]]:
@@ -125,7 +127,7 @@ class Writer:
         self, target: Access, value: Expr, axes: list[Axis], combine: str | None = None, starts: bool = False
     ) -> None:
         if all(axis.extent for axis in axes):
-            self.statements.append(Assign(target, value, axes, combine, starts))
+            self.statements.append(Assign(target, value, axes, combine, starts, self.place))
 
     def write(self, buffer: Buffer, source: Tensor, where: Callable[[Indices], Sequence[Index]] = tuple) -> None:
         """Stores every element of `source`, at the position that `where` makes of its own."""

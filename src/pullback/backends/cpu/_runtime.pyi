@@ -26,6 +26,8 @@ class Executable:
 
     `buffers` points at the inputs, the outputs, and an uninitialised arena of `arena_bytes + worker_bytes * threads()`
     bytes that is aligned to 64. A `Context` starts with an `i64` status: once it is not zero, the code must return.
+    An array whose first length is given as -1 may have any, and is passed as that `i64` followed by its address: for
+    an output the code fills in both, and the entries are copied out.
     `owner` is kept alive. After `pb_fail`, the call raises what `on_failure(site, value)` returns.
     """
 

@@ -44,7 +44,7 @@ class Emitted:
         self.plan = plan_memory(routine.body)
         used = dict.fromkeys(access.buffer for statement in walk(routine.body) for access in statement.accesses)
         self.constants = [b for b in used if b.role == "constant" and b.bytes > _INLINE_CONSTANT_BYTES]
-        self.stacks = [b for b in used if b.role == "stack"]
+        self.stacks = [b for b in used | dict.fromkeys(routine.stacks.values()) if b.role == "stack"]
         self.routines = {s.symbol for s in walk(routine.body) if isinstance(s, Call)}
         self.failures: list[Failure] = []
         self.worker_bytes = 0
@@ -286,7 +286,13 @@ class _Entry(_Body):
         self.scratch = f.offset(self._arena, "i8", emitted.plan.arena_bytes)
         self._bases = {stack: f.variable(Value(f, "ptr", 1, "null")) for stack in emitted.stacks}
         self._capacities = {stack: f.variable(f.constant("i64", 0)) for stack in emitted.stacks}
+        # A stack is passed as its length followed by its address.
+        addresses = {length: f.offset(self.pointers[length], "i64", 1) for length in routine.stacks}
+        for length in filter(routine.stacks.__contains__, routine.inputs):
+            f.store(self._bases[routine.stacks[length]], f.load(addresses[length], "ptr"))
         self.block(routine.body)
+        for length in filter(routine.stacks.__contains__, routine.outputs):
+            f.store(addresses[length], self.memory.base(routine.stacks[length]))
         self.finish()
         f.define(ENTRY, "void", linkage="")
         emitted.module.symbols["worker_bytes"] = f"@worker_bytes = private constant i64 {emitted.worker_bytes}"

@@ -7,12 +7,16 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from pullback.backends.cpu import _runtime, llvm
+from pullback.backends.cpu import _runtime, cache, llvm
 from pullback.backends.cpu.emitter import ENTRY, Emitted
 from pullback.compiler.ir import Machine
 from pullback.compiler.pipeline import build_routine
 from pullback.core.program import Program
-from pullback.core.types import Value
+from pullback.core.types import DType, Shape, Type, Value
+
+
+def _passed(type: Type) -> tuple[Shape, DType]:
+    return (-1,) * type.stacked + type.shape, type.dtype
 
 
 def emit(program: Program, target: llvm.Target) -> Emitted:
@@ -22,12 +26,14 @@ def emit(program: Program, target: llvm.Target) -> Emitted:
 def compile_program(program: Program) -> Callable[..., Sequence[Value]]:
     target = llvm.host_target()
     emitted = emit(program, target)
-    address, owner = llvm.load(llvm.compile_object(str(emitted.module), target), ENTRY)
+    source = str(emitted.module)
+    code = cache.cached(f"{llvm.VERSION} {target} {source}", lambda: llvm.compile_object(source, target))
+    address, owner = llvm.load(code, ENTRY)
     failures = emitted.failures
     executable = _runtime.Executable(
         address,
-        [(x.shape, x.dtype) for x in emitted.constants] + [(x.shape, x.dtype) for x in program.input_types],
-        [(y.shape, y.dtype) for y in program.output_types],
+        [(x.shape, x.dtype) for x in emitted.constants] + list(map(_passed, program.input_types)),
+        list(map(_passed, program.output_types)),
         emitted.plan.arena_bytes,
         emitted.worker_bytes,
         len(emitted.stacks),

@@ -15,9 +15,13 @@ from dataclasses import dataclass, replace
 from types import MappingProxyType
 from typing import Any
 
+import llvmlite
 from llvmlite import binding
 
 from pullback.backends.cpu import _runtime
+
+# With the source and the target, this decides the object code. The last number counts changes to the passes below.
+VERSION = llvmlite.__version__, binding.llvm_version_info, 1
 
 binding.initialize_all_targets()
 binding.initialize_all_asmprinters()

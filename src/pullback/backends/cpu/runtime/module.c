@@ -23,8 +23,16 @@ typedef struct {
     PyArray_Descr *dtype;
     bool pooled;
     int rank;
-    npy_intp shape[NPY_MAXDIMS];
+    npy_intp shape[NPY_MAXDIMS]; /* a first length of -1 stands for any */
 } ArrayType;
+
+/* How an array of any length is passed. */
+typedef struct {
+    int64_t length;
+    void *data;
+} Span;
+
+static bool is_span(ArrayType *type) { return type->rank && type->shape[0] == -1; }
 
 typedef struct {
     PyObject_HEAD
@@ -85,7 +93,7 @@ static PyObject *new_pooled_array(ArrayType *type) {
 
 static bool has_shape(PyArrayObject *array, ArrayType *type) {
     if (PyArray_NDIM(array) != type->rank) return false;
-    for (int axis = 0; axis < type->rank; axis++)
+    for (int axis = is_span(type); axis < type->rank; axis++)
         if (PyArray_DIM(array, axis) != type->shape[axis]) return false;
     return true;
 }
@@ -129,7 +137,7 @@ static PyObject *convert_input(PyObject *argument, ArrayType *type, Py_ssize_t p
 }
 
 /* Fills in the inputs' pointers. Inputs that had to be converted are kept alive in the list `*converted`. */
-static int bind_inputs(Executable *self, PyObject *arguments, void **buffers, PyObject **converted) {
+static int bind_inputs(Executable *self, PyObject *arguments, void **buffers, Span *spans, PyObject **converted) {
     for (Py_ssize_t index = 0; index < self->input_count; index++) {
         PyObject *array = PyTuple_GetItem(arguments, index);
         if (!is_ready(array, self->types + index)) {
@@ -140,19 +148,42 @@ static int bind_inputs(Executable *self, PyObject *arguments, void **buffers, Py
             if (failed) return -1;
         }
         buffers[index] = PyArray_DATA((PyArrayObject *)array);
+        if (is_span(self->types + index)) {
+            spans[index] = (Span){PyArray_DIM((PyArrayObject *)array, 0), buffers[index]};
+            buffers[index] = spans + index;
+        }
     }
     return 0;
 }
 
-static PyObject *new_outputs(Executable *self, void **buffers) {
+static PyObject *new_outputs(Executable *self, void **buffers, Span *spans) {
     PyObject *outputs = PyTuple_New(self->output_count);
     for (Py_ssize_t index = 0; outputs && index < self->output_count; index++) {
         ArrayType *type = self->types + self->input_count + index;
+        if (is_span(type)) {
+            buffers[index] = spans + index;
+            continue;
+        }
         PyObject *array = type->pooled ? new_pooled_array(type) : new_array(type);
         if (array) buffers[index] = PyArray_DATA((PyArrayObject *)array);
         if (!array || PyTuple_SetItem(outputs, index, array) < 0) Py_CLEAR(outputs);
     }
     return outputs;
+}
+
+/* Makes the outputs whose lengths are now known. */
+static int copy_spans(Executable *self, void **buffers, PyObject *outputs) {
+    for (Py_ssize_t index = 0; index < self->output_count; index++) {
+        if (!is_span(self->types + self->input_count + index)) continue;
+        Span *span = buffers[self->input_count + index];
+        ArrayType type = self->types[self->input_count + index];
+        type.shape[0] = span->length;
+        PyArrayObject *array = (PyArrayObject *)new_array(&type);
+        if (!array) return -1;
+        if (PyArray_SIZE(array)) memcpy(PyArray_DATA(array), span->data, (size_t)PyArray_NBYTES(array));
+        if (PyTuple_SetItem(outputs, index, (PyObject *)array) < 0) return -1;
+    }
+    return 0;
 }
 
 static void raise_status(Executable *self, Context *context) {
@@ -169,7 +200,7 @@ static void raise_status(Executable *self, Context *context) {
 }
 
 /* Runs the generated code, given `buffers` with all but the arena filled in. */
-static int run(Executable *self, void **buffers) {
+static int run(Executable *self, void **buffers, PyObject *outputs) {
     _Alignas(ALIGNMENT) char local_arena[LOCAL_ARENA_BYTES];
     Stack local_stacks[LOCAL_STACKS];
     void *arena = self->arena_bytes <= LOCAL_ARENA_BYTES ? local_arena : buffer_take(self->arena_bytes);
@@ -192,12 +223,12 @@ static int run(Executable *self, void **buffers) {
         };
         context.thread_state = PyEval_SaveThread();
         self->entry(&context, buffers);
-        context_release_stacks(&context);
         PyEval_RestoreThread(context.thread_state);
         if (stopped(&context))
             raise_status(self, &context);
         else
-            result = 0;
+            result = copy_spans(self, buffers, outputs);
+        context_release_stacks(&context);
     }
     if (arena != local_arena) buffer_give(arena);
     if (stacks != local_stacks) PyMem_Free(stacks);
@@ -210,16 +241,20 @@ static PyObject *executable_call(Executable *self, PyObject *arguments, PyObject
         return PyErr_Format(PyExc_TypeError, "expected %zd inputs, got %zd", self->input_count,
                             PyTuple_Size(arguments));
     void *local_buffers[LOCAL_BUFFERS];
+    Span local_spans[LOCAL_BUFFERS];
     Py_ssize_t count = self->input_count + self->output_count + 1;
     void **buffers = count <= LOCAL_BUFFERS ? local_buffers : PyMem_New(void *, count);
-    if (!buffers) return PyErr_NoMemory();
+    Span *spans = count <= LOCAL_BUFFERS ? local_spans : PyMem_New(Span, count);
 
     PyObject *converted = NULL, *outputs = NULL;
-    if (bind_inputs(self, arguments, buffers, &converted) == 0)
-        outputs = new_outputs(self, buffers + self->input_count);
-    if (outputs && run(self, buffers) < 0) Py_CLEAR(outputs);
+    if (!buffers || !spans)
+        PyErr_NoMemory();
+    else if (bind_inputs(self, arguments, buffers, spans, &converted) == 0)
+        outputs = new_outputs(self, buffers + self->input_count, spans + self->input_count);
+    if (outputs && run(self, buffers, outputs) < 0) Py_CLEAR(outputs);
     Py_XDECREF(converted);
     if (buffers != local_buffers) PyMem_Free(buffers);
+    if (spans != local_spans) PyMem_Free(spans);
     return outputs;
 }
 
