@@ -104,10 +104,7 @@ def check_transforms(program):
         compare(run(*load(program)), *load(program, **IN_PYTHON), program)
 
 
-KNOWN_FAULTS = {156}
-
-
-@pytest.mark.parametrize("seed", sorted(set(range(200)) - KNOWN_FAULTS))
+@pytest.mark.parametrize("seed", range(200))
 def test_random_program(seed):
     program = generate(seed)
     print(program)

@@ -55,7 +55,9 @@ class Listing:
             if isinstance(buffer, Buffer) and (buffer.role != "temporary" or buffer in plan.offsets):
                 stacked = buffer.role == "stack"
                 where = f" at {plan.offsets[buffer]}" if buffer in plan.offsets else " a trip" * stacked
-                lines.append(f"{name}: {Type(buffer.shape[stacked:], buffer.dtype, stacked)}, {buffer.bytes} bytes{where}")
+                lines.append(
+                    f"{name}: {Type(buffer.shape[stacked:], buffer.dtype, stacked)}, {buffer.bytes} bytes{where}"
+                )
         return "\n".join([*lines, f"intermediate values share {plan.arena_bytes} bytes"])
 
     def _fresh(self, prefix: str) -> str:
@@ -74,7 +76,11 @@ class Listing:
 
     def _access(self, access: Access) -> str:
         kept = [index for d, index in enumerate(access.indices) if d not in access.buffer.dropped]
-        return self._name(access.buffer) + f"[{', '.join(map(self._index, kept))}]" * bool(kept) + "?" * bool(access.bounds)
+        return (
+            self._name(access.buffer)
+            + f"[{', '.join(map(self._index, kept))}]" * bool(kept)
+            + "?" * bool(access.bounds)
+        )
 
     def _expr(self, expr: Expr) -> str:
         if expr.op == "load":

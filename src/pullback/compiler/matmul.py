@@ -117,7 +117,9 @@ def lower(writer: Writer, a: Tensor, b: Tensor, labels: Labels, lengths: Mapping
     if tiles_per_block > 2 or _stride(b, right.index(column)) != 1:
         sweep.append(Repeat(k, terms, [Assign(at(packed, k), from_b, [])]))
         from_b = at(packed, k).load()
-    multiply = Repeat(k, terms, [Assign(at(sums, i), Expr("multiply", (from_a, from_b), wide, writer.place), [i], "add")])
+    multiply = Repeat(
+        k, terms, [Assign(at(sums, i), Expr("multiply", (from_a, from_b), wide, writer.place), [i], "add")]
+    )
     target = Access(result, tuple(tile_row if label == row else where[label] for label in out))
     zero = Assign(at(sums, i), constant(0, wide), [i])
 

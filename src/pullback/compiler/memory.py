@@ -36,6 +36,7 @@ def _lifetimes(body: Sequence[Statement]) -> dict[Buffer, list[int]]:
     """The first and last time that each buffer of the arena is needed."""
     lifetimes: dict[Buffer, list[int]] = {}
     shared: set[Buffer] = set()
+    loops: list[tuple[int, int, set[Buffer]]] = []
     clock = itertools.count()
 
     def visit(block: Sequence[Statement]) -> set[Buffer]:
@@ -56,15 +57,17 @@ def _lifetimes(body: Sequence[Statement]) -> dict[Buffer, list[int]]:
                 inside = {access.buffer for access in statement.loads if access.buffer in lifetimes}
                 inside = inside.union(*map(visit, statement.blocks))
                 touched |= inside
-                if isinstance(statement, Repeat):  # what comes from before a loop is needed on every trip
-                    end = next(clock)
-                    for buffer in inside:
-                        if lifetimes[buffer][0] <= now:
-                            lifetimes[buffer][1] = end
+                if isinstance(statement, Repeat):
+                    loops.append((now, next(clock), inside))
         return touched
 
     visit(body)
-    return {buffer: span for buffer, span in lifetimes.items() if buffer in shared or buffer.bytes > SMALL_BYTES}
+    for start, end, inside in loops:  # what is also used outside a loop must last through all its trips
+        for span in map(lifetimes.__getitem__, inside):
+            if span[0] <= start or span[1] > end:
+                span[:] = min(span[0], start), max(span[1], end)
+    by_birth = sorted(lifetimes.items(), key=lambda item: item[1][0])
+    return {buffer: span for buffer, span in by_birth if buffer in shared or buffer.bytes > SMALL_BYTES}
 
 
 def plan_memory(body: Sequence[Statement]) -> Plan:

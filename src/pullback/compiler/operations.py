@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -18,11 +19,13 @@ from pullback.primitives import elementwise as ew
 from pullback.primitives import indexing, reduction
 from pullback.primitives import shape as sh
 from pullback.primitives.contraction import contract, extents
+from pullback.primitives.windows import fold, windows
 
 Rule = Callable[..., Any]
 
 RULES: dict[Primitive, Rule] = {}
-VIEWS = (sh.broadcast, sh.reshape, sh.transpose, sh.take_window)
+VIEWS = (sh.broadcast, sh.reshape, sh.transpose, sh.take_window, windows)
+_UNROLLED_TAPS = 16
 
 
 def lowers(*primitives: Primitive) -> Callable[[Rule], Rule]:
@@ -101,6 +104,33 @@ def _in_window(window: sh.Window, indices: Indices) -> list[Index]:
 @lowers(sh.take_window)
 def _slice(writer: Writer, op: Op, x: Tensor) -> Tensor:
     return x.view(op.params["shape"], functools.partial(_in_window, op.params["window"]))
+
+
+def _tapped(op: Op, indices: Indices) -> Indices:
+    """The element that a tap of a sliding window stands for."""
+    rank = len(op.params["strides"])
+    axes = zip(op.params["dilations"], op.params["strides"], indices[-2 * rank :], indices[-rank:], strict=False)
+    return (*indices[: -2 * rank], *(combination(0, axis[:2], axis[2:]) for axis in axes))
+
+
+@lowers(windows)
+def _windows(writer: Writer, op: Op, x: Tensor) -> Tensor:
+    return x.view(op.outputs[0].type.shape, functools.partial(_tapped, op))
+
+
+@lowers(fold)
+def _fold(writer: Writer, op: Op, x: Tensor) -> Tensor:
+    rank, wide = len(op.params["strides"]), x.converted(accumulator(x.dtype))
+    result = writer.copy(filled(op.outputs[0].type.shape, 0, wide.dtype))
+    assert result.buffer
+    # The elements of one tap never coincide, so a statement for each tap can be vectorised.
+    sizes = x.shape[-2 * rank : -rank]
+    unrolled = sizes if math.prod(sizes) <= _UNROLLED_TAPS else ()
+    for tap in itertools.product(*map(range, unrolled)):
+        loops, rest = domain(x.shape[: -2 * rank] + x.shape[-2 * rank + len(tap) :])
+        indices = (*rest[: len(x.shape) - 2 * rank], *map(Index, tap), *rest[len(x.shape) - 2 * rank :])
+        writer.assign(Access(result.buffer, _tapped(op, indices)), wide.at(indices), loops, "add")
+    return result.converted(x.dtype)
 
 
 def _reshape_groups(old: Shape, new: Shape) -> list[tuple[list[int], list[int]]]:

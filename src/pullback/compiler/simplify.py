@@ -77,14 +77,14 @@ class _Simplifier(StagingTrace):
                 return _restage(primitive, args, params)
             finally:
                 self._restaging = False
-        if primitive.multiple or any(type_of(x).stacked for x in args):
+        if primitive in (loop, branch) or any(type_of(x).stacked for x in args):
             return super().process(primitive, args, params)
         rewritten = _rewrite(primitive, args, params)
         return self._record(primitive, args, params) if rewritten is None else rewritten
 
     def _record(self, primitive: Primitive, args: Sequence[Value], params: Params) -> Value:
-        invariant = not any(map(self.owns, args)) and not can_fail(primitive, args[-1].dtype if args else INDEX)
-        if invariant and isinstance(self._outside, _Simplifier):
+        total = getattr(primitive, "total", False) or not can_fail(primitive, args[-1].dtype if args else INDEX)
+        if total and isinstance(self._outside, _Simplifier) and not any(map(self.owns, args)):
             return self._outside._record(primitive, args, params)
         key = (primitive, *map(_key, args), *params.items())
         if key not in self._shared:

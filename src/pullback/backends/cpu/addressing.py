@@ -37,6 +37,11 @@ class Position:
     def uniform(self) -> bool:
         return not (self.step or self.scattered)
 
+    @property
+    def family(self) -> Hashable:
+        """The same for positions that differ only by a constant. Those of different families might overlap."""
+        return self.step, *[(value.ref, n) for value, n in self.terms]
+
 
 def position_of(value: Value) -> Position:
     return Position(terms=[(value, 1)]) if value.number is None else Position(int(value.number))
@@ -54,6 +59,8 @@ class Memory:
         self._known: dict[Buffer, tuple[Hashable, dict[int, Value]]] = {}
         self._local: dict[Buffer, Value] = {}
         self._unread: dict[Buffer, list[int]] = {}  # the stores to local buffers that nothing has loaded yet
+        self.held: dict[Buffer, list[tuple[Position, Value]]] | None = None  # if set, stores wait here
+        self.stale = False  # whether a load may have missed a store that was held
 
     def forget(self) -> None:
         """Call wherever control flow splits or joins, or memory changes unseen."""
@@ -102,8 +109,8 @@ class Memory:
         return self.f.shuffle(vector, range(vector.lanes)[::-1])
 
     def _remembered(self, buffer: Buffer, at: Position) -> dict[int, Value]:
-        """The known values at addresses that differ from `at` only by a constant. Others might overlap them."""
-        family = (at.step, *[(value.ref, n) for value, n in at.terms])
+        """The known values at the addresses of one family."""
+        family = at.family
         if buffer not in self._known or self._known[buffer][0] != family:
             self._known[buffer] = family, {}
         return self._known[buffer][1]
@@ -114,6 +121,8 @@ class Memory:
             return f.constant(register_kind(buffer.dtype), buffer.value.flat[at.constant])
         known = self._remembered(buffer, at)
         if at.constant not in known:
+            if self.held and (stores := self.held.get(buffer)):
+                self.stale |= at.scattered or any(s.family != at.family or s.constant == at.constant for s, _ in stores)
             if at.uniform:
                 bits = f.load(self.pointer(buffer, at), kind)
             elif at.scattered or abs(at.step) != 1:
@@ -140,6 +149,7 @@ class Memory:
         if mask is None:
             return self.load(buffer, at)
         if at.step == 1 and not at.scattered and mask.lanes > 1:
+            self.stale |= buffer in (self.held or ())
             kind = memory_kind(buffer.dtype)
             symbol = f"llvm.masked.load.{type_suffix(kind, self.lanes)}.p0"
             bits = f.call(symbol, kind, self.lanes, [self.pointer(buffer, at), mask, f.constant(kind, 0, self.lanes)])
@@ -169,6 +179,9 @@ class Memory:
             known.clear()
         else:
             known[at.constant] = value
+        if self.held is not None:
+            self.held.setdefault(buffer, []).append((at, value))
+            return
         bits = self.formats.storable(value, buffer.dtype)
         if at.uniform:
             stores = [(self.pointer(buffer, at, False), bits)]

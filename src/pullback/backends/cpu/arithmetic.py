@@ -89,13 +89,14 @@ _ANY: dict[str, Operation] = {
     "bitwise_not": Value.__invert__,
 }
 _FLOAT: dict[str, Operation] = _ANY | {
-    "add_terms": Value.__add__,
+    "add_terms": lambda a, b: a.function.binary("fadd contract", a, b),
     "scale": _scale,
     "divide": Value.__truediv__,
     # The inner choice is one instruction, which yields its second operand if either is NaN.
     "maximum": lambda a, b: _select(b.differs(b), b, _select(b > a, b, a)),
     "minimum": lambda a, b: _select(b.differs(b), b, _select(b < a, b, a)),
     "absolute": _intrinsic("fabs"),
+    "copysign": _intrinsic("copysign"),
     "sign": _float_sign,
     **{name: _intrinsic(name) for name in ("sqrt", "floor", "ceil", "trunc", "rint")},
 }

@@ -14,6 +14,7 @@ from contextlib import contextmanager
 import numpy as np
 
 _FLOAT_SUFFIXES = {"half": "f16", "float": "f32", "double": "f64"}
+_RARELY = ', !prof !{!"branch_weights", i32 1, i32 10000}'
 
 
 class Value:
@@ -325,18 +326,17 @@ class Function:
     def when(self, condition: Value, rare: bool = False) -> Iterator[None]:
         """Runs the enclosed code if the scalar `condition` holds."""
         then, after = self.name("then"), self.name("after")
-        weights = ', !prof !{!"branch_weights", i32 1, i32 10000}' if rare else ""
-        self.effect(f"br {condition}, label %{then}, label %{after}{weights}")
+        self.effect(f"br {condition}, label %{then}, label %{after}{_RARELY * rare}")
         self.start(then)
         with self.region():
             yield
         self.effect(f"br label %{after}")
         self.start(after)
 
-    def either(self, condition: Value, *sides: Callable[[], None]) -> None:
+    def either(self, condition: Value, *sides: Callable[[], None], rare: bool = False) -> None:
         """Runs the code that the first of two functions emits if the scalar `condition` holds, else the second's."""
         labels, after = [self.name("then"), self.name("else")], self.name("after")
-        self.effect(f"br {condition}, label %{labels[0]}, label %{labels[1]}")
+        self.effect(f"br {condition}, label %{labels[0]}, label %{labels[1]}{_RARELY * rare}")
         for label, side in zip(labels, sides, strict=True):
             self.start(label)
             with self.region():

@@ -6,6 +6,7 @@ import functools
 import hashlib
 from collections.abc import Callable, Sequence
 
+from pullback.backends.cpu import speculation
 from pullback.backends.cpu.addressing import Memory, Position, global_constant, lane_numbers, position_of
 from pullback.backends.cpu.builder import Function, Module, Value
 from pullback.backends.cpu.expressions import Evaluator
@@ -174,10 +175,35 @@ class _Body:
         following = trips if counted else functools.partial(self.values.evaluate, loop.trips)
         with f.when(trips > 0 if counted else trips), f.loop(zero, following) as trip:
             self.values.positions[loop.counter] = position_of(trips - 1 - trip if loop.reverse else trip)
-            self.inner(loop.body)
+            self._speculate(loop.body) if speculation.pays(loop.body) else self.inner(loop.body)
             if polls:
                 self._poll(1 + sum(statement.work for statement in loop.body))
         self.memory.forget()
+
+    def _speculate(self, body: Sequence[Statement]) -> None:
+        memory, suspects = self.memory, speculation.Suspects()
+        held: dict[Buffer, list[tuple[Position, Value]]] = {}
+        memory.held, memory.stale, self.values.suspects = held, False, suspects
+        self.inner(body)
+        memory.held = self.values.suspects = None
+
+        def commit() -> None:
+            for buffer, stores in held.items():
+                for at, value in stores:
+                    memory.store(buffer, at, value)
+            memory.forget()
+
+        def redo() -> None:
+            looping, self.values.looping = self.values.looping, False  # rare code is kept short
+            self.inner(body, looping=False)
+            self.values.looping = looping
+
+        if memory.stale:
+            self.inner(body)
+        elif failed := suspects.any_nan():
+            self.f.either(failed, redo, commit, rare=True)
+        else:
+            commit()
 
     def _poll(self, work: int) -> None:
         f = self.f

@@ -13,6 +13,7 @@ from pullback.backends.cpu.addressing import Memory, Position, position_of
 from pullback.backends.cpu.arithmetic import float_divmod, instructions_for
 from pullback.backends.cpu.builder import Value
 from pullback.backends.cpu.formats import register_kind
+from pullback.backends.cpu.speculation import KEEPS_NAN, Suspects
 from pullback.compiler.grouping import mentions
 from pullback.compiler.ir import Access, Assign, Axis, Buffer, Expr, Failure, Index
 from pullback.core.primitive import PRIMITIVES
@@ -29,6 +30,7 @@ class Evaluator:
         self.looping = False
         self.fresh: Value | None = None  # in an overlapping vector, the lanes that have not run before
         self.guarded: set[Buffer] = set()  # the buffers that only those lanes may change
+        self.suspects: Suspects | None = None  # if set, guarded products lose their guards
         self._values: dict[Expr, Value] = {}
         self._inlined = 0
 
@@ -112,9 +114,15 @@ class Evaluator:
             return None  # the product is exact, and will fold
         if z.number == 0 and expr.op == "add_terms":
             return None
+        operands = x, y, z
         if subtracts:
             x, z = (x, -z) if product is a else (-x, z)
-        return self.f.intrinsic("fmuladd", x, y, z)
+        return self._followed(operands, self.f.intrinsic("fmuladd", x, y, z))
+
+    def _followed(self, args: Sequence[Value], result: Value, unguarded: bool = False) -> Value:
+        if self.suspects:
+            self.suspects.follow(args, result, unguarded)
+        return result
 
     def _apply(self, op: str, args: Sequence[Value], source: DType, dtype: DType) -> Value:
         numbers, formats = [arg.number for arg in args], self.memory.formats
@@ -133,7 +141,9 @@ class Evaluator:
                 if op == "scale" and number is not None and number - number == 0:
                     op = "multiply"
         if operation := instructions_for(op, source):
-            return formats.rounded(operation(*args), dtype)
+            unguarded = op == "scale" and self.suspects is not None
+            result = formats.rounded(self.f.binary("fmul contract", *args) if unguarded else operation(*args), dtype)
+            return self._followed(args, result, unguarded) if op in KEEPS_NAN else result
         if op in ("floor_divide", "remainder"):
             return formats.rounded(float_divmod(args[0], args[1], self._maths("fmod", args))[op == "remainder"], dtype)
         return formats.rounded(self._maths("pow" if op == "power" else op, args), dtype)

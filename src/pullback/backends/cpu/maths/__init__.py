@@ -30,7 +30,8 @@ _KERNELS: dict[str, Callable[..., Value]] = {
 }
 _PAIRED = ("sin", "cos")
 _FROM_LIBM = frozenset(
-    {"tan", "asin", "acos", "atan", "atan2", "sinh", "cosh", "asinh", "acosh", "atanh", "cbrt", "hypot", "erfc", "fmod"}
+    {"tan", "asin", "acos", "atan", "atan2", "sinh", "cosh", "asinh", "acosh", "atanh"}
+    | {"cbrt", "hypot", "erfc", "fmod", "lgamma"}
 )
 
 FUNCTIONS: frozenset[str] = _FROM_LIBM.union(_KERNELS, _PAIRED)
