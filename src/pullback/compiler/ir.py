@@ -352,3 +352,4 @@ class Machine(NamedTuple):
 
     vector_bytes: int
     registers: int
+    threads: int

@@ -11,7 +11,7 @@ from collections.abc import Sequence
 
 from pullback.compiler.ir import Access, Axis, Buffer, Grow, If, Index, Machine, Repeat, Routine
 from pullback.compiler.operations import RULES, VIEWS, lower_elementwise
-from pullback.compiler.tensors import Tensor, Writer, filled, known, scalar, stored
+from pullback.compiler.tensors import Tensor, Writer, filled, known, scalar
 from pullback.core.program import Atom, Constant, Op, Program
 from pullback.core.types import BOOL, INDEX, Type
 from pullback.primitives.contraction import contract

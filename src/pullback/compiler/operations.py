@@ -10,7 +10,6 @@ from typing import Any
 
 from pullback.compiler import matmul
 from pullback.compiler.ir import Access, Buffer, Expr, Index, Indices, constant, cost_of
-from pullback.compiler.schedule import identity
 from pullback.compiler.tensors import Tensor, Writer, combination, domain, filled, stored
 from pullback.core.primitive import Primitive
 from pullback.core.program import Op
@@ -204,16 +203,6 @@ def _concatenate(writer: Writer, op: Op, *parts: Tensor) -> Tensor:
     return stored(buffer)
 
 
-def _reduce(writer: Writer, x: Tensor, axes: Sequence[int], combine: str) -> Tensor:
-    buffer = Buffer(sh.reduced(x.type, axes).shape, x.dtype)
-    if x.type.size == 0:
-        return filled(buffer.shape, identity(combine, x.dtype).detail, x.dtype)
-    loops, indices = domain(x.shape)
-    target = Access(buffer, tuple(index for d, index in enumerate(indices) if d not in axes))
-    writer.assign(target, x.at(indices), loops, combine, starts=True)
-    return stored(buffer)
-
-
 _COMBINES: dict[Primitive, str] = {
     sh.reduce_sum: "add",
     reduction.reduce_prod: "multiply",
@@ -226,7 +215,7 @@ _COMBINES: dict[Primitive, str] = {
 
 @lowers(sh.reduce_sum, reduction.reduce_prod, reduction.reduce_max, reduction.reduce_min)
 def _reduction(writer: Writer, op: Op, x: Tensor) -> Tensor:
-    return _reduce(writer, x.converted(accumulator(x.dtype)), op.params["axes"], _COMBINES[op.primitive]).converted(
+    return writer.reduce(x.converted(accumulator(x.dtype)), op.params["axes"], _COMBINES[op.primitive]).converted(
         x.dtype
     )
 
@@ -254,7 +243,7 @@ def _contract(writer: Writer, op: Op, a: Tensor, b: Tensor) -> Tensor:
         return Expr("multiply", tuple(x.at([indices[order.index(label)] for label in own]) for x, own in factors), wide)
 
     terms = Tensor(Type(tuple(lengths[label] for label in order), wide), product)
-    return _reduce(writer, terms, range(len(out), len(order)), "add").converted(a.dtype)
+    return writer.reduce(terms, range(len(out), len(order)), "add").converted(a.dtype)
 
 
 def _positions(tables: Sequence[Tensor], indices: Indices) -> Indices:

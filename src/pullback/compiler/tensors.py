@@ -21,6 +21,7 @@ from pullback.compiler.ir import (
     Statement,
     constant,
 )
+from pullback.compiler.schedule import identity
 from pullback.core.errors import Place
 from pullback.core.staging import FOLD_LIMIT
 from pullback.core.types import INDEX, DType, Shape, Type, Value
@@ -133,6 +134,15 @@ class Writer:
         """Stores every element of `source`, at the position that `where` makes of its own."""
         axes, indices = domain(source.shape)
         self.assign(Access(buffer, tuple(where(indices))), source.at(indices), axes)
+
+    def reduce(self, x: Tensor, axes: Sequence[int], combine: str) -> Tensor:
+        buffer = Buffer(tuple(n for d, n in enumerate(x.shape) if d not in axes), x.dtype)
+        if x.type.size == 0:
+            return filled(buffer.shape, identity(combine, x.dtype).detail, x.dtype)
+        loops, indices = domain(x.shape)
+        target = Access(buffer, tuple(index for d, index in enumerate(indices) if d not in axes))
+        self.assign(target, x.at(indices), loops, combine, starts=True)
+        return stored(buffer)
 
     def allocate(self, type: Type) -> Tensor:
         if not type.stacked:

@@ -12,7 +12,10 @@ from dataclasses import dataclass, field
 
 from pullback.backends.cpu.builder import Function, Value, type_suffix
 from pullback.backends.cpu.formats import Formats, memory_kind, register_kind
+from pullback.backends.cpu.shuffles import picked, transposed
 from pullback.compiler.ir import Buffer
+
+_INTERLEAVED = 4  # up to this step from lane to lane, whole vectors are moved and their lanes sorted
 
 
 @dataclass(slots=True)
@@ -125,6 +128,14 @@ class Memory:
                 self.stale |= at.scattered or any(s.family != at.family or s.constant == at.constant for s, _ in stores)
             if at.uniform:
                 bits = f.load(self.pointer(buffer, at), kind)
+            elif self._is_interleaved(at):
+                reach = (self.lanes - 1) * at.step + 1
+                starts = [min(first, reach - self.lanes) for first in range(0, reach, self.lanes)]
+                vectors = [
+                    f.load(f.offset(self.pointer(buffer, at), kind, first), kind, self.lanes) for first in starts
+                ]
+                sources = [(n // self.lanes, n - starts[n // self.lanes]) for n in range(0, reach, at.step)]
+                bits = picked(vectors, sources)
             elif at.scattered or abs(at.step) != 1:
                 bits = f.pack([f.load(pointer, kind) for pointer in self._lane_pointers(buffer, at, True)])
             elif at.step == 1:
@@ -135,6 +146,21 @@ class Memory:
                 )
             known[at.constant] = self.formats.loaded(bits, buffer.dtype)
         return known[at.constant]
+
+    def _is_interleaved(self, at: Position) -> bool:
+        return 1 < at.step <= min(_INTERLEAVED, self.lanes // 2) and not at.scattered
+
+    def preload(self, buffer: Buffer, at: Position, count: int) -> None:
+        """Loads `count` neighbouring elements for each lane as a block, if the lanes are far apart."""
+        far = at.scattered or (abs(at.step) > 1 and not self._is_interleaved(at))
+        if not far or at.constant in self._remembered(buffer, at) or buffer in (self.held or ()):
+            return
+        f, kind, width = self.f, memory_kind(buffer.dtype), min(self.lanes, 1 << (count.bit_length() - 1))
+        known, pointers = self._remembered(buffer, at), self._lane_pointers(buffer, at, True)
+        for first in (min(first, count - width) for first in range(0, count, width)):
+            columns = transposed([f.load(f.offset(pointer, kind, first), kind, width) for pointer in pointers])
+            for offset, bits in enumerate(columns, at.constant + first):
+                known.setdefault(offset, self.formats.loaded(bits, buffer.dtype))
 
     def load_within(self, buffer: Buffer, at: Position, bounds: Sequence[tuple[Position, int]]) -> Value:
         """Zero in the lanes where a position is outside its range."""
@@ -197,6 +223,21 @@ class Memory:
         for pointer, part in stores:
             self._unread.get(buffer, []).append(f.mark())
             f.store(pointer, part)
+
+    def store_all(self, buffer: Buffer, stores: Sequence[tuple[Position, Value]]) -> None:
+        """Stores at different positions. Those that together fill a stretch of memory go as whole vectors."""
+        f, lanes = self.f, self.lanes
+        waiting = {(at.family, at.constant): (at, value) for at, value in stores}
+        for at, value in sorted(stores, key=lambda store: store[0].constant):
+            keys = [(at.family, at.constant + n) for n in range(at.step if self._is_interleaved(at) else 1)]
+            if len(keys) > 1 and all(key in waiting for key in keys):
+                vectors = [f.splat(waiting.pop(key)[1], lanes) for key in keys]
+                for first in range(0, at.step * lanes, lanes):
+                    whole = picked(vectors, [(n % at.step, n // at.step) for n in range(first, first + lanes)])
+                    self.store(buffer, Position(at.constant + first, 1, at.terms), whole)
+                self._known.pop(buffer)
+            elif waiting.pop(keys[0], None):
+                self.store(buffer, at, value)
 
 
 def global_constant(f: Function, name: str, buffer: Buffer) -> Value:

@@ -240,14 +240,12 @@ class Function:
     def insert(self, vector: Value, value: Value, lane: int) -> Value:
         return self.pure(vector.kind, vector.lanes, f"insertelement {vector}, {value}, i32 {lane}")
 
-    def shuffle(self, vector: Value, lanes: Sequence[int]) -> Value:
-        """The vector of those lanes, or the scalar if there is one."""
+    def shuffle(self, vector: Value, lanes: Sequence[int], second: Value | None = None) -> Value:
+        """The vector of those lanes, or the scalar if there is one. The lanes of `second` come after the first's."""
         if len(lanes) == 1:
             return self.extract(vector, lanes[0])
-        order = ", ".join(f"i32 {lane}" for lane in lanes)
-        return self.pure(
-            vector.kind, len(lanes), f"shufflevector {vector}, {vector.type} poison, <{len(lanes)} x i32> <{order}>"
-        )
+        order, other = ", ".join(f"i32 {lane}" for lane in lanes), second or f"{vector.type} poison"
+        return self.pure(vector.kind, len(lanes), f"shufflevector {vector}, {other}, <{len(lanes)} x i32> <{order}>")
 
     def pack(self, values: Sequence[Value]) -> Value:
         """The vector of these scalars."""

@@ -20,7 +20,9 @@ def _passed(type: Type) -> tuple[Shape, DType]:
 
 
 def emit(program: Program, target: llvm.Target) -> Emitted:
-    return Emitted(build_routine(program, Machine(target.vector_bytes, target.registers)), target.native_half)
+    return Emitted(
+        build_routine(program, Machine(target.vector_bytes, target.registers, _runtime.threads())), target.native_half
+    )
 
 
 def compile_program(program: Program) -> Callable[..., Sequence[Value]]:

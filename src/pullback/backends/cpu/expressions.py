@@ -15,11 +15,18 @@ from pullback.backends.cpu.builder import Value
 from pullback.backends.cpu.formats import register_kind
 from pullback.backends.cpu.speculation import KEEPS_NAN, Suspects
 from pullback.compiler.grouping import mentions
-from pullback.compiler.ir import Access, Assign, Axis, Buffer, Expr, Failure, Index
+from pullback.compiler.ir import Access, Assign, Axis, Buffer, Expr, Failure, Index, indices_in, subexpressions
 from pullback.core.primitive import PRIMITIVES
 from pullback.core.types import FLOAT32, FLOAT64, INDEX, DType, is_float
 
 _INLINED_CALLS = 16  # per function; past this, maths functions are called, to bound the compile time
+
+
+def _is_run(access: Access, axis: Axis) -> bool:
+    steps = zip(access.buffer.strides, access.indices, strict=True)
+    direct = sum(stride * n for stride, index in steps for term, n in index.terms if term is axis)
+    computed = subexpressions(*(term for index in access.indices for term, _ in index.terms if isinstance(term, Expr)))
+    return direct == access.buffer.lanes == 1 and not any(mentions(indices_in(e), axis) for e in computed)
 
 
 class Evaluator:
@@ -32,11 +39,16 @@ class Evaluator:
         self.guarded: set[Buffer] = set()  # the buffers that only those lanes may change
         self.suspects: Suspects | None = None  # if set, guarded products lose their guards
         self._values: dict[Expr, Value] = {}
+        self._runs: dict[Access, Axis] = {}  # the loads that an unrolled axis takes through neighbouring elements
         self._inlined = 0
 
     def assign(self, statement: Assign) -> None:
         buffer = statement.target.buffer
         summed = [not mentions(statement.target.indices, axis) for axis in statement.axes]
+        unrolled = [axis for axis in statement.axes if axis.length > 1 and self.memory.lanes > 1]
+        self._runs = {load: axis for axis in unrolled for load in statement.loads if _is_run(load, axis)}
+        rereads = statement.combine or any(load.buffer is buffer for load in statement.loads)
+        stores: list[tuple[Position, Value]] = []
         for point in itertools.product(*(range(axis.length) for axis in statement.axes)):
             self.positions.update(zip(statement.axes, map(Position, point), strict=True))
             self._values.clear()
@@ -54,7 +66,11 @@ class Evaluator:
                 value = self._evaluate(statement.value)
             if self.fresh and buffer in self.guarded:
                 value = self.f.select(self.fresh, value, self.memory.load(buffer, at))
-            self.memory.store(buffer, at, value)
+            if at.step > 1 and not (rereads or at.scattered or any(summed)):
+                stores.append((at, value))
+            else:
+                self.memory.store(buffer, at, value)
+        self.memory.store_all(buffer, stores)
 
     def evaluate(self, expr: Expr) -> Value:
         self._values.clear()
@@ -87,6 +103,9 @@ class Evaluator:
         if op == "load":
             buffer, at = expr.detail.buffer, self.address(expr.detail)
             if not expr.detail.bounds:
+                if axis := self._runs.get(expr.detail):
+                    first = Position(at.constant - self.positions[axis].constant, at.step, at.terms)
+                    self.memory.preload(buffer, first, axis.length)
                 return self.memory.load(buffer, at)
             return self.memory.load_within(buffer, at, [(self._position(index), n) for index, n in expr.detail.bounds])
         if op == "constant":
