@@ -30,14 +30,6 @@ def each(cases):
     return pytest.mark.parametrize("case", list(cases), ids=lambda case: case.primitive.name)
 
 
-@pytest.fixture(autouse=True)
-def known_faults(request):
-    name = request.node.name
-    if ("compiled" in name or "aarch64" in name) and any(f"[{fault}" in name for fault in KNOWN_FAULTS):
-        request.applymarker(pytest.mark.xfail)
-
-
-KNOWN_FAULTS = {"relu", "softmax", "window", "fold", "convolution", "power", "threefry"}
 AWAITING_CASES = {"solve", "solve_lower", "lu", "lu_solve", "det", "slogdet", "cholesky", "eigh", "svd", "qr"}
 
 

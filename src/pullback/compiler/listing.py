@@ -108,7 +108,7 @@ class Listing:
             return f"{self._access(s.target)} {s.combine or ''}= {self._expr(s.value)}{unrolled}"
         if isinstance(s, For):
             name = self._fresh("i")
-            self._names |= dict.fromkeys(s.axes, name) | dict.fromkeys(s.zeroed, "0")
+            self._names.update((axis, name if axis in s.axes else "0") for axis in (*s.axes, *s.zeroed))
             manner = [f"{s.lane.extent} lanes" if s.lane else "", "parallel" * s.parallel]
             manner.append(f"chunk {self._name(s.part[0])} of {s.part[1]}" if s.part else "")
             return ", ".join([f"for {name} < {s.extent}", *filter(None, manner)]) + ":"

@@ -9,6 +9,7 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Sequence
 
+from pullback.compiler import library_calls  # noqa: F401  (adds to the rules)
 from pullback.compiler.ir import Access, Axis, Buffer, Grow, If, Index, Machine, Repeat, Routine
 from pullback.compiler.operations import RULES, VIEWS, lower_elementwise
 from pullback.compiler.tensors import Tensor, Writer, filled, known, scalar

@@ -18,6 +18,7 @@ from pullback.core.trace import Tracer, thread
 from pullback.core.types import BOOL, INDEX, Value, is_float, type_of
 from pullback.primitives import elementwise as ew
 from pullback.primitives import shape as sh
+from pullback.primitives.elementary import sqrt
 from pullback.primitives.indexing import scatter_add
 from pullback.primitives.reduction import argmax, argmin, reduce_max, reduce_min
 from pullback.transforms.batching import can_fail
@@ -164,6 +165,8 @@ def _divide(x: Value, y: Value) -> Value:
 
 def _power(x: Value, y: Value) -> Value:
     number = _number(y)
+    if number == 0.5 and not y.shape:
+        return sqrt(x)  # as NumPy does, which shows at -inf and -0.0
     return x if number == 1 else ew.multiply(x, x) if number == 2 else None
 
 

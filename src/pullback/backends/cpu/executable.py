@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from pullback.backends.cpu import _runtime, cache, llvm
+from pullback.backends.cpu import _runtime, cache, library, llvm
 from pullback.backends.cpu.emitter import ENTRY, Emitted
 from pullback.compiler.ir import Machine
 from pullback.compiler.pipeline import build_routine
@@ -30,7 +30,7 @@ def compile_program(program: Program) -> Callable[..., Sequence[Value]]:
     emitted = emit(program, target)
     source = str(emitted.module)
     code = cache.cached(f"{llvm.VERSION} {target} {source}", lambda: llvm.compile_object(source, target))
-    address, owner = llvm.load(code, ENTRY)
+    address, owner = llvm.load(code, ENTRY, {name: library.address(name) for name in emitted.routines})
     failures = emitted.failures
     executable = _runtime.Executable(
         address,
