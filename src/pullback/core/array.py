@@ -37,7 +37,7 @@ class Array(ArrayMethods):
     same shape and dtype, so whatever a derivative has saved can never change.
     """
 
-    __slots__ = ("__weakref__", "_born", "_fresh", "_value", "_variable", "_view", "_weak")
+    __slots__ = ("__weakref__", "_born", "_flag", "_value", "_variable", "_view", "_weak")
     __module__ = "pullback"
 
     def __init__(self, value: Value, weak: bool = False, view: bool = False) -> None:
@@ -45,7 +45,7 @@ class Array(ArrayMethods):
         self._weak = weak  # stands for a Python number: a scalar that takes the dtype of what it meets
         self._view = view  # NumPy would have returned a view, so item assignment is refused
         self._variable: Variable | None = None
-        self._fresh = False  # of a variable's gradient: whether a backward pass has written it
+        self._flag: bool | None = False  # of a variable's gradient, whether it is fresh; or the value of a `Setting`
         scope = thread.scope
         self._born = 0 if scope is None else scope.stamp
 
@@ -66,7 +66,7 @@ class Array(ArrayMethods):
         else:
             scope.write(self, value)
 
-    # Besides its value a handle has facts: `_variable`, `_fresh` and `_recorded`. They are Python values even
+    # Besides its value a handle has facts: `_variable`, `_flag` and `_recorded`. They are Python values even
     # under `jit`, which must therefore see who gets and sets them.
 
     def _get(self, name: str) -> Any:
@@ -203,11 +203,11 @@ class Array(ArrayMethods):
 
     def _gradient_state(self) -> tuple[Array, str, bool] | None:
         variable = self._get("_variable")
-        return None if variable is None else (variable.grad, variable.request, variable.grad._get("_fresh"))
+        return None if variable is None else (variable.grad, variable.request, variable.grad._get("_flag"))
 
     def __setstate__(self, state: tuple[Array, str, bool]) -> None:
         grad, request, fresh = state
-        grad._fresh = fresh
+        grad._flag = fresh
         self._variable = Variable(grad, request)
 
 

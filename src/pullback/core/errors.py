@@ -4,11 +4,15 @@ from __future__ import annotations
 
 import os
 import sys
+from collections.abc import Callable, Iterable
 from types import FrameType
 from typing import NamedTuple, TypeVar
 
 _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _E = TypeVar("_E", bound=Exception)
+
+# Each is shown the variables of the function that the user called, and may return a line to add to its error.
+REMARKS: list[Callable[[Iterable[object]], str]] = []
 
 
 class Place(NamedTuple):
@@ -33,4 +37,8 @@ def user_place() -> Place:
 
 def error(kind: type[_E], cause: str, remedy: str = "", place: Place | None = None) -> _E:
     """An exception that reads "cause (file, line N).", with the remedy on the next line."""
-    return kind(f"{cause} ({place or user_place()}).\n{remedy}".rstrip())
+    frame = sys._getframe()
+    while frame.f_back and is_ours(frame.f_back.f_code.co_filename):
+        frame = frame.f_back
+    lines = [f"{cause} ({place or user_place()}).", remedy, *(remark(frame.f_locals.values()) for remark in REMARKS)]
+    return kind("\n".join(filter(None, lines)))

@@ -20,7 +20,9 @@ FOLD_LIMIT = 512
 class StagedTracer(Tracer):
     __slots__ = ("var",)
 
-    def __init__(self, trace: Trace, var: Var) -> None:
+    trace: StagingTrace
+
+    def __init__(self, trace: StagingTrace, var: Var) -> None:
         self.trace, self.var = trace, var
         self.shape, self.dtype, self.stacked = var.type
 
@@ -28,13 +30,16 @@ class StagedTracer(Tracer):
         raise error(
             TypeError,
             f"{use} needs the value of a traced {self.var.type}, which is not known inside {self.trace.name}",
-            "Branch with pb.cond or pb.where, loop with pb.while_loop or pb.fori_loop, "
-            "or name the argument in jit's static_argnums.",
+            self.trace.remedy,
         )
 
 
 class StagingTrace(Trace):
     over_entries: Callable[[Primitive, Sequence[Value], Params], Value]  # maps over stacks; set beside the loop
+    remedy = (  # for a use that needs the value of a tracer
+        "Branch with pb.cond or pb.where, loop with pb.while_loop or pb.fori_loop, "
+        "or name the argument in jit's static_argnums."
+    )
 
     def __init__(self, name: str) -> None:
         super().__init__(name)

@@ -169,4 +169,6 @@ class ReadOnlyScope(Scope):
         raise error(RuntimeError, f"{self.name}: the function writes to an array from outside it", self.remedy)
 
     def set(self, handle: Array, name: str, fact: Any) -> None:
-        raise error(RuntimeError, f"{self.name}: the function changes a variable from outside it", self.remedy)
+        raise error(
+            RuntimeError, f"{self.name}: the function changes a variable or a mode from outside it", self.remedy
+        )

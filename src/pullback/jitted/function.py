@@ -67,8 +67,8 @@ class Jitted:
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         traced, handles = self._prepare(args, kwargs)
-        outputs = compiled_call(*traced.captured, *[x._read() for x in handles], program=traced.program)
-        return traced.deliver(outputs, handles)
+        values = [handles[position]._read() for position in traced.read]
+        return traced.deliver(compiled_call(*traced.captured, *values, program=traced.program), handles)
 
     def _prepare(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Traced, list[Array]]:
         static: dict[int | str, Any] = {}

@@ -37,21 +37,21 @@ class _State(Scope):
     def __init__(self, trace: StagingTrace, arguments: Sequence[Array], stand_ins: Sequence[Array]) -> None:
         super().__init__()
         self._trace, self._arguments = trace, arguments
-        self.handles: list[Array] = []  # one for each input of the program
+        self.handles: list[Array] = []
         self.positions: dict[int, int] = {}  # by id
         self.written: dict[int, Value] = {}  # by position
         self.assumed: list[Fact] = []
         self.assigned: dict[tuple[int, str], Any] = {}
         self.owners: dict[int, int] = {}  # from a gradient to the variable through which it was first reached
-        self._inputs: list[Value] = []
+        self.inputs: dict[int, Value] = {}  # those of the program, by position
         self._seen: dict[tuple[int, str], Any] = {}
-        for x in stand_ins:
+        for position, x in enumerate(stand_ins):
             self._add(x)
+            self.inputs[position] = trace.input(type_of(x._value))
 
     def _add(self, handle: Array) -> None:
         self.positions.setdefault(id(handle), len(self.handles))
         self.handles.append(handle)
-        self._inputs.append(self._trace.input(type_of(handle._value)))
 
     def position(self, handle: Array) -> int:
         if id(handle) not in self.positions:
@@ -60,7 +60,11 @@ class _State(Scope):
 
     def read(self, handle: Array) -> Value:
         position = self.position(handle)
-        return self.written.get(position, self._inputs[position])
+        if position in self.written:
+            return self.written[position]
+        if position not in self.inputs:
+            self.inputs[position] = self._trace.input(type_of(handle._value))
+        return self.inputs[position]
 
     def write(self, handle: Array, value: Value) -> None:
         self.written[self.position(handle)] = value
@@ -138,7 +142,7 @@ class _Results:
         if id(handle) not in self._variables:
             position = self._variables[id(handle)] = self._copy(handle)
             self.assign(position, "_variable", handle._variable)
-            self.assign(position, "_fresh", handle._fresh)
+            self.assign(position, "_flag", handle._flag)
         return self._variables[id(handle)]
 
     def assign(self, position: int, name: str, fact: Variable | bool | None) -> None:
@@ -159,10 +163,10 @@ def _rebound(found: Sequence[tuple[Route, Sequence[Any]]]) -> list[tuple[Route, 
 
 
 class Traced:
-    """`program` takes `captured` and the values of a call's handles: the arguments, then those `outside`.
+    """`program` takes `captured` and the values of the handles at `read`.
 
     It returns the values of the handles that the call makes, then new values for those at `written`.
-    A position counts through the call's handles or, if negative, through those it makes.
+    A position counts through the arguments and the handles `outside` or, if negative, through those made.
     """
 
     def __init__(
@@ -192,6 +196,7 @@ class Traced:
             self.written = list(state.written)
             outputs = [x._read() for x in (*results.made, *(state.handles[position] for position in self.written))]
             self.program, self.captured = trace.finish(outputs), trace.captured
+        self.read = list(state.inputs)
         self.weak = [x._weak for x in results.made]
         self.assumed, self.assigned = state.assumed, results.facts
         self.changes_state = bool(self.written or state.assigned)

@@ -125,7 +125,7 @@ def backward(heads: Any, head_grads: Any = None, retain_graph: bool = False, tra
                 totals[id(buffer)] = buffer, add_terms(buffer._read(), ct) if request == "add" else ct
         for buffer, total in totals.values():
             buffer._write(total)
-            buffer._set("_fresh", True)
+            buffer._set("_flag", True)
 
 
 def _depends_on_record(step: Step) -> bool:

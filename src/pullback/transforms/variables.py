@@ -56,7 +56,7 @@ def mark_variables(variables: Any, gradients: Any, grad_reqs: str | Sequence[str
             raise error(ValueError, cause, "Use pb.zeros_like(x).")
     for x, buffer, request in zip(arrays, buffers, requests, strict=True):
         x._set("_variable", Variable(buffer, request))
-        buffer._set("_fresh", False)
+        buffer._set("_flag", False)
 
 
 def get_grad(self: Array) -> Array | None:
@@ -80,12 +80,12 @@ def set_grad(self: Array, value: ArrayLike | None) -> None:
 def get_fresh_grad(self: Array) -> bool:
     """Whether a backward pass has reached this variable since this was last set to False."""
     grad = get_grad(self)
-    return grad is not None and grad._get("_fresh")
+    return grad is not None and grad._get("_flag")
 
 
 def set_fresh_grad(self: Array, fresh: bool) -> None:
     if fresh or get_grad(self) is not None:
-        _required_grad(self)._set("_fresh", bool(fresh))
+        _required_grad(self)._set("_flag", bool(fresh))
 
 
 def backward(
