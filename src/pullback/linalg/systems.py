@@ -18,7 +18,7 @@ from pullback.numpy.arguments import broadcast_shapes, check_option
 from pullback.numpy.conversion import in_common, read
 from pullback.numpy.promotion import floating
 from pullback.primitives import linalg
-from pullback.primitives.elementwise import cast, equal, less, stop_gradient, where
+from pullback.primitives.elementwise import add, cast, divide, equal, less, multiply, stop_gradient, subtract, where
 from pullback.primitives.kinds import Rule
 from pullback.primitives.linalg import as_column, as_row, flipped, mask, product, symmetric
 from pullback.primitives.shape import broadcast_to, reshape_to
@@ -106,7 +106,7 @@ def slogdet(a: ArrayLike) -> SlogdetResult:
 def _significant(s: Value, x: Value, rtol: ArrayLike | None) -> Value:
     """Which singular values of `x` count. By default, those that rounding cannot have made."""
     relative = max(x.shape[-2:]) * float(np.finfo(x.dtype).eps) if rtol is None else rtol
-    return less(as_column(read(relative, s.dtype)) * read(Array(s)[..., :1]), s)
+    return less(multiply(as_column(read(relative, s.dtype)), read(Array(s)[..., :1])), s)
 
 
 def _only_one(who: str, **tolerances: ArrayLike | None) -> None:
@@ -127,8 +127,8 @@ def matrix_rank(
 def _pseudo_inverse(x: Value, rtol: ArrayLike | None) -> Value:
     """With the derivative of Golub and Pereyra (1973), which unlike that of the SVD exists where values tie."""
     u, s, vt = linalg.svd(stop_gradient(x), vectors="reduced")[:3]
-    weights = stop_gradient(where(_significant(s, x, rtol), 1 / s, 0 * s))
-    value = product(flipped(vt) * as_row(weights), flipped(u))
+    weights = stop_gradient(where(_significant(s, x, rtol), divide(1, s), multiply(s, 0)))
+    value = product(multiply(flipped(vt), as_row(weights)), flipped(u))
 
     def rule(operands: Sequence[Value], tangents: Sequence[Value]) -> tuple[list[Value], list[Value]]:
         a, (p,), da = operands[0], attached(*operands), tangents[0]
@@ -167,7 +167,8 @@ def lstsq(a: ArrayLike, b: ArrayLike, rcond: float | None = None) -> tuple[Array
         rcond = float(np.finfo(x.dtype).eps)
     inverse, (s,) = _pseudo_inverse(x, rcond), linalg.svd(x, vectors=None)
     solution = product(inverse, y)
-    solution = solution + product(inverse, y - product(x, solution))  # restores what the explicit inverse loses
-    squares = xp.sum(Array(y - product(x, solution)) ** 2, 0)[: None if x.shape[0] > x.shape[1] else 0]
+    # One step of refinement restores the accuracy that an explicit inverse loses.
+    solution = add(solution, product(inverse, subtract(y, product(x, solution))))
+    squares = xp.sum(Array(subtract(y, product(x, solution))) ** 2, 0)[: None if x.shape[0] > x.shape[1] else 0]
     result = Array(cast(reshape_to(solution, x.shape[1:] + given.shape[1:]), given.dtype))
     return result, squares.astype(given.dtype), xp.sum(Array(_significant(s, x, rcond))), Array(cast(s, given.dtype))
