@@ -30,9 +30,6 @@ def each(cases):
     return pytest.mark.parametrize("case", list(cases), ids=lambda case: case.primitive.name)
 
 
-AWAITING_CASES = {"solve", "solve_lower", "lu", "lu_solve", "det", "slogdet", "cholesky", "eigh", "svd", "qr"}
-
-
 def floats(arrays):
     return [x for x in arrays if x.dtype.kind == "f"]
 
@@ -73,7 +70,7 @@ def assert_close(results, references):
 
 def test_every_primitive_has_a_case():
     missing = [p.name for p in REGISTERED if all(case.primitive is not p for case in CASES)]
-    assert not set(missing) - AWAITING_CASES, "add these to a file in tests/primitives/cases"
+    assert not missing, "add these to a file in tests/primitives/cases"
 
 
 @each(case for case in CASES if case.through)
