@@ -154,11 +154,19 @@ def _erfcinv(q: Value) -> Value:
     return where(less(1, q), -x, x)
 
 
+def _eager_erfcinv(q: Value) -> Value:
+    """SciPy's halves `q` first, which rounds a denormal."""
+    x, denormal = _by_scipy("erfcinv")(q), (q > 0) & (q < np.finfo(FLOAT64).tiny)
+    if denormal.any():
+        return np.where(denormal, _by_scipy("ndtri_exp")(np.log(q) - math.log(2)) * -math.sqrt(0.5), x)
+    return x
+
+
 class _Inverse(Elementwise):
-    def __init__(self, name: str, composition: Rule, partial: Partial) -> None:
-        super().__init__(name, lambda x: _by_scipy(name)(x) + 0.0, partial)  # no zero is negative
+    def __init__(self, name: str, compute: Rule, composition: Rule, partial: Partial) -> None:
+        super().__init__(name, lambda x: compute(x) + 0.0, partial)  # no zero is negative
         self.expand = lambda x: cast(composition(cast(x, FLOAT64)), x.dtype)
 
 
-erfinv = _Inverse("erfinv", _erfinv, lambda out, x: exp(out * out) / _SLOPE)
-erfcinv = _Inverse("erfcinv", _erfcinv, lambda out, x: exp(out * out) / -_SLOPE)
+erfinv = _Inverse("erfinv", _by_scipy("erfinv"), _erfinv, lambda out, x: exp(out * out) / _SLOPE)
+erfcinv = _Inverse("erfcinv", _eager_erfcinv, _erfcinv, lambda out, x: exp(out * out) / -_SLOPE)
