@@ -12,7 +12,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 
 from pullback.compiler.ir import Access, Axis, Buffer, Expr, For, Index, Repeat, constant
-from pullback.compiler.schedule import power_of_two_below
+from pullback.compiler.lanes import power_of_two_below
 from pullback.compiler.tensors import Tensor, Writer, combination, domain, stored
 from pullback.compiler.tiling import Operand, Tiling
 from pullback.core.types import INDEX, accumulator
@@ -30,12 +30,13 @@ def pays(labels: Labels, lengths: Mapping[int, int]) -> bool:
 class _Factor:
     """A view, and the labels of its axes."""
 
-    def __init__(self, tensor: Tensor, labels: Sequence[int]) -> None:
-        self.tensor, self.labels = tensor, labels
+    def __init__(self, writer: Writer, tensor: Tensor, labels: Sequence[int]) -> None:
         indices = domain(tensor.shape)[1]
-        element, steps = tensor.at(indices), {}
-        if element.op == "load":
-            steps = dict(combination(0, element.detail.buffer.strides, element.detail.indices).terms)
+        if tensor.cost or tensor.at(indices).op != "load":
+            tensor = writer.copy(tensor)
+        self.tensor, self.labels = tensor, labels
+        element = tensor.at(indices).detail
+        steps = dict(combination(0, element.buffer.strides, element.indices).terms)
         strides = [steps.get(index.terms[0][0], 0) if index.terms else 0 for index in indices]
         self.layout = Operand(dict(zip(labels, strides, strict=True)), tensor.type.size * tensor.dtype.itemsize)
 
@@ -66,11 +67,19 @@ def _digits(number: Index, bases: Sequence[int]) -> list[Index]:
 
 
 class _Product:
-    def __init__(self, writer: Writer, a: _Factor, b: _Factor, t: Tiling) -> None:
+    def __init__(
+        self,
+        writer: Writer,
+        a: _Factor,
+        b: _Factor,
+        t: Tiling,
+        merged: Mapping[int, Sequence[int]],
+        lengths: Mapping[int, int],
+    ) -> None:
         self.writer, self.a, self.b, self.t = writer, a, b, t
         self.wide = accumulator(a.tensor.dtype)
-        self.order = [*t.batch, *t.rows, *t.columns]
-        shape = tuple(t.lengths[label] for label in self.order)
+        self.order = [label for last in (*t.batch, *t.rows, *t.columns) for label in merged[last]]
+        shape = tuple(lengths[label] for label in self.order)
         self.result = Buffer((t.chunks, *shape), self.wide) if t.chunks > 1 else Buffer(shape, a.tensor.dtype)
         self.private: list[Buffer] = []
         self.i, self.j = Axis(t.height), Axis(t.vectors)
@@ -155,7 +164,7 @@ class _Product:
 
     def _finish(self, panel: Where, rows: Where, sums: Access) -> None:
         where = {**self._in_panel(panel), **rows}
-        target = Access(self.result, (*self.leading, *(where[label] for label in self.order)))
+        target = Access(self.result, (*self.leading, *(where.get(label, Index()) for label in self.order)))
         self.writer.assign(target, Expr("convert", (sums.load(),), self.result.dtype), [self.i, self.j])
 
     def _task(self, chunk: Index) -> None:
@@ -251,20 +260,35 @@ class _Product:
         return packed
 
 
+def _merge(role: Sequence[int], factors: Sequence[_Factor], lengths: Mapping[int, int]) -> dict[int, list[int]]:
+    """Runs of labels that are adjacent in memory, each under its last, which runs past its end to cover them all."""
+    runs: list[list[int]] = []
+    for label in (label for label in role if lengths[label] > 1):
+        having = [x.layout.strides for x in factors if label in x.labels]
+        if runs and all(strides[runs[-1][-1]] == strides[label] * lengths[label] for strides in having):
+            runs[-1].append(label)
+        else:
+            runs.append([label])
+    return {run[-1]: run for run in runs}
+
+
 def lower(writer: Writer, a: Tensor, b: Tensor, labels: Labels, lengths: Mapping[int, int]) -> Tensor:
-    factors = _Factor(writer.as_view(a), labels[0]), _Factor(writer.as_view(b), labels[1])
-    batch, rows, columns, summed = ([label for label in role if lengths[label] > 1] for role in roles(labels))
+    factors = _Factor(writer, a, labels[0]), _Factor(writer, b, labels[1])
+    runs = [_merge(role, factors, lengths) for role in roles(labels)]
+    merged = {label: run for role in runs for label, run in role.items()}
+    extents = {label: math.prod(lengths[part] for part in run) for label, run in merged.items()}
+    batch, rows, columns, summed = map(list, runs)
+    shape = tuple(lengths[label] for label in labels[2])
     last = next(label for label in reversed(labels[2]) if lengths[label] > 1)
 
     def product(a: _Factor, b: _Factor, rows: list[int], columns: list[int]) -> _Product:
         itemsize = accumulator(a.tensor.dtype).itemsize
-        return _Product(
-            writer, a, b, Tiling(a.layout, b.layout, [batch, rows, columns, summed], lengths, itemsize, writer.machine)
-        )
+        tiling = Tiling(a.layout, b.layout, [batch, rows, columns, summed], extents, itemsize, writer.machine)
+        return _Product(writer, a, b, tiling, merged, lengths)
 
     def cycles(p: _Product) -> float:
         """Whoever reads a result whose last axis is not the expected one does so an element at a time."""
-        return p.t.cycles + (p.order[-1] != last) * math.prod(lengths[label] for label in labels[2])
+        return p.t.cycles + (p.order[-1] != last) * math.prod(shape)
 
     best = min(product(*factors, rows, columns), product(*factors[::-1], columns, rows), key=cycles)
     best.write()
@@ -273,5 +297,4 @@ def lower(writer: Writer, a: Tensor, b: Tensor, labels: Labels, lengths: Mapping
         result = writer.reduce(result, [0], "add").converted(a.dtype)
     if best.order == list(labels[2]):
         return result
-    shape = tuple(lengths[label] for label in labels[2])
     return result.view(shape, lambda indices: [indices[labels[2].index(label)] for label in best.order])

@@ -22,11 +22,10 @@ from pullback.compiler.ir import (
     For,
     Index,
     Machine,
-    Repeat,
     Statement,
     constant,
-    walk,
 )
+from pullback.compiler.lanes import UNROLLED, choose_lanes
 from pullback.core.types import BOOL, DType, is_float
 
 PARALLEL_WORK = 400_000  # simple operations; less is done sooner than another thread can help
@@ -44,10 +43,6 @@ class Nesting(NamedTuple):
 Fuse = Callable[[Sequence[Statement], Nesting], list[Statement]]
 
 
-def power_of_two_below(n: int) -> int:
-    return 1 << (n.bit_length() - 1)
-
-
 def identity(combine: str, dtype: DType) -> Expr:
     """What leaves a value unchanged when combined with it."""
     if combine in ("add", "multiply"):
@@ -63,7 +58,7 @@ def unrolls(statement: Assign, nesting: Nesting) -> bool:
     """Small arrays become scalars, which stay in registers."""
     size = statement.size
     if nesting.vector:
-        return size == 1 or (size <= 32 and statement.work <= 2000)
+        return size == 1 or (size <= UNROLLED and statement.work <= 2000)
     return size <= 3 or (size <= 48 and statement.work <= 400 and all(axis.length < _LONG for axis in statement.axes))
 
 
@@ -96,32 +91,6 @@ def outer_axes(statement: Assign, nesting: Nesting) -> list[Axis]:
         return nesting.vector and reduces(statement, axis), -(_stride(statement, axis) or 1 << 60)
 
     return sorted((axis for axis in axes if rank(axis) == best), key=preference)[:3]
-
-
-def _lanes(loop: For, machine: Machine) -> int:
-    """How many iterations run at once: 1 if the statements have better axes further in."""
-    statements = [s for s in walk(loop.body) if isinstance(s, Assign)]
-    floats = [e.dtype.itemsize for s in statements for e in s.expressions if is_float(e.dtype)]
-    native = machine.vector_bytes // max(4, *(floats or [s.target.buffer.dtype.itemsize for s in statements]))
-
-    def has_better_axis(statement: Assign) -> bool:
-        enough = min(max(16, 2 * native), loop.extent + 1)
-        return any(
-            axis.length >= enough
-            and _stride(statement, axis) <= 1
-            and (independent(statement, axis) or reduces(statement, axis))
-            for axis in statement.axes
-        )
-
-    if 2 * sum(s.work for s in statements if has_better_axis(s)) >= sum(s.work for s in statements):
-        return 1
-    # Several vectors at once hide the latency of a short body; a long one would only spill registers.
-    work = sum(s.work for s in statements)
-    chained = any(isinstance(s, Repeat) for s in loop.body)
-    vectors = 4 if work <= 12 or (chained and work <= 80) else 2 if work <= 250 else 1
-    while vectors > 1 and -loop.extent % (native * vectors) * 8 > loop.extent:  # the overlap would be wasted
-        vectors //= 2
-    return min(native * vectors, power_of_two_below(loop.extent))
 
 
 def _chunk_size(loop: For, lanes: int, sums: Sequence[Assign]) -> int:
@@ -169,7 +138,7 @@ def arrange(
     loop: For, sums: Sequence[Assign], ordered: bool, nesting: Nesting, machine: Machine, fuse: Fuse
 ) -> list[Statement]:
     """The statements that replace a loop whose body is not yet fused. The `sums` reduce over its axis."""
-    lanes = 1 if ordered or nesting.vector else _lanes(loop, machine)
+    lanes = 1 if ordered or nesting.vector else choose_lanes(loop, sums, machine)
     size = 0 if ordered or nesting.vector or nesting.parallel else _chunk_size(loop, lanes, sums)
     around = nesting._replace(parallel=nesting.parallel or size > 0)
     before: list[Statement] = []

@@ -11,7 +11,8 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from pullback.compiler.ir import Machine
-from pullback.compiler.schedule import PARALLEL_WORK, power_of_two_below
+from pullback.compiler.lanes import power_of_two_below
+from pullback.compiler.schedule import PARALLEL_WORK
 
 _STRETCH_BYTES = 1536  # of one row: with the next two limits, a task's data fit a second-level cache
 _BLOCK_ROWS = 288

@@ -14,8 +14,7 @@ from pullback.backends.cpu.builder import Function, Value, type_suffix
 from pullback.backends.cpu.formats import Formats, memory_kind, register_kind
 from pullback.backends.cpu.shuffles import picked, transposed
 from pullback.compiler.ir import Buffer
-
-_INTERLEAVED = 4  # up to this step from lane to lane, whole vectors are moved and their lanes sorted
+from pullback.compiler.lanes import INTERLEAVED
 
 
 @dataclass(slots=True)
@@ -148,7 +147,7 @@ class Memory:
         return known[at.constant]
 
     def _is_interleaved(self, at: Position) -> bool:
-        return 1 < at.step <= min(_INTERLEAVED, self.lanes // 2) and not at.scattered
+        return 1 < at.step <= min(INTERLEAVED, self.lanes // 2) and not at.scattered
 
     def preload(self, buffer: Buffer, at: Position, count: int) -> None:
         """Loads `count` neighbouring elements for each lane as a block, if the lanes are far apart."""

@@ -15,18 +15,12 @@ from pullback.backends.cpu.builder import Value
 from pullback.backends.cpu.formats import register_kind
 from pullback.backends.cpu.speculation import KEEPS_NAN, Suspects
 from pullback.compiler.grouping import mentions
-from pullback.compiler.ir import Access, Assign, Axis, Buffer, Expr, Failure, Index, indices_in, subexpressions
+from pullback.compiler.ir import Access, Assign, Axis, Buffer, Expr, Failure, Index
+from pullback.compiler.lanes import step
 from pullback.core.primitive import PRIMITIVES
 from pullback.core.types import FLOAT32, FLOAT64, INDEX, DType, is_float
 
 _INLINED_CALLS = 16  # per function; past this, maths functions are called, to bound the compile time
-
-
-def _is_run(access: Access, axis: Axis) -> bool:
-    steps = zip(access.buffer.strides, access.indices, strict=True)
-    direct = sum(stride * n for stride, index in steps for term, n in index.terms if term is axis)
-    computed = subexpressions(*(term for index in access.indices for term, _ in index.terms if isinstance(term, Expr)))
-    return direct == access.buffer.lanes == 1 and not any(mentions(indices_in(e), axis) for e in computed)
 
 
 class Evaluator:
@@ -46,7 +40,9 @@ class Evaluator:
         buffer = statement.target.buffer
         summed = [not mentions(statement.target.indices, axis) for axis in statement.axes]
         unrolled = [axis for axis in statement.axes if axis.length > 1 and self.memory.lanes > 1]
-        self._runs = {load: axis for axis in unrolled for load in statement.loads if _is_run(load, axis)}
+        self._runs = {
+            load: axis for axis in unrolled for load in statement.loads if step(load, [axis]) == 1 == load.buffer.lanes
+        }
         rereads = statement.combine or any(load.buffer is buffer for load in statement.loads)
         stores: list[tuple[Position, Value]] = []
         for point in itertools.product(*(range(axis.length) for axis in statement.axes)):
