@@ -19,7 +19,7 @@ lint: $(INSTALLED)
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
-$(INSTALLED): pyproject.toml setup.py $(wildcard src/pullback/backends/cpu/runtime/*.[ch])
+$(INSTALLED): pyproject.toml setup.py $(shell find src -name "*.[ch]")
 	test -x $(BIN)/pip || $(PYTHON) -m venv $(VENV)
 	$(BIN)/python -m pip install --quiet --disable-pip-version-check --editable ".[dev]"
 	touch $@

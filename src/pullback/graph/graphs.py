@@ -6,6 +6,7 @@ the lowest, so every transform works on symbolic arrays as it does on NumPy's.
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -17,14 +18,17 @@ from pullback.core.array import PYTHON_DTYPES, Array
 from pullback.core.errors import error, user_place
 from pullback.core.primitive import Params, Primitive
 from pullback.core.program import Atom, Constant, Op, Program, Var
-from pullback.core.staging import StagedTracer
+from pullback.core.staging import StagedTracer, stage_closed
 from pullback.core.trace import Tracer, alive, concrete, thread
-from pullback.core.types import DTYPES, Value, type_of
+from pullback.core.types import DTYPES, Type, Value, type_of
 from pullback.graph.names import NamingTrace, rename
 from pullback.graph.stacks import Stack
 from pullback.jitted.call import compiled_call, native
 from pullback.numpy.conversion import read
 from pullback.primitives.elementwise import stop_gradient
+from pullback.primitives.threefry import UINT64
+from pullback.transforms.custom_call import custom_call
+from pullback.transforms.streams import draw
 
 Callback = Callable[[Array], object]
 Output = Array | Stack | tuple[Array | Stack, Callback | None]
@@ -38,6 +42,13 @@ class GraphTrace(NamingTrace):
         self.level = 0
         self.hosts: dict[Var, Any] = {}
 
+    @functools.cached_property
+    def nonce(self) -> Value:
+        """An input that is a new random number at each execution, for `streams.beside`."""
+        tracer = self.input(Type((), UINT64))
+        self.hosts[tracer.var], self.names[tracer.var] = draw, "random"
+        return tracer
+
     def atom(self, value: Value) -> Atom:
         if isinstance(alive(value), Tracer) and value.trace is not self:
             if isinstance(value.trace, GraphTrace):
@@ -48,8 +59,11 @@ class GraphTrace(NamingTrace):
         return super().atom(value)
 
     def process(self, primitive: Primitive, args: Sequence[Value], params: Params) -> Any:
-        if primitive is compiled_call:
-            return params["program"](*args)
+        # Both of these take it that nothing is staged while the thread has no staging trace.
+        if primitive is compiled_call:  # whose operands may be the caller's own memory
+            return params["program"](*(x.copy() if isinstance(x, np.ndarray) else x for x in args))
+        if primitive is custom_call and not isinstance(params["function"], Program):
+            params = {**params, "function": stage_closed(params["function"], list(map(type_of, args)))}
         return super().process(primitive, args, params)
 
     def value(self, atom: Atom) -> Value:
@@ -77,6 +91,8 @@ class GraphTrace(NamingTrace):
 
 def _current(host: Any) -> Value:
     """What a host array holds now. A call reads NumPy's memory in place, unless something is recording it."""
+    if host is draw:
+        return draw(())
     in_place = type(host) is np.ndarray and host.dtype in DTYPES and thread.scope is None
     return host if in_place else read(host)
 

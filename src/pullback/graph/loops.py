@@ -71,7 +71,7 @@ class Description:
             state.start = self._states[position].start
         self._states[position : position + 1] = [state]
         self._starts += state.values()
-        self._carry.append(self._trace.input(type_of(self._starts[-1])))
+        self._carry.append(self._trace.input(self._trace.atom(self._starts[-1]).type))
         handle: Array = state.wrap(self._carry[-1:])
         self._handles.append(handle)
         return handle if (name := name_of(x)) is None else rename(handle, name)

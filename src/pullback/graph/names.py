@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-import dataclasses
 from collections.abc import Iterable
 from typing import Any, TypeVar
 
 from pullback.core.array import Array
 from pullback.core.errors import REMARKS, Place, error
-from pullback.core.program import Program, Var
+from pullback.core.program import Op, Program, Var
 from pullback.core.staging import StagedTracer, StagingTrace
 from pullback.core.trace import DerivativeTracer
 from pullback.graph.stacks import Stack
@@ -40,7 +39,10 @@ class NamingTrace(StagingTrace):
         places = {place: _NamedPlace(*place) for place in used}
         for place, named in places.items():
             named.names = ", ".join(used[place])
-        ops = [dataclasses.replace(op, place=places.get(op.place, op.place)) for op in program.ops]
+        ops = []
+        for op in program.ops:
+            params = {key: places.get(x, x) if type(x) is Place else x for key, x in op.params.items()}
+            ops.append(Op(op.primitive, op.inputs, op.outputs, params, places.get(op.place, op.place)))
         return Program(program.inputs, ops, program.outputs)
 
 
@@ -70,7 +72,7 @@ def rename(x: _Named, name: str) -> _Named:
 
 
 def _remark(variables: Iterable[object]) -> str:
-    candidates = (x for variable in variables for x in (variable if type(variable) in (list, tuple) else [variable]))  # type: ignore[attr-defined]
+    candidates = (x for item in variables for x in (item if isinstance(item, list | tuple) else [item]))
     found = ((names.get(var), var) for names, var in filter(None, map(_variable, candidates)))
     described = dict.fromkeys(f"{name!r} is {var.type}" for name, var in found if name is not None)
     return f"Here {', '.join(described)}." if described else ""
