@@ -187,6 +187,18 @@ def test_mistakes_in_a_description(mistake, kind, message):
     assert_array_equal(graph.compile(-x).execute(), [-X])
 
 
+def test_an_error_in_a_trip_gives_names():
+    graph = Graph()
+    x = graph.input(X, "table")
+
+    def describe(d):
+        d.add_output(rename(x[d.counter], "item"), "sum")
+        d.set_loop_condition(d.counter < len(X))
+
+    with pytest.raises(IndexError, match=r"index 23 .* with 'table', 'item'"):
+        graph.compile(loop(describe)).execute()
+
+
 def test_a_description_ends_with_its_loop():
     kept = []
     assert loop(lambda d: (kept.append(d), d.set_loop_condition(False))) == []

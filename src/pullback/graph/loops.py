@@ -71,7 +71,8 @@ class Description:
             state.start = self._states[position].start
         self._states[position : position + 1] = [state]
         self._starts += state.values()
-        self._carry.append(self._trace.input(self._trace.atom(self._starts[-1]).type))
+        start = self._trace.atom(self._starts[-1])  # captured at once, so that dropout can find its graph
+        self._carry.append(self._trace.input(start.type))
         handle: Array = state.wrap(self._carry[-1:])
         self._handles.append(handle)
         return handle if (name := name_of(x)) is None else rename(handle, name)
@@ -109,8 +110,10 @@ class Description:
             raise error(ValueError, f"{_WHO}: the loop has no condition", remedy)
         following = [self._assigned.get(position, x) for position, x in enumerate(self._carry)]
         whole = self._trace.finish([*self._starts, self._condition, *following, *self._outputs])
-        whole = self._trace.with_names(whole)
         captured, varying = partition(whole.inputs, len(self._trace.captured))
+        outer = zip(captured, map(name_of, self._trace.captured), strict=True)
+        self._trace.names.update((var, name) for var, name in outer if name is not None)
+        whole = self._trace.with_names(whole)
         starts, results = partition(whole.outputs, len(self._starts))
         before = whole.extract(captured, starts)
         if not before.used.isdisjoint(varying):
