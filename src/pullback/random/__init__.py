@@ -10,6 +10,7 @@ from pullback.random.continuous import (
     laplace,
     logistic,
     lognormal,
+    multivariate_normal,
     normal,
     rand,
     randn,
@@ -21,12 +22,14 @@ from pullback.random.continuous import (
     standard_t,
     uniform,
 )
+from pullback.random.counts import binomial, poisson
 from pullback.random.discrete import bernoulli, categorical, geometric, integers, randint
 from pullback.random.seeding import get_state, seed, set_state
 
 __all__ = [
     "bernoulli",
     "beta",
+    "binomial",
     "categorical",
     "chisquare",
     "dirichlet",
@@ -39,7 +42,9 @@ __all__ = [
     "laplace",
     "logistic",
     "lognormal",
+    "multivariate_normal",
     "normal",
+    "poisson",
     "rand",
     "randint",
     "randn",

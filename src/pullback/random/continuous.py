@@ -11,6 +11,7 @@ from pullback import numpy as xp
 from pullback.core.array import Array
 from pullback.core.errors import error
 from pullback.core.types import FLOAT64
+from pullback.linalg import cholesky
 from pullback.numpy.arguments import check_ndim, to_shape
 from pullback.random.sampling import Sample, Size, gaussian, half_open_unit, open_unit, until_accepted
 from pullback.special import expit
@@ -59,6 +60,18 @@ def normal(loc: ArrayLike = 0.0, scale: ArrayLike = 1.0, size: Size = None, dtyp
     """Normal, with mean `loc` and standard deviation `scale`."""
     sample, centre, width = _located("normal", size, dtype, loc, scale)
     return sample.finish(centre + width * gaussian(sample.shape, sample.wide))
+
+
+def multivariate_normal(mean: ArrayLike, cov: ArrayLike, size: Size = None, dtype: Dtype = None) -> Array:
+    """Normal vectors, along a last axis that comes after `size`. The covariance must be positive definite."""
+    mean, cov = xp.asarray(mean), xp.asarray(cov)
+    check_ndim("multivariate_normal", mean, 1)
+    if cov.shape[-2:] != mean.shape[-1:] * 2:
+        raise error(ValueError, f"multivariate_normal: a mean of {mean.shape} does not fit a covariance of {cov.shape}")
+    shape = None if size is None else (*to_shape(size), mean.shape[-1])
+    sample = Sample("multivariate_normal", shape, dtype, mean, xp.diagonal(cov, 0, -2, -1))
+    noise = gaussian(sample.shape, sample.wide)
+    return sample.finish(sample.parameters[0] + xp.einsum("...ij,...j->...i", cholesky(cov.astype(sample.wide)), noise))
 
 
 def lognormal(mean: ArrayLike = 0.0, sigma: ArrayLike = 1.0, size: Size = None, dtype: Dtype = None) -> Array:
