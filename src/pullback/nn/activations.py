@@ -6,19 +6,15 @@ import math
 
 from numpy.typing import ArrayLike
 
+from pullback import special
 from pullback.core.array import Array
 from pullback.core.errors import error
 from pullback.core.types import Value
-from pullback.numpy.arguments import check_option, to_axis
-from pullback.numpy.elementwise import logaddexp
+from pullback.numpy.arguments import check_option
 from pullback.numpy.promotion import floating, promoted, widened
 from pullback.primitives import activations, elementary
-from pullback.primitives.activations import along
-from pullback.primitives.elementwise import add, divide, less, log, multiply, scale, stop_gradient, subtract, where
+from pullback.primitives.elementwise import add, divide, less, multiply, scale, where
 from pullback.primitives.kinds import Rule
-from pullback.primitives.reduction import reduce_max
-from pullback.primitives.shape import reduce_sum
-from pullback.special import expit
 
 
 def _apply(rule: Rule, input: ArrayLike) -> Array:
@@ -39,12 +35,12 @@ def leaky_relu(input: ArrayLike, negative_slope: float = 0.01) -> Array:
 
 def sigmoid(input: ArrayLike) -> Array:
     """`1 / (1 + exp(-input))`."""
-    return expit(input)
+    return special.expit(input)
 
 
 def silu(input: ArrayLike) -> Array:
     """`input * sigmoid(input)`."""
-    return _apply(lambda x: scale(x, expit(Array(x))._read()), input)
+    return _apply(lambda x: scale(x, special.expit(Array(x))._read()), input)
 
 
 def _exact_gelu(x: Value) -> Value:
@@ -70,28 +66,16 @@ def softplus(input: ArrayLike, beta: float = 1.0, threshold: float = 20.0) -> Ar
 
     def rule(x: Value) -> Value:
         steep = multiply(x, float(beta))
-        return where(less(float(threshold), steep), x, divide(logaddexp(Array(steep), 0)._read(), float(beta)))
+        return where(less(float(threshold), steep), x, divide(special.softplus(Array(steep))._read(), float(beta)))
 
     return _apply(rule, input)
 
 
-def _normalise(rule: Rule, input: ArrayLike, axis: int) -> Array:
-    x = floating(input)[0]
-    number = to_axis(axis, x.ndim)
-    return Array(widened(lambda x: rule(x, axis=number))(x) if x.shape[number] else x)
-
-
 def softmax(input: ArrayLike, axis: int = -1) -> Array:
     """`exp(input)`, scaled to sum to 1 along the axis. An entry of -inf gives 0, and a whole row of them NaN."""
-    return _normalise(activations.softmax, input, axis)
-
-
-def _log_softmax(x: Value, axis: int) -> Value:
-    # Any constant shift gives the same function, so no derivative need pass through the maximum.
-    shifted = subtract(x, along(reduce_max, stop_gradient(x), axis))
-    return subtract(shifted, log(along(reduce_sum, elementary.exp(shifted), axis)))
+    return special.softmax(input, axis)
 
 
 def log_softmax(input: ArrayLike, axis: int = -1) -> Array:
     """`log(softmax(input, axis))`, without overflow or underflow on the way."""
-    return _normalise(_log_softmax, input, axis)
+    return special.log_softmax(input, axis)

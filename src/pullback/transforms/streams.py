@@ -10,15 +10,19 @@ import itertools
 import math
 import os
 import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 import numpy as np
 
 from pullback.core.array import Array
-from pullback.core.trace import ReadOnlyScope
+from pullback.core.staging import StagedTracer
+from pullback.core.trace import DerivativeTracer, ReadOnlyScope
 from pullback.core.types import Shape, Value
 from pullback.primitives.elementwise import add, cast, where
 from pullback.primitives.shape import iota, reshape_to, sized, slice_axis
 from pullback.primitives.threefry import UINT64, threefry
+from pullback.transforms.batching import BatchTracer
 
 _IS_KEY = np.array([True, False])
 
@@ -55,7 +59,7 @@ class _State(Array):
     __slots__ = ()
 
     def __init__(self) -> None:
-        self._weak, self._view, self._born = False, False, 0
+        super().__init__(_threads.value)
 
     @property
     def _value(self) -> Value:
@@ -122,3 +126,21 @@ class _Substream(ReadOnlyScope):
         if handle is not state:
             super().write(handle, value)
         self._state, self._split.drew = value, True
+
+
+def _nonce(x: Value) -> Value:
+    while isinstance(x, DerivativeTracer | BatchTracer):
+        x = x.lanes if isinstance(x, BatchTracer) else x.primal
+    if not isinstance(x, StagedTracer):
+        return None
+    return getattr(x.trace, "nonce", None) or next(filter(None, map(_nonce, x.trace.captured)), None)
+
+
+@contextmanager
+def beside(x: Value) -> Iterator[None]:
+    """For draws that are applied to `x`. If that is part of a graph, they differ from one execution to the next."""
+    if (nonce := _nonce(x)) is None:
+        yield
+        return
+    with Split("a graph", "") as split, split.scope(nonce):
+        yield

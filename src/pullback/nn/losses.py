@@ -1,0 +1,105 @@
+"""Losses. With 16-bit inputs they are computed and summed in float32."""
+
+from __future__ import annotations
+
+from numpy.typing import ArrayLike
+
+from pullback import numpy as xp
+from pullback.core.array import Array
+from pullback.core.errors import error
+from pullback.core.types import DType, accumulator, is_float
+from pullback.nn.activations import log_softmax
+from pullback.nn.lookup import checked_labels
+from pullback.numpy.arguments import broadcast_shapes, check_ndim, check_option
+from pullback.numpy.promotion import floating
+from pullback.primitives.elementwise import cast, scale
+
+
+def widen(input: ArrayLike) -> tuple[Array, DType]:
+    """The input in the float dtype to compute in, and the dtype of the result."""
+    x = floating(input)[0]
+    return Array(cast(x, accumulator(x.dtype))), x.dtype
+
+
+def _reduced(losses: Array, reduction: str, dtype: DType, total_weight: Array | None = None) -> Array:
+    check_option("reduction", reduction, "mean", "sum", "none")
+    if reduction != "none":
+        losses = losses.sum() / (1 if reduction == "sum" else losses.size if total_weight is None else total_weight)
+    return xp.astype(losses, dtype, copy=False)
+
+
+def _beside(who: str, x: Array, name: str, other: ArrayLike) -> Array:
+    """`other` in the dtype of `x`, which it may not enlarge: (n, 1) against (n,) is a mistake."""
+    other = xp.asarray(other, x.dtype)
+    if broadcast_shapes(who, x.shape, other.shape) != x.shape:
+        raise error(ValueError, f"{who}: the input is {x.shape}, but the {name} {other.shape}", "Give both one shape.")
+    return other
+
+
+def _weighted(weight: Array, x: Array) -> Array:
+    """A weight of 0 silences an infinite term too."""
+    return Array(scale(weight._read(), x._read()))
+
+
+def mse_loss(input: ArrayLike, target: ArrayLike, reduction: str = "mean") -> Array:
+    """The squared differences: their "mean", their "sum", or with "none" each."""
+    x, dtype = widen(input)
+    return _reduced((x - _beside("mse_loss", x, "target", target)) ** 2, reduction, dtype)
+
+
+def binary_cross_entropy_with_logits(
+    input: ArrayLike,
+    target: ArrayLike,
+    weight: ArrayLike | None = None,
+    reduction: str = "mean",
+    pos_weight: ArrayLike | None = None,
+) -> Array:
+    """`-weight * (pos_weight * target * log(p) + (1 - target) * log(1 - p))`, where `p = sigmoid(input)`."""
+    who, (x, dtype) = "binary_cross_entropy_with_logits", widen(input)
+    chance = _beside(who, x, "target", target)
+    positive = chance if pos_weight is None else chance * _beside(who, x, "pos_weight", pos_weight)
+    losses = _weighted(positive, xp.logaddexp(-x, 0)) + _weighted(1 - chance, xp.logaddexp(x, 0))
+    return _reduced(losses if weight is None else losses * _beside(who, x, "weight", weight), reduction, dtype)
+
+
+def cross_entropy(
+    input: ArrayLike,
+    target: ArrayLike,
+    weight: ArrayLike | None = None,
+    ignore_index: int = -100,
+    reduction: str = "mean",
+    label_smoothing: float = 0.0,
+) -> Array:
+    """The negative log-probability of the target, given logits of (classes,) or (batch, classes, ...).
+
+    The target holds integer labels, without the class axis, or probabilities, with it. `weight` has one number
+    per class. Labels equal to `ignore_index` count neither in the sum nor in the mean's divisor.
+    """
+    (x, dtype), target = widen(input), xp.asarray(target)
+    check_ndim("cross_entropy", x, 1)
+    axis = min(1, x.ndim - 1)
+    classes, soft = x.shape[axis], is_float(target.dtype)
+    if target.shape != (x.shape if soft else x.shape[:axis] + x.shape[axis + 1 :]):
+        cause = f"cross_entropy: logits of shape {x.shape} do not fit a {target.dtype} target of shape {target.shape}"
+        raise error(ValueError, cause, "The classes are axis 1; integer labels have all the other axes.")
+    weights = xp.ones(classes, x.dtype) if weight is None else xp.asarray(weight, x.dtype)
+    if weights.shape != (classes,):
+        raise error(ValueError, f"cross_entropy: the weight is {weights.shape}, for {classes} classes")
+    if not 0 <= label_smoothing <= 1:
+        raise error(ValueError, f"cross_entropy: label_smoothing={label_smoothing} is not between 0 and 1")
+    surprise = -xp.moveaxis(log_softmax(x, axis), axis, -1)
+    if weight is not None:
+        surprise = _weighted(weights, surprise)
+
+    def smoothed(losses: Array) -> Array:
+        return losses + label_smoothing * (surprise.mean(axis=-1) - losses) if label_smoothing else losses
+
+    if soft:
+        chances = xp.moveaxis(xp.astype(target, x.dtype), axis, -1)
+        return _reduced(smoothed(_weighted(chances, surprise).sum(axis=-1)), reduction, dtype)
+    counted = target != ignore_index
+    labels = checked_labels("cross_entropy", target * counted, classes)
+    # A comparison fuses with the softmax in both directions, where a gather would need a scatter into zeros.
+    losses = xp.where(labels[..., None] == xp.arange(classes), surprise, 0).sum(axis=-1)
+    total = xp.where(counted, weights[labels], 0).sum()
+    return _reduced(xp.where(counted, smoothed(losses), 0), reduction, dtype, total)

@@ -1,0 +1,298 @@
+"""`Module`, and how the transforms take one apart.
+
+A module is one node of a tree however many submodules it has, so that an array or submodule that it reaches in two
+ways stays one. The leaves are the parameters. All else is the structure, which holds buffers by reference: a copy that
+a transform rebuilds therefore updates the original's running statistics, and no derivative meets an integer.
+"""
+
+from __future__ import annotations
+
+import copy
+import dataclasses
+from abc import ABCMeta
+from collections import OrderedDict
+from collections.abc import Hashable, Iterable, Iterator, Sequence
+from types import MethodType
+from typing import Any, NamedTuple, Self
+
+import numpy as np
+import optree
+from numpy.typing import ArrayLike, DTypeLike
+
+from pullback.core import tree
+from pullback.core.array import Array, to_array
+from pullback.core.errors import error
+from pullback.core.setting import Setting
+from pullback.core.trace import Tracer, thread
+from pullback.core.types import is_float
+from pullback.nn.state import Stateful
+from pullback.numpy.arguments import to_dtype
+from pullback.numpy.conversion import asarray
+
+
+def Parameter(data: ArrayLike, requires_grad: bool = True) -> Array:
+    """A copy of `data` with a gradient attached, which stays zero unless `requires_grad`."""
+    parameter = asarray(data, copy=True).detach()
+    parameter.attach_grad("write" if requires_grad else "null")
+    return parameter
+
+
+class _Constructed(ABCMeta):
+    def __call__(cls, *args: Any, **kwargs: Any) -> Any:
+        """Only what `__init__` leaves gets a gradient: attaching one to a stored activation would cut its graph."""
+        module = super().__call__(*args, **kwargs)
+        vars(module).update({name: _without_numpy(value) for name, value in vars(module).items()})
+        for parameter in module.parameters():
+            if parameter.grad is None and not isinstance(parameter._read(), Tracer):
+                parameter.attach_grad()
+        return module
+
+
+class Module(Stateful, metaclass=_Constructed):
+    """A function with parameters. Subclasses set attributes in `__init__` and define `forward`.
+
+    Every float array among the attributes, in any nesting of lists, dicts and submodules, is a parameter, unless
+    `register_buffer` made it. Other arrays are buffers, and everything else is a constant.
+    """
+
+    _mode: Setting  # True, False, or None for the tape's flag
+    _buffer_names: frozenset[str] = frozenset()
+
+    def __new__(cls, *args: Any, **kwargs: Any) -> Self:
+        module = super().__new__(cls)
+        vars(module)["_mode"] = Setting(None)
+        return module
+
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        _register(cls)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        super().__setattr__(name, _without_numpy(value))
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        """What calling the module computes."""
+        raise error(NotImplementedError, f"{type(self).__name__} has no forward method", "Define one.")
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        outside, thread.training = thread.training, self.training
+        try:
+            return self.forward(*args, **kwargs)
+        finally:
+            thread.training = outside
+
+    @property
+    def training(self) -> bool:
+        """What `train` or `eval` last set, and until then the tape's training flag."""
+        mode: bool | None = self._mode.get()
+        return thread.training if mode is None else mode
+
+    def train(self, mode: bool | None = True) -> Self:
+        """Sets the mode of this module and its submodules. None lets the tape's flag decide again."""
+        for module in self.modules():
+            module._mode.set(None if mode is None else bool(mode))
+        return self
+
+    def eval(self) -> Self:
+        """`train(False)`."""
+        return self.train(False)
+
+    def register_buffer(self, name: str, value: ArrayLike | None) -> None:
+        """Sets an attribute to an array that is saved but not trained. Update it in place, with `+=` or `[...] =`."""
+        vars(self)["_buffer_names"] = self._buffer_names | {name}
+        vars(self)[name] = None if value is None else asarray(value)
+
+    def named_modules(self) -> list[tuple[str, Module]]:
+        """This module, under the name "", and each one below it, once."""
+        return [(part.prefix[:-1], part.module) for part in _parts(self)]
+
+    def modules(self) -> list[Module]:
+        return [module for _, module in self.named_modules()]
+
+    def named_parameters(self) -> list[tuple[str, Array]]:
+        """Each parameter once, under a name such as "layers.0.weight". A module's own come before its submodules'."""
+        return _named_arrays(_parts(self), parameters=True)
+
+    def parameters(self) -> list[Array]:
+        return [array for _, array in self.named_parameters()]
+
+    def named_buffers(self) -> list[tuple[str, Array]]:
+        return _named_arrays(_parts(self), parameters=False)
+
+    def buffers(self) -> list[Array]:
+        return [array for _, array in self.named_buffers()]
+
+    def _state(self) -> dict[str, Array]:
+        return {name: array for part in _parts(self, repeats=True) for name, array, _ in part.arrays()}
+
+    def zero_grad(self) -> None:
+        """Sets every parameter's gradient to zero."""
+        for parameter in self.parameters():
+            parameter.grad = None
+
+    def astype(self, dtype: DTypeLike) -> Self:
+        """An independent copy whose parameters have this float dtype. Buffers keep theirs."""
+        wanted, twins = to_dtype(dtype), {}
+        for parameter in self.parameters():
+            twin = twins[id(parameter)] = parameter.detach().astype(wanted)
+            variable = parameter._get("_variable")
+            twin.attach_grad("write" if variable is None else variable.request)
+        return copy.deepcopy(self, twins)
+
+    def __repr__(self) -> str:
+        lines = [
+            f"{'  ' * part.prefix.count('.')}{part.prefix[:-1]}{': ' * bool(part.prefix)}{type(part.module).__name__}("
+            + ", ".join(f"{name.removeprefix(part.prefix)}={x.dtype}{list(x.shape)}" for name, x, _ in part.arrays())
+            + ")"
+            for part in _parts(self)
+        ]
+        return "\n".join(lines)
+
+
+def _without_numpy(value: Any) -> Any:
+    """NumPy arrays of numbers become ours, so that they can be trained. A container without any stays itself."""
+    if isinstance(value, np.ndarray) and value.dtype.kind in "biuf":
+        return to_array(value)
+    if type(value) not in (list, tuple, dict):
+        return value
+    old = list(value.values() if isinstance(value, dict) else value)
+    new = list(map(_without_numpy, old))
+    if all(a is b for a, b in zip(old, new, strict=True)):
+        return value
+    return dict(zip(value, new, strict=True)) if isinstance(value, dict) else type(value)(new)
+
+
+def _owner(leaf: Any) -> Module | None:
+    """The module that `leaf` is, or is a method of."""
+    owner = leaf.__self__ if type(leaf) is MethodType else leaf
+    return owner if isinstance(owner, Module) else None
+
+
+class _Part(NamedTuple):
+    """One module's attributes, taken apart down to its submodules."""
+
+    prefix: str
+    module: Module
+    paths: Sequence[tuple[Any, ...]]
+    leaves: Sequence[Any]
+    structure: tree.Structure
+
+    def name(self, path: tuple[Any, ...]) -> str:
+        return self.prefix + ".".join(map(str, path))
+
+    def is_parameter(self, path: tuple[Any, ...], leaf: Any) -> bool:
+        return isinstance(leaf, Array) and is_float(leaf.dtype) and path[0] not in self.module._buffer_names
+
+    def arrays(self) -> Iterator[tuple[str, Array, bool]]:
+        """Each with its name, and whether it is a parameter."""
+        for path, leaf in zip(self.paths, self.leaves, strict=True):
+            if isinstance(leaf, Array):
+                yield self.name(path), leaf, self.is_parameter(path, leaf)
+
+
+def _part(prefix: str, module: Module) -> _Part:
+    attributes: Any = OrderedDict(item for item in vars(module).items() if item[0] != "_mode")
+
+    def take_apart() -> tuple[Any, list[Any], tree.Structure]:
+        return optree.tree_flatten_with_path(attributes, lambda x: isinstance(x, Module), namespace=tree._NAMESPACE)
+
+    paths, leaves, structure = take_apart()
+    if unknown := [x for x in leaves if dataclasses.is_dataclass(type(x)) and not isinstance(x, Module)]:
+        tree.flatten(unknown)  # which registers their classes
+        paths, leaves, structure = take_apart()
+    return _Part(prefix, module, paths, leaves, structure)
+
+
+def _parts(root: Module, repeats: bool = False) -> list[_Part]:
+    """Depth first. With `repeats`, a shared module comes under each of its names, but never below itself."""
+    parts: list[_Part] = []
+    seen: set[int] = set()
+
+    def visit(prefix: str, module: Module) -> None:
+        seen.add(id(module))
+        parts.append(part := _part(prefix, module))
+        for path, leaf in zip(part.paths, part.leaves, strict=True):
+            if (child := _owner(leaf)) is not None and id(child) not in seen:
+                visit(part.name(path) + ".", child)
+        if repeats:
+            seen.remove(id(module))
+
+    visit("", root)
+    return parts
+
+
+def _named_arrays(parts: Iterable[_Part], parameters: bool) -> list[tuple[str, Array]]:
+    found: dict[int, tuple[str, Array]] = {}
+    for part in parts:
+        for name, array, is_parameter in part.arrays():
+            if is_parameter == parameters:
+                found.setdefault(id(array), (name, array))
+    return list(found.values())
+
+
+class _Link(NamedTuple):
+    """A submodule, by its position among the parts, or a method of it."""
+
+    position: int
+    function: Any
+
+
+@dataclasses.dataclass(frozen=True, slots=True)
+class _Constant:
+    value: Any = dataclasses.field(compare=False)
+    key: Hashable
+
+
+def _constant(value: Any) -> _Constant:
+    """Equal for values that act alike: 1, 1.0 and True differ, and a buffer or unhashable object is only itself."""
+    if isinstance(value, Array) or not isinstance(value, Hashable):
+        return _Constant(value, id(value))
+    return _Constant(value, (type(value), repr(value) if isinstance(value, float) else value))
+
+
+class _Plan(NamedTuple):
+    """How to rebuild one module. An integer among the `slots` is the position of a parameter."""
+
+    cls: type[Module]
+    mode: bool | None
+    structure: tree.Structure
+    slots: tuple[int | _Link | _Constant, ...]
+
+    def __repr__(self) -> str:
+        return self.cls.__name__ + ("" if self.mode is None else ".train()" if self.mode else ".eval()")
+
+
+def _flatten(root: Any) -> tuple[list[Array], tuple[_Plan, ...], list[str]]:
+    parts = _parts(root)
+    named = _named_arrays(parts, parameters=True)
+    positions = {id(x): n for n, (_, x) in enumerate(named)} | {id(part.module): n for n, part in enumerate(parts)}
+
+    def slot(leaf: Any) -> int | _Link | _Constant:
+        if (module := _owner(leaf)) is not None:
+            return _Link(positions[id(module)], None if module is leaf else leaf.__func__)
+        return positions[id(leaf)] if id(leaf) in positions else _constant(leaf)
+
+    plans = (_Plan(type(p.module), p.module._mode.get(), p.structure, tuple(map(slot, p.leaves))) for p in parts)
+    return [x for _, x in named], tuple(plans), [name for name, _ in named]
+
+
+def _rebuild(plans: Any, children: Iterable[Any]) -> Any:
+    parameters = list(children)
+    modules: list[Module] = [object.__new__(plan.cls) for plan in plans]
+
+    def leaf(slot: int | _Link | _Constant) -> Any:
+        if isinstance(slot, _Link):
+            return MethodType(slot.function, modules[slot.position]) if slot.function else modules[slot.position]
+        return slot.value if isinstance(slot, _Constant) else parameters[slot]
+
+    for module, plan in zip(modules, plans, strict=True):
+        attributes: Any = plan.structure.unflatten(map(leaf, plan.slots))
+        vars(module).update(_mode=Setting(plan.mode), **attributes)
+    return modules[0]
+
+
+def _register(cls: type[Any]) -> None:
+    optree.register_pytree_node(cls, _flatten, _rebuild, path_entry_type=optree.GetAttrEntry, namespace=tree._NAMESPACE)
+
+
+_register(Module)

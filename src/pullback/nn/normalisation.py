@@ -1,0 +1,193 @@
+"""Layer, root-mean-square and batch normalisation. The statistics of 16-bit inputs are float32."""
+
+from __future__ import annotations
+
+import math
+from typing import ClassVar
+
+from numpy.typing import ArrayLike, DTypeLike
+
+from pullback import numpy as xp
+from pullback.core.array import Array
+from pullback.core.errors import error
+from pullback.core.trace import thread
+from pullback.core.types import FLOAT32, Shape, accumulator
+from pullback.nn.losses import widen
+from pullback.nn.module import Module
+from pullback.nn.state import assign
+from pullback.numpy.arguments import Integers, check_ndim, to_dtype, to_shape
+
+
+def _fitted(who: str, name: str, values: ArrayLike, shape: Shape, like: Array, trailing: int = 0) -> Array:
+    array = xp.asarray(values, like.dtype)
+    if array.shape != shape:
+        raise error(ValueError, f"{who}: the {name} has the shape {array.shape}, but the input needs {shape}")
+    return array.reshape(shape + (1,) * trailing)
+
+
+def _affine(
+    who: str, x: Array, weight: ArrayLike | None, bias: ArrayLike | None, shape: Shape, trailing: int = 0
+) -> Array:
+    if weight is not None:
+        x = x * _fitted(who, "weight", weight, shape, x, trailing)
+    return x if bias is None else x + _fitted(who, "bias", bias, shape, x, trailing)
+
+
+def _last_axes(who: str, x: Array, shape: Shape) -> tuple[int, ...]:
+    if not shape or x.shape[-len(shape) :] != shape:
+        raise error(ValueError, f"{who}: the input's shape {x.shape} does not end in normalized_shape={shape}")
+    return tuple(range(-len(shape), 0))
+
+
+def _mean_square(x: Array, axes: tuple[int, ...]) -> Array:
+    return (x * x).mean(axes, keepdims=True)
+
+
+def layer_norm(
+    input: ArrayLike,
+    normalized_shape: Integers,
+    weight: ArrayLike | None = None,
+    bias: ArrayLike | None = None,
+    eps: float = 1e-5,
+) -> Array:
+    """Gives the last axes, which have `normalized_shape`, mean 0 and variance 1, then scales and shifts them."""
+    (x, dtype), shape = widen(input), to_shape(normalized_shape)
+    axes = _last_axes("layer_norm", x, shape)
+    x = x - x.mean(axes, keepdims=True)
+    return _affine("layer_norm", x * (1 / xp.sqrt(_mean_square(x, axes) + eps)), weight, bias, shape).astype(dtype)
+
+
+def rms_norm(
+    input: ArrayLike, normalized_shape: Integers, weight: ArrayLike | None = None, eps: float | None = None
+) -> Array:
+    """Gives the last axes a mean square of 1, then scales them. `eps` is by default the arithmetic's own."""
+    (x, dtype), shape = widen(input), to_shape(normalized_shape)
+    square = _mean_square(x, _last_axes("rms_norm", x, shape)) + (xp.finfo(x.dtype).eps if eps is None else eps)
+    return _affine("rms_norm", x * (1 / xp.sqrt(square)), weight, None, shape).astype(dtype)
+
+
+def batch_norm(
+    input: ArrayLike,
+    running_mean: ArrayLike | None,
+    running_var: ArrayLike | None,
+    weight: ArrayLike | None = None,
+    bias: ArrayLike | None = None,
+    training: bool | None = None,
+    momentum: float | Array = 0.1,
+    eps: float = 1e-5,
+) -> Array:
+    """Normalises each channel of (batch, channels, ...), by the running statistics or, in training, by the batch's.
+
+    Training also moves the running ones, if given, towards the batch's. By default the training flag decides.
+    """
+    who, (x, dtype) = "batch_norm", widen(input)
+    check_ndim(who, x, 2)
+    shape, trailing, axes = x.shape[1:2], x.ndim - 2, (0, *range(2, x.ndim))
+    given = {"running_mean": running_mean, "running_var": running_var}
+    running = [_fitted(who, name, old, shape, x, trailing) for name, old in given.items() if old is not None]
+    if thread.training if training is None else training:
+        count = math.prod(x.shape[axis] for axis in axes)
+        if count < 2:
+            cause = f"{who}: training needs more than one value per channel, but the input is {x.shape}"
+            raise error(ValueError, cause, "Use a larger batch, or call .eval().")
+        mean = x.mean(axes, keepdims=True)
+        x = x - mean
+        variance = _mean_square(x, axes)
+        for old, new in ((running_mean, mean), (running_var, variance * (count / (count - 1)))):
+            if isinstance(old, Array):
+                assign(old, (1 - momentum) * old + momentum * new.reshape(shape))
+            elif old is not None:
+                raise error(TypeError, f"{who}: cannot update a {type(old).__name__}", "Convert it with pb.asarray.")
+    elif len(running) == 2:
+        x, variance = x - running[0], running[1]
+    else:
+        raise error(ValueError, f"{who}: outside training it needs running_mean and running_var")
+    return _affine(who, x * (1 / xp.sqrt(variance + eps)), weight, bias, shape, trailing).astype(dtype)
+
+
+class LayerNorm(Module):
+    """`layer_norm`, with a weight that starts at 1 and a bias at 0."""
+
+    def __init__(
+        self,
+        normalized_shape: Integers,
+        eps: float = 1e-5,
+        elementwise_affine: bool = True,
+        bias: bool = True,
+        *,
+        dtype: DTypeLike = FLOAT32,
+    ) -> None:
+        self.normalized_shape, self.eps = to_shape(normalized_shape), eps
+        self.weight = xp.ones(normalized_shape, dtype) if elementwise_affine else None
+        self.bias = xp.zeros(normalized_shape, dtype) if elementwise_affine and bias else None
+
+    def forward(self, input: ArrayLike) -> Array:
+        return layer_norm(input, self.normalized_shape, self.weight, self.bias, self.eps)
+
+
+class RMSNorm(Module):
+    """`rms_norm`, with a weight that starts at 1."""
+
+    def __init__(
+        self,
+        normalized_shape: Integers,
+        eps: float | None = None,
+        elementwise_affine: bool = True,
+        *,
+        dtype: DTypeLike = FLOAT32,
+    ) -> None:
+        self.normalized_shape, self.eps = to_shape(normalized_shape), eps
+        self.weight = xp.ones(normalized_shape, dtype) if elementwise_affine else None
+
+    def forward(self, input: ArrayLike) -> Array:
+        return rms_norm(input, self.normalized_shape, self.weight, self.eps)
+
+
+class _BatchNorm(Module):
+    _ndims: ClassVar[tuple[int, int]]
+    running_mean: Array | None
+    running_var: Array | None
+    num_batches_tracked: Array | None
+
+    def __init__(
+        self,
+        num_features: int,
+        eps: float = 1e-5,
+        momentum: float | None = 0.1,
+        affine: bool = True,
+        track_running_stats: bool = True,
+        *,
+        dtype: DTypeLike = FLOAT32,
+    ) -> None:
+        self.num_features, self.eps, self.momentum = num_features, eps, momentum
+        self.weight = xp.ones(num_features, dtype) if affine else None
+        self.bias = xp.zeros(num_features, dtype) if affine else None
+        wide = accumulator(to_dtype(dtype))
+        self.register_buffer("running_mean", xp.zeros(num_features, wide) if track_running_stats else None)
+        self.register_buffer("running_var", xp.ones(num_features, wide) if track_running_stats else None)
+        self.register_buffer("num_batches_tracked", 0 if track_running_stats else None)
+
+    def forward(self, input: ArrayLike) -> Array:
+        x, batches = xp.asarray(input), self.num_batches_tracked
+        check_ndim(type(self).__name__, x, *self._ndims)
+        if batches is None:
+            return batch_norm(x, None, None, self.weight, self.bias, True, eps=self.eps)
+        momentum = 1 / (batches + 1) if self.momentum is None else self.momentum
+        y = batch_norm(
+            x, self.running_mean, self.running_var, self.weight, self.bias, self.training, momentum, self.eps
+        )
+        if self.training:
+            assign(batches, batches + 1)
+        return y
+
+
+class BatchNorm1d(_BatchNorm):
+    """`batch_norm` of (batch, channels) or (batch, channels, length). A `momentum` of None averages all batches."""
+
+    _ndims = 2, 3
+
+
+class BatchNorm2d(_BatchNorm):
+    """`batch_norm` of (batch, channels, height, width). A `momentum` of None averages all batches."""
+
+    _ndims = 4, 4

@@ -1,0 +1,130 @@
+"""Layers without parameters. Each is a function, with the arguments after its inputs kept as attributes."""
+
+from __future__ import annotations
+
+import inspect
+import math
+from collections.abc import Callable
+from typing import Any, ClassVar
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from pullback import numpy as xp
+from pullback.core.array import Array
+from pullback.core.errors import error
+from pullback.nn import activations, losses, noise, pooling
+from pullback.nn.module import Module
+from pullback.numpy.arguments import to_axis
+
+
+class _Wrapper(Module):
+    _function: ClassVar[Callable[..., Any]]
+    _options: ClassVar[inspect.Signature]
+
+    def __init_subclass__(cls, function: Callable[..., Any] | None = None, inputs: int = 1, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        if function:
+            options = list(inspect.signature(function).parameters.values())[inputs:]
+            cls._function, cls._options = function, inspect.Signature(options)
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        try:
+            options = self._options.bind(*args, **kwargs)
+        except TypeError as failure:
+            remedy = f"Its arguments are ({', '.join(self._options.parameters)})."
+            raise error(TypeError, f"{type(self).__name__}: {failure}", remedy) from None
+        options.apply_defaults()
+        for name, value in options.arguments.items():
+            (self.register_buffer if isinstance(value, Array | np.ndarray) else self.__setattr__)(name, value)
+
+    def forward(self, *inputs: ArrayLike) -> Any:
+        return type(self)._function(*inputs, **{name: getattr(self, name) for name in self._options.parameters})
+
+
+def _flatten(input: ArrayLike, start_axis: int = 1, end_axis: int = -1) -> Array:
+    x = xp.asarray(input)
+    start, stop = to_axis(start_axis, x.ndim), to_axis(end_axis, x.ndim) + 1
+    if start >= stop:
+        raise error(ValueError, f"Flatten: start_axis={start_axis} comes after end_axis={end_axis}")
+    return x.reshape(*x.shape[:start], math.prod(x.shape[start:stop]), *x.shape[stop:])
+
+
+class Flatten(_Wrapper, function=_flatten):
+    """Merges the axes from `start_axis=1` to `end_axis=-1`."""
+
+
+class Identity(_Wrapper, function=lambda input: input):
+    """Returns its input."""
+
+
+class Tanh(_Wrapper, function=lambda input: xp.tanh(input)):
+    """`tanh`."""
+
+
+class Dropout(_Wrapper, function=lambda input, p=0.5: noise.dropout(input, p)):
+    """`dropout`, in the module's own mode."""
+
+
+class ReLU(_Wrapper, function=activations.relu):
+    """`relu`."""
+
+
+class LeakyReLU(_Wrapper, function=activations.leaky_relu):
+    """`leaky_relu`."""
+
+
+class Sigmoid(_Wrapper, function=activations.sigmoid):
+    """`sigmoid`."""
+
+
+class SiLU(_Wrapper, function=activations.silu):
+    """`silu`."""
+
+
+class GELU(_Wrapper, function=activations.gelu):
+    """`gelu`."""
+
+
+class Softplus(_Wrapper, function=activations.softplus):
+    """`softplus`."""
+
+
+class Softmax(_Wrapper, function=activations.softmax):
+    """`softmax`."""
+
+
+class LogSoftmax(_Wrapper, function=activations.log_softmax):
+    """`log_softmax`."""
+
+
+class MaxPool1d(_Wrapper, function=pooling.max_pool1d):
+    """`max_pool1d`."""
+
+
+class MaxPool2d(_Wrapper, function=pooling.max_pool2d):
+    """`max_pool2d`."""
+
+
+class AvgPool1d(_Wrapper, function=pooling.avg_pool1d):
+    """`avg_pool1d`."""
+
+
+class AvgPool2d(_Wrapper, function=pooling.avg_pool2d):
+    """`avg_pool2d`."""
+
+
+class AdaptiveAvgPool2d(_Wrapper, function=pooling.adaptive_avg_pool2d):
+    """`adaptive_avg_pool2d`."""
+
+
+class MSELoss(_Wrapper, function=losses.mse_loss, inputs=2):
+    """`mse_loss`."""
+
+
+class CrossEntropyLoss(_Wrapper, function=losses.cross_entropy, inputs=2):
+    """`cross_entropy`."""
+
+
+class BCEWithLogitsLoss(_Wrapper, function=losses.binary_cross_entropy_with_logits, inputs=2):
+    """`binary_cross_entropy_with_logits`."""
