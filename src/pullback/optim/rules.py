@@ -1,0 +1,104 @@
+"""`SGD`, `Adam` and `AdamW`, with PyTorch's formulas and defaults."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from pullback import numpy as xp
+from pullback.core.array import Array
+from pullback.core.errors import error
+from pullback.optim.optimizer import Group, Optimizer, Slots, check_range
+
+
+def _with_decay(parameter: Array, gradient: Array, group: Group) -> Array:
+    return gradient + group["weight_decay"] * parameter if group["weight_decay"] else gradient
+
+
+class SGD(Optimizer):
+    """Gradient descent, with momentum if that is not 0."""
+
+    def __init__(
+        self,
+        params: Any,
+        lr: float = 1e-3,
+        momentum: float = 0.0,
+        dampening: float = 0.0,
+        weight_decay: float = 0.0,
+        nesterov: bool = False,
+    ) -> None:
+        options = {"momentum": momentum, "dampening": dampening, "weight_decay": weight_decay, "nesterov": nesterov}
+        super().__init__(params, {"lr": lr, **options})
+
+    def check(self, options: Mapping[str, Any]) -> None:
+        super().check(options)
+        if options["nesterov"] and (not options["momentum"] or options["dampening"]):
+            raise error(ValueError, "SGD: nesterov needs a momentum, and no dampening")
+
+    def slots(self, group: Group) -> Iterable[str]:
+        return ["momentum_buffer"] if group["momentum"] else []
+
+    def update(self, parameter: Array, gradient: Array, slots: Slots, group: Group) -> tuple[Array, Slots]:
+        gradient, momentum = _with_decay(parameter, gradient, group), group["momentum"]
+        if not momentum:
+            return parameter - group["lr"] * gradient, {}
+        damped = gradient - group["dampening"] * (slots["step"] > 1) * gradient if group["dampening"] else gradient
+        velocity = momentum * slots["momentum_buffer"] + damped
+        direction = gradient + momentum * velocity if group["nesterov"] else velocity
+        return parameter - group["lr"] * direction, {"momentum_buffer": velocity}
+
+
+class Adam(Optimizer):
+    """Kingma and Ba, "Adam: a method for stochastic optimization", 2015. `weight_decay` is added to the gradient."""
+
+    def __init__(
+        self,
+        params: Any,
+        lr: float = 1e-3,
+        betas: tuple[float, float] = (0.9, 0.999),
+        eps: float = 1e-8,
+        weight_decay: float = 0.0,
+    ) -> None:
+        super().__init__(params, {"lr": lr, "betas": betas, "eps": eps, "weight_decay": weight_decay})
+
+    def check(self, options: Mapping[str, Any]) -> None:
+        super().check(options)
+        first, second = options["betas"]
+        check_range(type(self).__name__, "betas[0]", first, below=1)
+        check_range(type(self).__name__, "betas[1]", second, below=1)
+
+    def slots(self, group: Group) -> Iterable[str]:
+        return "exp_avg", "exp_avg_sq"
+
+    def _decayed(self, parameter: Array, gradient: Array, group: Group) -> tuple[Array, Array]:
+        return parameter, _with_decay(parameter, gradient, group)
+
+    def update(self, parameter: Array, gradient: Array, slots: Slots, group: Group) -> tuple[Array, Slots]:
+        parameter, gradient = self._decayed(parameter, gradient, group)
+        (first, second), step = map(float, group["betas"]), slots["step"]
+        mean = first * slots["exp_avg"] + (1 - first) * gradient
+        square = second * slots["exp_avg_sq"] + (1 - second) * gradient * gradient
+        # The corrections are scalars, so that each element costs one root and one division.
+        root = xp.sqrt(1 - second**step)
+        rate = group["lr"] * root / (1 - first**step)
+        return parameter - rate * mean / (xp.sqrt(square) + group["eps"] * root), {
+            "exp_avg": mean,
+            "exp_avg_sq": square,
+        }
+
+
+class AdamW(Adam):
+    """`Adam` whose weight decay shrinks the parameter directly (Loshchilov and Hutter, 2019)."""
+
+    def __init__(
+        self,
+        params: Any,
+        lr: float = 1e-3,
+        betas: tuple[float, float] = (0.9, 0.999),
+        eps: float = 1e-8,
+        weight_decay: float = 1e-2,
+    ) -> None:
+        super().__init__(params, lr, betas, eps, weight_decay)
+
+    def _decayed(self, parameter: Array, gradient: Array, group: Group) -> tuple[Array, Array]:
+        return parameter * (1 - group["lr"] * group["weight_decay"]), gradient
