@@ -46,7 +46,7 @@ class _Fuser:
         groups: dict[int, Group] = {}
         order: Sequence[int] = range(len(block))
         if any(isinstance(s, Assign) and not schedule.unrolls(s, nesting) for s in walk(block)):
-            graph = Graph(block)
+            graph = Graph(block, self._local)
             for position in sorted(order, key=lambda n: -block[n].work):
                 seed = max(graph.leaves[position], key=lambda leaf: leaf.size, default=None)
                 if seed is None or graph.taken >> position & 1 or schedule.unrolls(seed, nesting):
@@ -77,6 +77,10 @@ class _Fuser:
         group.axes[seed] = choices[0]
         return group
 
+    def _local(self, statements: Sequence[Assign]) -> set[Buffer]:
+        own, targets = set(statements), {statement.target.buffer for statement in statements}
+        return {b for b in targets if b.role == "temporary" and b in self.users and self.users[b] <= own}
+
     def _private(self, group: Group) -> list[Buffer]:
         return [
             buffer
@@ -105,7 +109,9 @@ class _Fuser:
         loop.axes = list(axes.values())
         sums = [statement for statement, axis in axes.items() if reduces(statement, axis)]
         ordered = any(not (independent(statement, axis) or statement in sums) for statement, axis in axes.items())
-        return schedule.arrange(loop, sums, ordered, nesting, self.machine, self.block)
+        arranged = schedule.arrange(loop, sums, ordered, nesting, self.machine, self.block)
+        loop.private += group.repeated  # only now, as they have no lanes
+        return arranged
 
 
 def _adjacent_axes(outer: dict[Assign, Axis]) -> dict[Assign, Axis] | None:

@@ -8,13 +8,14 @@ from __future__ import annotations
 
 import heapq
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import NamedTuple
 
 from pullback.compiler.ir import Access, Assign, Axis, Buffer, Expr, Index, Repeat, Statement, walk
 
 MAX_ACCUMULATOR = 1 << 15  # elements; a larger one is not worth keeping in every thread
 _MAX_MEMBERS = 400
+_REPEATED_WORK = 200  # of a loop's statements that are the same in every lane
 _MIN_LOOP_LANES = 32  # a user's loop is moved inside a loop over at least so many independent lanes
 
 
@@ -71,12 +72,20 @@ class Group:
         self.axes: dict[Assign, Axis] = {}
         self.slices: dict[Buffer, Slice | None] = {}  # None where the accesses disagree or ignore the loop
         self.written: set[Buffer] = set()
+        self.totals: set[Buffer] = set()  # those that members only add to
+        self.repeated: list[Buffer] = []  # those that every iteration computes for itself, with the same values
 
-    def admit(self, statements: Sequence[Assign], looping: bool, seed: tuple[Assign, Axis] | None = None) -> bool:
-        """Adds all of the statements or none. Each takes the axis that lines up with a buffer of the group."""
+    def admit(
+        self, statements: Sequence[Assign], local: Collection[Buffer] | None, seed: tuple[Assign, Axis] | None = None
+    ) -> bool:
+        """Adds all of the statements or none. Each takes the axis that lines up with a buffer of the group.
+
+        For the statements of a loop, `local` has the buffers that only they use.
+        """
         axes: dict[Assign, Axis] = {}
         slices: dict[Buffer, Slice | None] = {}
         written: set[Buffer] = set()
+        totals: set[Buffer] = set()
         waiting = list(statements)
         while waiting:
             for statement in waiting:
@@ -84,24 +93,41 @@ class Group:
                 if axis:
                     break
             else:
-                return False
+                break
             waiting.remove(statement)
             axes[statement] = axis
-            summing = not looping and reduces(statement, axis)
+            summing = reduces(statement, axis) and not (statement.starts and local is not None)
             if not (independent(statement, axis) or (summing and accumulator_size(statement) <= MAX_ACCUMULATOR)):
                 return False
             for access in statement.accesses:
                 buffer, own = access.buffer, slice_of(access, axis)
+                seen = buffer in slices or buffer in self.slices
                 if access is statement.target:
                     written.add(buffer)
-                seen = buffer in slices or buffer in self.slices
+                    if (
+                        summing
+                        and statement.combine == "add"
+                        and not statement.starts
+                        and (not seen or buffer in totals or buffer in self.totals)
+                    ):
+                        totals.add(buffer)
+                        seen = False
                 if seen and (own is None or own != slices.get(buffer, self.slices.get(buffer))):
                     own = None
                     if buffer in written or buffer in self.written:
                         return False
                 slices[buffer] = own
+        repeated = {statement.target.buffer: None for statement in waiting}
+        read = {load.buffer: None for statement in waiting for load in statement.loads}
+        if waiting:
+            cheap = sum(s.work for s in waiting) <= _REPEATED_WORK and not any(s.combine for s in waiting)
+            apart = written.isdisjoint(read | repeated) and self.written.isdisjoint(read)
+            if not (axes and cheap and apart and all(buffer in (local or ()) for buffer in repeated)):
+                return False
+        self.repeated += repeated
+        self.totals |= totals
         self.axes |= axes
-        self.slices |= slices
+        self.slices |= slices | read
         self.written |= written
         return True
 
@@ -127,14 +153,15 @@ def bits(mask: int) -> Iterator[int]:
 class Graph:
     """The order that a block's statements must keep. Sets of statements are bit masks."""
 
-    def __init__(self, block: Sequence[Statement]) -> None:
+    def __init__(self, block: Sequence[Statement], local: Callable[[Sequence[Assign]], Collection[Buffer]]) -> None:
+        """`local` finds the buffers that only the given statements use."""
         self.leaves = [leaves(statement) for statement in block]
+        self._local = [local(own) if isinstance(s, Repeat) else None for s, own in zip(block, self.leaves, strict=True)]
         self.needs: list[set[int]] = []
         self.before = [0] * len(block)
         self.after = [0] * len(block)
         self.users: dict[Buffer, list[int]] = {}
         self.taken = 0
-        self._is_loop = [isinstance(statement, Repeat) for statement in block]
         writer: dict[Buffer, int] = {}
         readers: dict[Buffer, list[int]] = {}
         for position, statement in enumerate(block):
@@ -175,8 +202,10 @@ class Graph:
         members = group.members | 1 << position
         if before & after & ~members or not self.leaves[position]:  # something outside would have to run in between
             return False
-        looping = self._is_loop[position]
-        if (looping and group.extent < _MIN_LOOP_LANES) or not group.admit(self.leaves[position], looping, seed):
+        local = self._local[position]
+        if (local is not None and group.extent < _MIN_LOOP_LANES) or not group.admit(
+            self.leaves[position], local, seed
+        ):
             return False
         group.members, group.before, group.after = members, before, after
         return True

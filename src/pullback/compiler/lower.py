@@ -7,22 +7,25 @@ unstored element may be read at any later point, and the copies this costs are l
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 from pullback.compiler import library_calls  # noqa: F401  (adds to the rules)
 from pullback.compiler.ir import Access, Axis, Buffer, Grow, If, Index, Machine, Repeat, Routine
+from pullback.compiler.motion import accumulations, addends
 from pullback.compiler.operations import RULES, VIEWS, lower_elementwise
+from pullback.compiler.sums import Sum, as_update
 from pullback.compiler.tensors import Tensor, Writer, filled, known, scalar
 from pullback.core.program import Atom, Constant, Op, Program
 from pullback.core.types import BOOL, INDEX, Type
 from pullback.primitives.contraction import contract
 from pullback.primitives.elementwise import Elementwise, multiply
 from pullback.primitives.indexing import gather, scatter_add, scatter_set
-from pullback.primitives.shape import take_window
+from pullback.primitives.shape import take_window, transpose
 from pullback.transforms.branch import branch
 from pullback.transforms.loop import Loop, loop, stack_length
 
 _MAX_DEPTH = 32  # bounds the recursion of `Tensor.at` and of the emitters
+_REORDERED = 1 << 20  # elements
 _CHEAP = 2  # a recipe of at most this cost is repeated instead of stored
 
 
@@ -42,10 +45,16 @@ def _reads(program: Program) -> Counter[Atom]:
     return reads
 
 
-def _lower_program(writer: Writer, program: Program, inputs: Sequence[Tensor]) -> list[Tensor]:
+def _lower_program(
+    writer: Writer, program: Program, inputs: Sequence[Tensor], accumulating: Collection[Op] = ()
+) -> list[Tensor]:
     tensors: dict[Atom, Tensor] = dict(zip(program.inputs, inputs, strict=True))
     reads = _reads(program)
     updated = {op.inputs[0] for op in program.ops if op.primitive in (scatter_add, scatter_set)}
+    loops = (op for op in program.ops if op.primitive is loop)
+    invariants = {x for op in loops for x in Loop(**op.params).operands(op.inputs)[1]}
+    terms = addends(program)
+    sums: dict[Atom, Sum] = {}
 
     def tensor(atom: Atom) -> Tensor:
         if atom not in tensors and isinstance(atom, Constant):
@@ -56,11 +65,23 @@ def _lower_program(writer: Writer, program: Program, inputs: Sequence[Tensor]) -
         size, wanted = result.type.size, reads[op.outputs[0]]
         if op.primitive in (gather, take_window) and op.inputs[0] in updated:
             return True  # read before the update, which can then be in place
+        if op.primitive is transpose and op.outputs[0] in invariants:
+            return size <= _REORDERED  # so that every trip reads it in order
         repeated = wanted > size and (result.cost > _CHEAP or wanted > 4 * size)
         return result.depth > _MAX_DEPTH or (repeated and result.cost > 0 and op.primitive not in VIEWS)
 
     for op in program.ops:
-        args, writer.place = [tensor(x) for x in op.inputs], op.place
+        writer.place, out = op.place, op.outputs[0]
+        if not sums.keys().isdisjoint(op.inputs):
+            a, b = (sums.pop(x, None) or Sum(tensor(x)) for x in op.inputs)
+            sums[out] = a.plus(b, writer, out.type)
+            if out not in terms:
+                tensors[out] = sums.pop(out).stored(writer, out.type)
+            continue
+        args = [tensor(x) for x in op.inputs]
+        if out in terms and out.type.size and (update := as_update(writer, op, args, op in accumulating)):
+            sums[out] = update
+            continue
         if op.primitive is loop:
             results = _lower_loop(writer, Loop(**op.params), args, [var.type for var in op.outputs])
         elif op.primitive is branch:
@@ -103,7 +124,9 @@ def _lower_loop(writer: Writer, spec: Loop, args: Sequence[Tensor], types: Seque
         grow(count)
     with writer.block() as body:
         inputs = [scalar(index.expr()), *invariants, *carry, *(x.entry(index) for x in xs)]
-        again, next_carry, entries = spec.results(_lower_program(writer, spec.body, inputs))
+        again, next_carry, entries = spec.results(
+            _lower_program(writer, spec.body, inputs, {op for _, op in accumulations(spec)})
+        )
         if not counted:
             writer.overwrite(count, scalar(index.plus(1).expr()))
             grow(count)

@@ -15,16 +15,22 @@ from pullback.compiler.ir import Access, Axis, Buffer, Expr, For, Index, Repeat,
 from pullback.compiler.lanes import power_of_two_below
 from pullback.compiler.tensors import Tensor, Writer, combination, domain, stored
 from pullback.compiler.tiling import Operand, Tiling
+from pullback.core.program import Op
 from pullback.core.types import INDEX, accumulator
-from pullback.primitives.contraction import Labels, roles
+from pullback.primitives.contraction import Labels, extents, roles
 
 Where = Mapping[int, Index]  # a position for each label
 
 
-def pays(labels: Labels, lengths: Mapping[int, int]) -> bool:
+def sides(op: Op) -> list[int]:
+    """The numbers of rows, columns and terms of a contraction, least first."""
+    lengths = extents(op.inputs[0].type, op.inputs[1].type, op.params["labels"])
+    return sorted(math.prod(lengths[label] for label in role) for role in roles(op.params["labels"])[1:])
+
+
+def pays(sides: Sequence[int]) -> bool:
     """Thinner products have little to reuse, and gain more by fusing with their neighbours."""
-    sides = sorted(math.prod(lengths[label] for label in role) for role in roles(labels)[1:])
-    return sides[0] >= 4 and sides[1] >= 16 and all(lengths.values())
+    return sides[0] >= 4 and sides[1] >= 16
 
 
 class _Factor:
@@ -32,7 +38,7 @@ class _Factor:
 
     def __init__(self, writer: Writer, tensor: Tensor, labels: Sequence[int]) -> None:
         indices = domain(tensor.shape)[1]
-        if tensor.cost or tensor.at(indices).op != "load":
+        if not tensor.is_load:
             tensor = writer.copy(tensor)
         self.tensor, self.labels = tensor, labels
         element = tensor.at(indices).detail

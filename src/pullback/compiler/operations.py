@@ -25,6 +25,8 @@ Rule = Callable[..., Any]
 RULES: dict[Primitive, Rule] = {}
 VIEWS = (sh.broadcast, sh.reshape, sh.transpose, sh.take_window, windows)
 _UNROLLED_TAPS = 16
+_OVERLAID = 2  # parts of a concatenation that are cheaper to read in place than to copy,
+_LARGE = 2048  # if they have more elements than this
 
 
 def lowers(*primitives: Primitive) -> Callable[[Rule], Rule]:
@@ -96,13 +98,13 @@ def _transpose(writer: Writer, op: Op, x: Tensor) -> Tensor:
     return x.view(op.outputs[0].type.shape, lambda indices: [indices[axes.index(axis)] for axis in range(len(axes))])
 
 
-def _in_window(window: sh.Window, indices: Indices) -> list[Index]:
+def in_window(window: sh.Window, indices: Indices) -> list[Index]:
     return [Index(start).plus(index, step) for (start, step), index in zip(window, indices, strict=True)]
 
 
 @lowers(sh.take_window)
 def _slice(writer: Writer, op: Op, x: Tensor) -> Tensor:
-    return x.view(op.params["shape"], functools.partial(_in_window, op.params["window"]))
+    return x.view(op.params["shape"], functools.partial(in_window, op.params["window"]))
 
 
 def _tapped(op: Op, indices: Indices) -> Indices:
@@ -177,9 +179,9 @@ def _embed(writer: Writer, op: Op, x: Tensor) -> Tensor:
     if x.type.size == 0 or any(abs(step) != 1 and n > 1 for (_, step), n in zip(window, x.shape, strict=True)):
         result = writer.copy(filled(type.shape, 0, type.dtype))
         assert result.buffer
-        writer.write(result.buffer, x, functools.partial(_in_window, window))
+        writer.write(result.buffer, x, functools.partial(in_window, window))
         return result
-    if x.cost or x.at(domain(x.shape)[1]).op != "load":
+    if not x.is_load:
         x = writer.copy(x)
 
     def element(indices: Indices) -> Expr:
@@ -192,13 +194,28 @@ def _embed(writer: Writer, op: Op, x: Tensor) -> Tensor:
     return Tensor(type, element, cost=1)
 
 
+def _overlaid(parts: Sequence[Tensor], axis: int, type: Type) -> Tensor:
+    """A concatenation that is read in place: every part is loaded, and gives zero bits outside its own range."""
+
+    def element(indices: Indices) -> Expr:
+        loads = []
+        for part, start in zip(parts, itertools.accumulate((x.shape[axis] for x in parts), initial=0), strict=False):
+            inner = tuple(index.plus(-start * (d == axis)) for d, index in enumerate(indices))
+            loads.append(_bounded(part.broadcast_at(inner), inner, part.shape))
+        return functools.reduce(lambda a, b: Expr("bitwise_or", (a, b), type.dtype), loads)
+
+    return Tensor(type, element, cost=len(parts))
+
+
 @lowers(sh.concatenate)
 def _concatenate(writer: Writer, op: Op, *parts: Tensor) -> Tensor:
     axis, start = op.params["axis"], 0
+    if len(parts) <= _OVERLAID and op.outputs[0].type.size > _LARGE and all(x.is_load for x in parts):
+        return _overlaid(parts, axis, op.outputs[0].type)
     buffer = Buffer(op.outputs[0].type.shape, parts[0].dtype)
     for part in parts:
         window = tuple((start * (d == axis), 1) for d in range(len(part.shape)))
-        writer.write(buffer, part, functools.partial(_in_window, window))
+        writer.write(buffer, part, functools.partial(in_window, window))
         start += part.shape[axis]
     return stored(buffer)
 
@@ -230,20 +247,26 @@ def _running(writer: Writer, op: Op, x: Tensor) -> Tensor:
     return result.converted(x.dtype)
 
 
-@lowers(contract)
-def _contract(writer: Writer, op: Op, a: Tensor, b: Tensor) -> Tensor:
+def products(op: Op, a: Tensor, b: Tensor) -> Tensor:
+    """The terms of a contraction: its result's axes, then those that it sums."""
     left, right, out = labels = op.params["labels"]
     lengths, wide = extents(a.type, b.type, labels), accumulator(a.dtype)
-    if matmul.pays(labels, lengths):
-        return matmul.lower(writer, a, b, labels, lengths)
     order = [*out, *(label for label in left if label not in out)]
     factors = [(a.converted(wide), left), (b.converted(wide), right)]
 
     def product(indices: Indices) -> Expr:
         return Expr("multiply", tuple(x.at([indices[order.index(label)] for label in own]) for x, own in factors), wide)
 
-    terms = Tensor(Type(tuple(lengths[label] for label in order), wide), product)
-    return writer.reduce(terms, range(len(out), len(order)), "add").converted(a.dtype)
+    return Tensor(Type(tuple(lengths[label] for label in order), wide), product)
+
+
+@lowers(contract)
+def _contract(writer: Writer, op: Op, a: Tensor, b: Tensor) -> Tensor:
+    labels = op.params["labels"]
+    if matmul.pays(matmul.sides(op)):
+        return matmul.lower(writer, a, b, labels, extents(a.type, b.type, labels))
+    terms = products(op, a, b)
+    return writer.reduce(terms, range(len(labels[2]), len(terms.shape)), "add").converted(a.dtype)
 
 
 def _positions(tables: Sequence[Tensor], indices: Indices) -> Indices:

@@ -28,7 +28,7 @@ from pullback.compiler.ir import (
 from pullback.compiler.lanes import UNROLLED, choose_lanes
 from pullback.core.types import BOOL, DType, is_float
 
-PARALLEL_WORK = 400_000  # simple operations; less is done sooner than another thread can help
+PARALLEL_WORK = 800_000  # simple operations; less is done sooner than another thread can help
 _CHUNK_WORK = 100_000
 _LONG = 8  # a shorter axis is not worth a loop of its own if there is another
 

@@ -11,20 +11,22 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from pullback.compiler.motion import run_moved
 from pullback.core.primitive import Params, Primitive
 from pullback.core.program import Program
 from pullback.core.staging import FOLD_LIMIT, StagedTracer, StagingTrace
 from pullback.core.trace import Tracer, thread
-from pullback.core.types import BOOL, INDEX, Value, is_float, type_of
+from pullback.core.types import INDEX, Value, is_float, type_of
 from pullback.primitives import elementwise as ew
 from pullback.primitives import shape as sh
+from pullback.primitives.contraction import Labels, contract
 from pullback.primitives.elementary import sqrt
 from pullback.primitives.indexing import scatter_add
 from pullback.primitives.reduction import argmax, argmin, reduce_max, reduce_min
 from pullback.transforms.batching import can_fail
 from pullback.transforms.branch import branch, run_branch
 from pullback.transforms.custom_call import custom_call
-from pullback.transforms.loop import Loop, loop, run_loop
+from pullback.transforms.loop import Loop, loop
 
 
 class _Definition(NamedTuple):
@@ -80,6 +82,8 @@ class _Simplifier(StagingTrace):
                 self._restaging = False
         if primitive in (loop, branch) or any(type_of(x).stacked for x in args):
             return super().process(primitive, args, params)
+        if primitive is contract and self._outside and sum(map(self.owns, args)) == 1:
+            args, params = _with_rows_in_order(args, params["labels"], fixed=int(self.owns(args[0])))
         rewritten = _rewrite(primitive, args, params)
         return self._record(primitive, args, params) if rewritten is None else rewritten
 
@@ -102,14 +106,16 @@ def _restage(primitive: Primitive, args: Sequence[Value], params: Params) -> lis
     """Stages the inner programs again as closures, so that they see what is known of their operands."""
     if primitive is branch:
         return run_branch(args[0], lambda: params["yes"](*args[1:]), lambda: params["no"](*args[1:]))
-    spec = Loop(**params)
-    trips, invariants, carry, xs = spec.operands(args)
+    return run_moved(Loop(**params), args)
 
-    def step(index: Value, carry: list[Value], x: list[Value]) -> tuple[Value, list[Value], list[Value]]:
-        return spec.results(spec.body(index, *invariants, *carry, *x))
 
-    count, carry, ys = run_loop(step, trips, carry, xs, spec.length, spec.reverse)
-    return [count if trips.dtype == BOOL else trips, *carry, *ys]
+def _with_rows_in_order(args: Sequence[Value], labels: Labels, fixed: int) -> tuple[list[Value], Params]:
+    """Transposes the operand that stays `fixed` through a loop, if its own last axis is summed and the result's is not."""
+    operands, own, last = list(args), labels[fixed], labels[2][-1:]
+    if len(own) == 2 and own[:1] == last and own[1] not in labels[2] and args[fixed].shape[0] >= 8:
+        operands[fixed] = sh.transpose(args[fixed], axes=(1, 0))
+        labels = (labels[0], own[::-1], labels[2]) if fixed else (own[::-1], labels[1], labels[2])
+    return operands, {"labels": labels}
 
 
 def _rewrite(primitive: Primitive, args: Sequence[Value], params: Params) -> Value:

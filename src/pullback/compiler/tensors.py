@@ -52,6 +52,11 @@ class Tensor:
             self._elements[key] = self._element(key)
         return self._elements[key]
 
+    @property
+    def is_load(self) -> bool:
+        """Whether each element is just read from a buffer."""
+        return not self.cost and self.type.size > 0 and self.at(domain(self.shape)[1]).op == "load"
+
     def broadcast_at(self, indices: Indices) -> Expr:
         own = indices[len(indices) - len(self.shape) :]
         return self.at([Index() if n == 1 else index for n, index in zip(self.shape, own, strict=True)])
@@ -139,10 +144,13 @@ class Writer:
         buffer = Buffer(tuple(n for d, n in enumerate(x.shape) if d not in axes), x.dtype)
         if x.type.size == 0:
             return filled(buffer.shape, identity(combine, x.dtype).detail, x.dtype)
+        self.reduce_into(buffer, x, axes, combine, starts=True)
+        return stored(buffer)
+
+    def reduce_into(self, buffer: Buffer, x: Tensor, axes: Sequence[int], combine: str, starts: bool = False) -> None:
         loops, indices = domain(x.shape)
         target = Access(buffer, tuple(index for d, index in enumerate(indices) if d not in axes))
-        self.assign(target, x.at(indices), loops, combine, starts=True)
-        return stored(buffer)
+        self.assign(target, x.at(indices), loops, combine, starts)
 
     def allocate(self, type: Type) -> Tensor:
         if not type.stacked:

@@ -63,7 +63,7 @@ class Tiling:
         self.packs_a = across and self.panels > 1 and self.tiles > 2 and a.bytes > _CACHED_BYTES
 
         self.work = math.prod(map(self.count, roles))
-        self.parallel = self.work >= 4 * PARALLEL_WORK
+        self.parallel = self.work >= 2 * PARALLEL_WORK
         sides = self.count(self.rows), self.count(columns)
         small = self.parallel and math.prod(sides) * self.count(self.batch) <= _SPLIT_ELEMENTS
         wanted = min(self.count(summed) // (2 * max(*sides, 128)), self.stretches, 32) if small else 1

@@ -187,15 +187,12 @@ class Memory:
 
     def _inside(self, position: Position, size: int) -> Value:
         f = self.f
-        if position.step != 1 or position.scattered:
+        if position.step != 1 or position.scattered or size > 2**30:
             return f.compare("ult", self.value(position), size)
-        # Comparing 32-bit lane numbers with two clamped scalars takes far fewer instructions.
-        first, lanes = self._sum(position.terms, position.constant), lane_numbers(f, "i32", self.lanes)
-        low, high = (
-            f.cast("trunc", f.intrinsic("smin", f.intrinsic("smax", n - first, 0), self.lanes), "i32")
-            for n in (0, size)
+        first = f.intrinsic(
+            "smin", f.intrinsic("smax", self._sum(position.terms, position.constant), -self.lanes), size
         )
-        return (lanes >= low) & (lanes < high)
+        return f.compare("ult", f.cast("trunc", first, "i32") + lane_numbers(f, "i32", self.lanes), size)
 
     def store(self, buffer: Buffer, at: Position, value: Value) -> None:
         f, kind = self.f, memory_kind(buffer.dtype)

@@ -27,6 +27,11 @@ def _scale(a: Value, b: Value) -> Value:
     return _select(a.differs(0) & b.differs(0), a * b, 0.0)
 
 
+def _float_or(a: Value, b: Value) -> Value:
+    f, bits = a.function, "i64" if a.kind == "double" else "i32"
+    return f.cast("bitcast", f.cast("bitcast", a, bits) | f.cast("bitcast", b, bits), a.kind)
+
+
 def _float_sign(x: Value) -> Value:
     return _select(x > 0, 1.0, _select(x < 0, -1.0, x + 0.0))
 
@@ -98,6 +103,7 @@ _FLOAT: dict[str, Operation] = _ANY | {
     "absolute": _intrinsic("fabs"),
     "copysign": _intrinsic("copysign"),
     "sign": _float_sign,
+    "bitwise_or": _float_or,
     **{name: _intrinsic(name) for name in ("sqrt", "floor", "ceil", "trunc", "rint")},
 }
 _SIGNED: dict[str, Operation] = _ANY | {

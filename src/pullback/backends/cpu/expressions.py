@@ -141,7 +141,7 @@ class Evaluator:
 
     def _apply(self, op: str, args: Sequence[Value], source: DType, dtype: DType) -> Value:
         numbers, formats = [arg.number for arg in args], self.memory.formats
-        if None not in numbers and op not in maths.FUNCTIONS and op != "power":
+        if None not in numbers and op not in maths.FUNCTIONS and op not in ("power", "bitwise_or"):
             operands = [(source if is_float(source) else INDEX).type(n).astype(source) for n in numbers]
             result = PRIMITIVES[op].eagerly(operands, {"dtype": dtype} if op == "convert" else {})
             return self.f.constant(register_kind(dtype), result)

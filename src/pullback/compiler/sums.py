@@ -1,0 +1,75 @@
+"""Sums of derivatives, some of whose terms are cheaper to add in place than to form.
+
+A slice's cotangent is zero outside the slice, so adding it should cost the slice. And a reduction that goes straight
+into a loop's running total leaves the loop's lanes independent of each other.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+from pullback.compiler import matmul
+from pullback.compiler.ir import Access, Buffer, Expr, Indices
+from pullback.compiler.operations import in_window, products
+from pullback.compiler.tensors import Tensor, Writer, domain, filled
+from pullback.core.program import Op
+from pullback.core.types import Type, accumulator
+from pullback.primitives.contraction import contract
+from pullback.primitives.shape import embed, reduce_sum
+
+_SMALL = 64  # elements; the zeros of a smaller array are folded away one by one
+_LONG = 16  # terms of a reduction
+_MAX_DEPTH = 16
+
+
+class Sum(NamedTuple):
+    """`base`, with each of the `updates` added to it in place."""
+
+    base: Tensor | None
+    updates: Sequence[Callable[[Buffer], None]] = ()
+
+    def plus(self, other: Sum, writer: Writer, type: Type) -> Sum:
+        a, b, updates = self.base, other.base, [*self.updates, *other.updates]
+        if a is None or b is None:
+            return Sum(a or b, updates)
+
+        def element(indices: Indices) -> Expr:
+            return Expr("add_terms", (a.broadcast_at(indices), b.broadcast_at(indices)), type.dtype)
+
+        base = Tensor(type, element, 1 + a.cost + b.cost, 1 + max(a.depth, b.depth))
+        return Sum(writer.copy(base) if base.depth > _MAX_DEPTH else base, updates)
+
+    def stored(self, writer: Writer, type: Type) -> Tensor:
+        base = self.base or filled((), 0, type.dtype)
+        result = writer.copy(base if base.type == type else Tensor(type, base.broadcast_at))
+        assert result.buffer
+        for update in self.updates:
+            update(result.buffer)
+        return result
+
+
+def as_update(writer: Writer, op: Op, args: Sequence[Tensor], accumulates: bool) -> Sum | None:
+    """The operation as a term to add in place, if that pays. It `accumulates` if it adds to a loop's running total."""
+    type = op.outputs[0].type
+    if op.primitive is embed:
+        window = op.params["window"]
+        if type.size <= _SMALL or (4 * args[0].type.size > type.size and all(abs(step) == 1 for _, step in window)):
+            return None
+        part = writer.copy(args[0])  # which may read the array that is about to change
+        axes, indices = domain(part.shape)
+        target = tuple(in_window(window, indices))
+        return Sum(None, [lambda buffer: writer.assign(Access(buffer, target), part.at(indices), axes, "add")])
+    if not accumulates or accumulator(type.dtype) != type.dtype:
+        return None
+    if op.primitive is reduce_sum:
+        terms, summed = args[0], op.params["axes"]
+    elif op.primitive is contract and not matmul.pays(matmul.sides(op)):
+        terms = products(op, *args)
+        summed = range(len(type.shape), len(terms.shape))
+    else:
+        return None
+    if math.prod(terms.shape[d] for d in summed) < _LONG:
+        return None
+    return Sum(None, [lambda buffer: writer.reduce_into(buffer, terms, summed, "add")])
