@@ -1,13 +1,15 @@
-"""Declares the C extension, which needs NumPy's include path. Everything else is in pyproject.toml."""
+"""What pyproject.toml cannot say: NumPy's include path for the C extension, and the examples as a subpackage."""
 
 from pathlib import Path
 
 import numpy as np
-from setuptools import Extension, setup
+from setuptools import Extension, find_packages, setup
 
 RUNTIME = Path("src/pullback/backends/cpu/runtime")
 
 setup(
+    packages=[*find_packages("src"), "pullback.examples"],
+    package_dir={"": "src", "pullback.examples": "examples"},
     ext_modules=[
         Extension(
             "pullback.backends.cpu._runtime",

@@ -5,6 +5,7 @@ from types import ModuleType as _ModuleType
 
 from pullback import numpy as _numpy
 from pullback.core.array import Array
+from pullback.inspection import inspect
 from pullback.jitted.function import jit
 from pullback.numpy import *  # noqa: F403
 from pullback.transforms.control import cond, fori_loop, scan, while_loop
@@ -22,6 +23,7 @@ __all__ = [
     "grad",
     "hessian",
     "hvp",
+    "inspect",
     "jacfwd",
     "jacrev",
     "jit",
@@ -36,7 +38,7 @@ __all__ = [
 ]
 __all__ += _numpy.__all__
 
-_SUBMODULES = ("autograd", "graph", "linalg", "nn", "random", "special", "testing")
+_SUBMODULES = ("autograd", "distributed", "graph", "linalg", "nn", "optim", "random", "sparse", "special", "testing")
 
 
 def __getattr__(name: str) -> _ModuleType:

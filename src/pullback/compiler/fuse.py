@@ -7,6 +7,7 @@ while they are in cache and elements while they are in registers, by the same ru
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Sequence
 
 from pullback.compiler import schedule
@@ -16,6 +17,7 @@ from pullback.compiler.ir import (
     Assign,
     Axis,
     Buffer,
+    Commit,
     For,
     Index,
     Machine,
@@ -147,4 +149,6 @@ def _after(access: Access, axis: Axis) -> Axis | None:
 
 
 def fuse(routine: Routine, machine: Machine) -> None:
-    routine.body = _Fuser(routine, machine).block(routine.body, Nesting())
+    fuser = _Fuser(routine, machine)
+    phases = itertools.groupby(routine.body, lambda statement: isinstance(statement, Commit))
+    routine.body = [statement for _, phase in phases for statement in fuser.block(list(phase), Nesting())]

@@ -338,6 +338,17 @@ class Call(Statement):
 
 
 @dataclass(eq=False)
+class Commit(Statement):
+    """Nothing after this can fail or be interrupted, and nothing before it writes to these inputs."""
+
+    inputs: list[Access]
+
+    @property
+    def stores(self) -> Sequence[Access]:
+        return self.inputs
+
+
+@dataclass(eq=False)
 class Routine:
     """A whole program. An input or output that is a stack stands as the buffer of its length, a key of `stacks`."""
 

@@ -12,6 +12,7 @@ from pullback.compiler.ir import (
     Axis,
     Buffer,
     Call,
+    Commit,
     Expr,
     For,
     Grow,
@@ -118,5 +119,7 @@ class Listing:
             return f"if {self._expr(s.condition)}:"
         if isinstance(s, Grow):
             return f"grow {self._name(s.stack.buffer)} to {self._expr(s.entries)}"
+        if isinstance(s, Commit):
+            return "commit"
         assert isinstance(s, Call)
         return f"{s.symbol}({', '.join(map(self._access, s.pointers))})"

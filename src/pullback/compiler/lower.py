@@ -7,22 +7,24 @@ unstored element may be read at any later point, and the copies this costs are l
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 
 from pullback.compiler import library_calls  # noqa: F401  (adds to the rules)
-from pullback.compiler.ir import Access, Axis, Buffer, Grow, If, Index, Machine, Repeat, Routine
+from pullback.compiler.ir import Access, Axis, Buffer, Commit, Grow, If, Index, Machine, Repeat, Routine
 from pullback.compiler.motion import accumulations, addends
 from pullback.compiler.operations import RULES, VIEWS, lower_elementwise
 from pullback.compiler.sums import Sum, as_update
 from pullback.compiler.tensors import Tensor, Writer, filled, known, scalar
-from pullback.core.program import Atom, Constant, Op, Program
+from pullback.core.program import Atom, Constant, Op, Program, Var
 from pullback.core.types import BOOL, INDEX, Type
 from pullback.primitives.contraction import contract
 from pullback.primitives.elementwise import Elementwise, multiply
 from pullback.primitives.indexing import gather, scatter_add, scatter_set
 from pullback.primitives.shape import take_window, transpose
+from pullback.transforms.batching import can_fail
 from pullback.transforms.branch import branch
 from pullback.transforms.loop import Loop, loop, stack_length
+from pullback.transforms.residuals import partition
 
 _MAX_DEPTH = 32  # bounds the recursion of `Tensor.at` and of the emitters
 _REORDERED = 1 << 20  # elements
@@ -134,8 +136,7 @@ def _lower_loop(writer: Writer, spec: Loop, args: Sequence[Tensor], types: Seque
             assert y.buffer
             writer.write(y.buffer, entry, lambda rest: (index, *rest))
         updates = list(zip(carry, next_carry, strict=True)) + [(control, again)] * (not counted)
-        for destination, value in [(destination, writer.copy(value)) for destination, value in updates]:
-            writer.overwrite(destination, value)
+        writer.overwrite_together(updates)
     writer.statements.append(Repeat(counter, control.at(()), body, spec.reverse))
     for y in ys:
         y.length = y.length and count
@@ -154,7 +155,28 @@ def _lower_branch(writer: Writer, op: Op, args: Sequence[Tensor]) -> list[Tensor
     return results
 
 
-def lower(program: Program, machine: Machine) -> Routine:
+def _split_off_updates(program: Program, returned: Sequence[Atom], written: Sequence[Atom]) -> tuple[Program, Program]:
+    """The program up to its last chance to fail, and the quick steps that then make the `written` values.
+
+    The first gives the `returned` values, followed by the operands of the second.
+    """
+    early, late, needed_early = [], [], set(returned)
+    for op in reversed(program.ops):
+        plain = isinstance(op.primitive, Elementwise) or op.primitive in (*VIEWS, gather, scatter_add, scatter_set)
+        safe = getattr(op.primitive, "total", False) or (plain and not can_fail(op.primitive, op.outputs[0].type.dtype))
+        if safe and needed_early.isdisjoint(op.outputs):
+            late.append(op)
+        else:
+            early.append(op)
+            needed_early.update(op.inputs)
+    made = {var for op in late for var in op.outputs}
+    read = dict.fromkeys([*written, *(x for op in late for x in op.inputs)])
+    passed = [x for x in read if isinstance(x, Var) and x not in made]
+    return Program(program.inputs, early[::-1], [*returned, *passed]), Program(passed, late[::-1], written)
+
+
+def lower(program: Program, machine: Machine, donated: Mapping[int, int]) -> Routine:
+    """`donated` maps inputs to the outputs that overwrite them."""
     writer = Writer(machine)
     routine = Routine([], [], {}, writer.statements)
 
@@ -170,6 +192,15 @@ def lower(program: Program, machine: Machine) -> Routine:
         return tensor
 
     inputs = [passed(type, "input", routine.inputs) for type in program.input_types]
-    for result in _lower_program(writer, program, inputs):
+    written = [program.outputs[position] for position in donated.values()]
+    returned = [x for position, x in enumerate(program.outputs) if position not in donated.values()]
+    main, updates = _split_off_updates(program, returned, written)
+    results, operands = partition(_lower_program(writer, main, inputs), len(returned))
+    for result in results:
         writer.overwrite(passed(result.type, "output", routine.outputs), result)
+    if donated:
+        operands = [writer.as_view(x) for x in operands]  # a recipe may hold a check
+        writer.statements.append(Commit([Access(routine.inputs[position], ()) for position in donated]))
+        new_values = _lower_program(writer, updates, operands)
+        writer.overwrite_together(list(zip([inputs[position] for position in donated], new_values, strict=True)))
     return routine

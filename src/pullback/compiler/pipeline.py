@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
+
 from pullback.compiler.coalesce import coalesce
 from pullback.compiler.fuse import fuse
 from pullback.compiler.ir import Machine, Routine
@@ -10,8 +12,8 @@ from pullback.compiler.simplify import simplify
 from pullback.core.program import Program
 
 
-def build_routine(program: Program, machine: Machine) -> Routine:
-    routine = lower(simplify(program), machine)
+def build_routine(program: Program, machine: Machine, donated: Mapping[int, int]) -> Routine:
+    routine = lower(simplify(program), machine, donated)
     coalesce(routine)
     fuse(routine, machine)
     return routine

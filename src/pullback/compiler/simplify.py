@@ -110,7 +110,7 @@ def _restage(primitive: Primitive, args: Sequence[Value], params: Params) -> lis
 
 
 def _with_rows_in_order(args: Sequence[Value], labels: Labels, fixed: int) -> tuple[list[Value], Params]:
-    """Transposes the operand that stays `fixed` through a loop, if its own last axis is summed and the result's is not."""
+    """Transposes the operand that stays `fixed` through a loop, to give it the result's last axis last."""
     operands, own, last = list(args), labels[fixed], labels[2][-1:]
     if len(own) == 2 and own[:1] == last and own[1] not in labels[2] and args[fixed].shape[0] >= 8:
         operands[fixed] = sh.transpose(args[fixed], axes=(1, 0))

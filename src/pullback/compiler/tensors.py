@@ -172,6 +172,13 @@ class Writer:
             self.write(destination.buffer, source.entry(Index.of(counter)), lambda rest: (Index.of(counter), *rest))
         self.statements.append(Repeat(counter, length, body))
 
+    def overwrite_together(self, updates: Sequence[tuple[Tensor, Tensor]]) -> None:
+        """Each source may read any of the destinations."""
+        changing = {destination.buffer for destination, _ in updates}
+        sources = [x if x.buffer and x.buffer not in changing and not x.length else self.copy(x) for _, x in updates]
+        for (destination, _), source in zip(updates, sources, strict=True):
+            self.overwrite(destination, source)
+
     def copy(self, source: Tensor) -> Tensor:
         result = self.allocate(source.type)
         self.overwrite(result, source)

@@ -12,6 +12,7 @@ symbols: dict[str, int]
 - `void pb_parallel(Context*, void (*task)(Context*, void *env, i64 chunk, i64 worker), void *env, i64 chunks)`
   runs each chunk once, until the status is set. `worker < threads()`. A task must not call it.
 - `void pb_poll(Context*)` lets Python's signal handlers run, and sets the status if one raises.
+- `void pb_commit(Context*)` makes later polls do nothing.
 - `void pb_fail(Context*, i64 site, i64 value)` sets the status. The lowest site's first value is reported.
 - `void *pb_reserve(Context*, i64 slot, i64 bytes)` grows a loop stack, keeping its contents, and returns its
   64-byte-aligned base, or sets the status and returns null. A task must not call it.

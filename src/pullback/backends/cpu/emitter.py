@@ -16,6 +16,7 @@ from pullback.compiler.ir import (
     Axis,
     Buffer,
     Call,
+    Commit,
     Failure,
     For,
     Grow,
@@ -41,7 +42,7 @@ class Emitted:
     """A module, and what a call of it needs. The entry takes the `constants`, inputs, outputs and arena."""
 
     def __init__(self, routine: Routine, native_half: bool) -> None:
-        self.module, self.formats = Module(), Formats(native_half)
+        self.routine, self.module, self.formats = routine, Module(), Formats(native_half)
         self.plan = plan_memory(routine.body)
         used = dict.fromkeys(access.buffer for statement in walk(routine.body) for access in statement.accesses)
         self.constants = [b for b in used if b.role == "constant" and b.bytes > _INLINE_CONSTANT_BYTES]
@@ -341,6 +342,8 @@ class _Entry(_Body):
             f.either(condition, *(functools.partial(self.inner, block, False) for block in statement.blocks))
         elif isinstance(statement, Grow):
             self._grow(statement.stack.buffer, self.values.evaluate(statement.entries))
+        elif isinstance(statement, Commit):
+            f.call("pb_commit", "void", 1, [self.context])
         elif isinstance(statement, Call):
             f.call(statement.symbol, "void", 1, [self.values.pointer(access) for access in statement.pointers])
             self.memory.forget()

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
 
@@ -19,15 +19,20 @@ def _passed(type: Type) -> tuple[Shape, DType]:
     return (-1,) * type.stacked + type.shape, type.dtype
 
 
-def emit(program: Program, target: llvm.Target) -> Emitted:
-    return Emitted(
-        build_routine(program, Machine(target.vector_bytes, target.registers, _runtime.threads())), target.native_half
-    )
+def emit(program: Program, target: llvm.Target, donated: Mapping[int, int] | None = None) -> Emitted:
+    machine = Machine(target.vector_bytes, target.registers, _runtime.threads())
+    return Emitted(build_routine(program, machine, donated or {}), target.native_half)
 
 
-def compile_program(program: Program) -> Callable[..., Sequence[Value]]:
+def compile_program(program: Program, donated: Mapping[int, int] | None = None) -> Callable[..., Sequence[Value]]:
+    """`donated` maps inputs to outputs of the same types. These overwrite them, all or none, and are not returned.
+
+    A donated input must be an aligned row-major NumPy array that shares no memory with another input.
+    """
+    donated = donated or {}
+    returned = [type for position, type in enumerate(program.output_types) if position not in donated.values()]
     target = llvm.host_target()
-    emitted = emit(program, target)
+    emitted = emit(program, target, donated)
     source = str(emitted.module)
     code = cache.cached(f"{llvm.VERSION} {target} {source}", lambda: llvm.compile_object(source, target))
     address, owner = llvm.load(code, ENTRY, {name: library.address(name) for name in emitted.routines})
@@ -35,7 +40,7 @@ def compile_program(program: Program) -> Callable[..., Sequence[Value]]:
     executable = _runtime.Executable(
         address,
         [(x.shape, x.dtype) for x in emitted.constants] + list(map(_passed, program.input_types)),
-        list(map(_passed, program.output_types)),
+        list(map(_passed, returned)),
         emitted.plan.arena_bytes,
         emitted.worker_bytes,
         len(emitted.stacks),

@@ -31,7 +31,7 @@ static void stop(Context *context, Status reason) {
 
 void pb_poll(Context *context) {
     /* The main thread is never a pool worker, so here it is this context's caller. */
-    if (PyThread_get_thread_ident() != main_thread || stopped(context)) return;
+    if (PyThread_get_thread_ident() != main_thread || stopped(context) || context->committed) return;
     if (context->next_poll) {
         if (now_ns() < context->next_poll) return;
         PyEval_RestoreThread(context->thread_state);
@@ -41,6 +41,8 @@ void pb_poll(Context *context) {
     }
     context->next_poll = now_ns() + POLL_INTERVAL_NS;
 }
+
+void pb_commit(Context *context) { context->committed = true; }
 
 void pb_fail(Context *context, int64_t site, int64_t value) {
     while (atomic_flag_test_and_set(&context->failure_lock)) sched_yield();

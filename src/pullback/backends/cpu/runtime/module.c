@@ -382,7 +382,8 @@ static int add_to_module(PyObject *module, const char *name, PyObject *value) {
 
 static PyObject *new_symbols(void) {
 #define SYMBOL(function) #function, (Py_ssize_t)function
-    return Py_BuildValue("{snsnsnsn}", SYMBOL(pb_parallel), SYMBOL(pb_poll), SYMBOL(pb_fail), SYMBOL(pb_reserve));
+    return Py_BuildValue("{snsnsnsnsn}", SYMBOL(pb_parallel), SYMBOL(pb_poll), SYMBOL(pb_commit), SYMBOL(pb_fail),
+                         SYMBOL(pb_reserve));
 }
 
 PyMODINIT_FUNC PyInit__runtime(void) {

@@ -34,6 +34,7 @@ typedef struct {
     /* The calling thread writes the rest, so it stays off the cache line that every worker reads. */
     _Alignas(ALIGNMENT) PyThreadState *thread_state;
     int64_t next_poll; /* 0 until the first poll, so that short calls never read the clock */
+    bool committed;    /* inputs are being overwritten, so signals must wait */
     Py_ssize_t stack_count;
     Stack *stacks;
     _Atomic size_t *stack_hints; /* the Executable's: how large each stack grew in earlier calls */
@@ -49,6 +50,7 @@ typedef void (*Task)(Context *context, void *env, int64_t chunk, int64_t worker)
 int context_init(void);
 void context_release_stacks(Context *context);
 void pb_poll(Context *context);
+void pb_commit(Context *context);
 void pb_fail(Context *context, int64_t site, int64_t value);
 void *pb_reserve(Context *context, int64_t slot, int64_t bytes);
 

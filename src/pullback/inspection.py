@@ -1,0 +1,44 @@
+"""`inspect`: what the compiler makes of a function."""
+
+from __future__ import annotations
+
+import textwrap
+from collections.abc import Callable
+from typing import Any
+
+from pullback.core.errors import error
+from pullback.core.program import Program
+from pullback.jitted.function import traced_program
+
+
+class Inspection:
+    """Three texts, `program`, `kernels` and `buffers`, which `str()` joins."""
+
+    def __init__(self, program: Program) -> None:
+        from pullback.backends.cpu import executable, llvm  # LLVM is slow to import
+        from pullback.compiler.listing import Listing
+        from pullback.compiler.simplify import simplify
+
+        self._emitted = executable.emit(program, llvm.host_target())
+        listing = Listing(self._emitted.routine)
+        self.program, self.kernels, self.buffers = str(simplify(program)), listing.kernels, listing.buffers
+
+    def source(self, device: str = "cpu") -> str:
+        """The generated code: for "cpu", a module of LLVM IR."""
+        if device != "cpu":
+            raise error(ValueError, f"there is no back end for {device!r}", 'Ask for "cpu".')
+        return str(self._emitted.module)
+
+    def __str__(self) -> str:
+        parts = {"program": self.program, "kernels": self.kernels, "buffers": self.buffers}
+        return "\n\n".join(f"{name}:\n{textwrap.indent(text, '  ')}" for name, text in parts.items())
+
+
+def inspect(f: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Inspection:
+    """Prints and returns what `jit(f)(*args, **kwargs)` would run: its program, fused kernels and buffers.
+
+    The function is traced, but nothing is computed and no array is written.
+    """
+    inspection = Inspection(traced_program(f, args, kwargs))
+    print(inspection)
+    return inspection
