@@ -75,7 +75,7 @@ def _lower_program(
     for op in program.ops:
         writer.place, out = op.place, op.outputs[0]
         if not sums.keys().isdisjoint(op.inputs):
-            a, b = (sums.pop(x, None) or Sum(tensor(x)) for x in op.inputs)
+            a, b = (sums.pop(x) if x in sums else Sum(tensor(x)) for x in op.inputs)
             sums[out] = a.plus(b, writer, out.type)
             if out not in terms:
                 tensors[out] = sums.pop(out).stored(writer, out.type)

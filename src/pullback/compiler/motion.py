@@ -37,7 +37,7 @@ def accumulations(spec: Loop) -> Iterator[tuple[int, Op]]:
         totals[x] = totals.get(op.outputs[0], op.outputs[0])
     uses = Counter([*spec.body.outputs, *(x for op in spec.body.ops for x in op.inputs)])
     carries = enumerate(zip(spec.operands(spec.body.inputs)[2], next_carry, strict=True))
-    numbers = {after: n for n, (before, after) in carries if totals.get(before) is after and uses[after] == 1}
+    numbers = {after: n for n, (before, after) in carries if uses[after] == 1 and totals.get(before) is after}
     for op in spec.body.ops:
         if not op.primitive.multiple and (total := totals.get(op.outputs[0])) in numbers:
             yield numbers[total], op
