@@ -42,7 +42,7 @@ class Table:
     def parse(self, row):
         """The row as a function from `xp` and the inputs that it names to a flat list, and those inputs."""
         names = [name for name in compile(row, "row", "eval").co_names if name in self.inputs]
-        function = eval(f"lambda xp, {', '.join(names)}: [{row}]", {"np": np, **self.helpers})
+        function = eval(compile(f"lambda xp, {', '.join(names)}: [{row}]", "row", "eval"), {"np": np, **self.helpers})
 
         def evaluate(xp, *args):
             if xp is pb:

@@ -21,12 +21,12 @@ from pullback.numpy.promotion import floating, promoted
 from pullback.numpy.reductions import logsumexp
 from pullback.primitives import activations, elementary, special
 from pullback.primitives import elementwise as ops
-from pullback.primitives.elementary import exp, expm1, log1p
+from pullback.primitives.elementary import exp, expm1, log1p, polynomial
 from pullback.primitives.elementwise import absolute, bitwise_and, cast, equal, less, log, scale, where
 from pullback.primitives.kinds import Rule
 from pullback.primitives.reduction import reduce_max
 from pullback.primitives.shape import reduce_sum, reshape_to
-from pullback.primitives.special import BERNOULLI, FAR, STIRLING, far_erfcx, lgamma, log_erfc, polynomial
+from pullback.primitives.special import BERNOULLI, FAR, STIRLING, far_erfcx, lgamma, log_erfc
 
 # fmt: off
 __all__ = [

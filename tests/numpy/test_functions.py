@@ -8,6 +8,8 @@ import pytest
 import scipy.special
 
 import pullback as pb
+from numpy_rows import EVERYDAY, SHAPED_BY_DATA
+from tables import leaves
 
 _rng = np.random.default_rng(0)
 SHAPES = {"s": (), "u": (3,), "v": (4,), "w": (4,), "m": (3, 4), "n": (4, 2), "q": (3, 3), "t": (2, 3, 4), "z": (0, 3)}
@@ -102,6 +104,7 @@ ROWS = [
 ]
 CONSTANTS = """bool bool_ e finfo float16 float32 float64 iinfo inf int8 int16 int32 int64 nan newaxis pi uint8 uint16
 uint32 uint64"""
+TESTED_APART = "result_type broadcast_shapes can_cast isdtype __array_api_version__ __array_namespace_info__"
 REFERENCE = types.SimpleNamespace(**vars(np), logsumexp=scipy.special.logsumexp)
 
 
@@ -110,10 +113,6 @@ def parse(row):
     names = [name for name in compile(row, "row", "eval").co_names if name in INPUTS]
     function = eval(f"lambda xp, {', '.join(names)}: ({row})", {"np": np})
     return lambda xp, *args: function(REFERENCE if xp is np else xp, *args), [INPUTS[name] for name in names]
-
-
-def leaves(results):
-    return [x for item in results for x in (leaves(item) if isinstance(item, tuple | list) else [item])]
 
 
 @pytest.mark.parametrize("row", ROWS)
@@ -161,7 +160,11 @@ def test_result_type():
 
 
 def test_every_public_name_is_covered_and_documented():
-    covered = {*re.findall(r"xp\.(\w+)", " ".join(ROWS)), *CONSTANTS.split(), "result_type"}
+    covered = {
+        *re.findall(r"xp\.(\w+)", " ".join(ROWS + EVERYDAY + SHAPED_BY_DATA)),
+        *CONSTANTS.split(),
+        *TESTED_APART.split(),
+    }
     assert sorted(covered) == sorted(pb.numpy.__all__)
     assert all(getattr(pb, name).__doc__ for name in covered - set(CONSTANTS.split()))
 

@@ -14,35 +14,49 @@ from numpy import (
 from pullback.numpy import methods  # noqa: F401  (installs the operators and methods on Array)
 from pullback.numpy.conversion import array, asarray, astype, copy
 from pullback.numpy.creation import (
-    arange, empty, empty_like, eye, full, full_like, identity, linspace, meshgrid, ones, ones_like, tri, zeros,
-    zeros_like,
+    arange, empty, empty_like, eye, full, full_like, geomspace, identity, linspace, logspace, meshgrid, ones, ones_like,
+    tri, zeros, zeros_like,
 )
+from pullback.numpy.curves import convolve, correlate, gradient, interp, polyval, trapezoid, vander
 from pullback.numpy.elementwise import (
-    absolute, add, arccos, arccosh, arcsin, arcsinh, arctan, arctan2, arctanh, cbrt, ceil, clip, cos, cosh, deg2rad,
-    divide, divmod, exp, exp2, expm1, fabs, floor, floor_divide, hypot, log, log1p, log2, log10, logaddexp, maximum,
-    minimum, multiply, nan_to_num, negative, positive, power, rad2deg, reciprocal, remainder, rint, round, sign, sin,
-    sinh, sqrt, square, subtract, tan, tanh, trunc,
+    absolute, add, arccos, arccosh, arcsin, arcsinh, arctan, arctan2, arctanh, cbrt, ceil, clip, conjugate, copysign,
+    cos, cosh, deg2rad, divide, divmod, exp, exp2, expm1, fabs, float_power, floor, floor_divide, fmax, fmin, fmod,
+    heaviside, hypot, imag, log, log10, log1p, log2, logaddexp, logaddexp2, maximum, minimum, multiply, nan_to_num,
+    negative, nextafter, positive, power, rad2deg, real, reciprocal, remainder, rint, round, sign, sin, sinc, sinh,
+    sqrt, square, subtract, tan, tanh, trunc,
 )
 from pullback.numpy.indexing import take, take_along_axis
 from pullback.numpy.joining import (
-    column_stack, concatenate, diff, hstack, pad, repeat, roll, split, stack, tile, unstack, vstack,
+    array_split, block, column_stack, concatenate, diff, dstack, hsplit, hstack, pad, repeat, roll, split, stack, tile,
+    unstack, vsplit, vstack,
 )
 from pullback.numpy.logic import (
     allclose, array_equal, bitwise_and, bitwise_or, bitwise_xor, equal, greater, greater_equal, invert, isclose,
-    isfinite, isinf, isnan, left_shift, less, less_equal, logical_and, logical_not, logical_or, logical_xor, not_equal,
-    right_shift, where,
+    isfinite, isinf, isnan, isneginf, isposinf, left_shift, less, less_equal, logical_and, logical_not, logical_or,
+    logical_xor, not_equal, right_shift, signbit, where,
 )
-from pullback.numpy.matrices import diag, diagonal, trace, tril, triu
-from pullback.numpy.products import cross, dot, inner, matmul, outer, tensordot, vecdot
+from pullback.numpy.matrices import diag, diagonal, trace, tril, tril_indices, triu, triu_indices
+from pullback.numpy.products import cross, dot, inner, kron, matmul, outer, tensordot, vdot, vecdot
 from pullback.numpy.promotion import result_type
 from pullback.numpy.reductions import (
-    all, any, argmax, argmin, count_nonzero, cumprod, cumsum, logsumexp, max, mean, min, prod, std, sum, var,
+    all, any, argmax, argmin, count_nonzero, cumprod, cumsum, cumulative_prod, cumulative_sum, logsumexp, max, mean,
+    min, prod, std, sum, var,
+)
+from pullback.numpy.selection import (
+    argwhere, flatnonzero, nonzero, unique, unique_all, unique_counts, unique_inverse, unique_values,
 )
 from pullback.numpy.shapes import (
-    atleast_1d, atleast_2d, broadcast_arrays, broadcast_to, expand_dims, flip, matrix_transpose, moveaxis, ndim, ravel,
-    reshape, shape, size, squeeze, swapaxes, transpose,
+    atleast_1d, atleast_2d, atleast_3d, broadcast_arrays, broadcast_to, expand_dims, flip, fliplr, flipud,
+    matrix_transpose, moveaxis, ndim, ravel, reshape, rot90, shape, size, squeeze, swapaxes, transpose,
+)
+from pullback.numpy.sorting import argsort, digitize, isin, lexsort, searchsorted, sort
+from pullback.numpy.standard import __array_api_version__, __array_namespace_info__, broadcast_shapes, can_cast, isdtype
+from pullback.numpy.statistics import (
+    average, bincount, corrcoef, cov, histogram, median, nanmax, nanmean, nanmedian, nanmin, nanpercentile, nanprod,
+    nanquantile, nanstd, nansum, nanvar, percentile, ptp, quantile,
 )
 from pullback.numpy.subscripts import einsum
+from pullback.numpy.updates import append, delete, insert, scatter_add, select
 
 abs, mod, pow, true_divide = absolute, remainder, power, divide
 acos, asin, atan, atan2 = arccos, arcsin, arctan, arctan2
@@ -51,6 +65,7 @@ bitwise_invert, bitwise_not = invert, invert
 bitwise_left_shift, bitwise_right_shift = left_shift, right_shift
 amax, amin, around = max, min, round
 concat, permute_dims = concatenate, transpose
+conj, degrees, fix, radians = conjugate, rad2deg, trunc, deg2rad
 
 __all__ = [
     # dtypes and constants
@@ -59,38 +74,54 @@ __all__ = [
     # conversion
     "array", "asarray", "astype", "copy",
     # creation
-    "arange", "empty", "empty_like", "eye", "full", "full_like", "identity", "linspace", "meshgrid", "ones",
-    "ones_like", "tri", "zeros", "zeros_like",
+    "arange", "empty", "empty_like", "eye", "full", "full_like", "geomspace", "identity", "linspace", "logspace",
+    "meshgrid", "ones", "ones_like", "tri", "zeros", "zeros_like",
+    # curves
+    "convolve", "correlate", "gradient", "interp", "polyval", "trapezoid", "vander",
     # elementwise
     "absolute", "add", "arccos", "arccosh", "arcsin", "arcsinh", "arctan", "arctan2", "arctanh", "cbrt", "ceil", "clip",
-    "cos", "cosh", "deg2rad", "divide", "divmod", "exp", "exp2", "expm1", "fabs", "floor", "floor_divide", "hypot",
-    "log", "log1p", "log2", "log10", "logaddexp", "maximum", "minimum", "multiply", "nan_to_num", "negative",
-    "positive", "power", "rad2deg", "reciprocal", "remainder", "rint", "round", "sign", "sin", "sinh", "sqrt", "square",
-    "subtract", "tan", "tanh", "trunc",
+    "conjugate", "copysign", "cos", "cosh", "deg2rad", "divide", "divmod", "exp", "exp2", "expm1", "fabs",
+    "float_power", "floor", "floor_divide", "fmax", "fmin", "fmod", "heaviside", "hypot", "imag", "log", "log10",
+    "log1p", "log2", "logaddexp", "logaddexp2", "maximum", "minimum", "multiply", "nan_to_num", "negative", "nextafter",
+    "positive", "power", "rad2deg", "real", "reciprocal", "remainder", "rint", "round", "sign", "sin", "sinc", "sinh",
+    "sqrt", "square", "subtract", "tan", "tanh", "trunc",
     # indexing
     "take", "take_along_axis",
     # joining
-    "column_stack", "concatenate", "diff", "hstack", "pad", "repeat", "roll", "split", "stack", "tile", "unstack",
-    "vstack",
+    "array_split", "block", "column_stack", "concatenate", "diff", "dstack", "hsplit", "hstack", "pad", "repeat",
+    "roll", "split", "stack", "tile", "unstack", "vsplit", "vstack",
     # logic
     "allclose", "array_equal", "bitwise_and", "bitwise_or", "bitwise_xor", "equal", "greater", "greater_equal",
-    "invert", "isclose", "isfinite", "isinf", "isnan", "left_shift", "less", "less_equal", "logical_and", "logical_not",
-    "logical_or", "logical_xor", "not_equal", "right_shift", "where",
+    "invert", "isclose", "isfinite", "isinf", "isnan", "isneginf", "isposinf", "left_shift", "less", "less_equal",
+    "logical_and", "logical_not", "logical_or", "logical_xor", "not_equal", "right_shift", "signbit", "where",
     # matrices
-    "diag", "diagonal", "trace", "tril", "triu",
+    "diag", "diagonal", "trace", "tril", "tril_indices", "triu", "triu_indices",
     # products
-    "cross", "dot", "inner", "matmul", "outer", "tensordot", "vecdot",
+    "cross", "dot", "inner", "kron", "matmul", "outer", "tensordot", "vdot", "vecdot",
     # promotion
     "result_type",
     # reductions
-    "all", "any", "argmax", "argmin", "count_nonzero", "cumprod", "cumsum", "logsumexp", "max", "mean", "min", "prod",
-    "std", "sum", "var",
+    "all", "any", "argmax", "argmin", "count_nonzero", "cumprod", "cumsum", "cumulative_prod", "cumulative_sum",
+    "logsumexp", "max", "mean", "min", "prod", "std", "sum", "var",
+    # selection
+    "argwhere", "flatnonzero", "nonzero", "unique", "unique_all", "unique_counts", "unique_inverse", "unique_values",
     # shapes
-    "atleast_1d", "atleast_2d", "broadcast_arrays", "broadcast_to", "expand_dims", "flip", "matrix_transpose",
-    "moveaxis", "ndim", "ravel", "reshape", "shape", "size", "squeeze", "swapaxes", "transpose",
+    "atleast_1d", "atleast_2d", "atleast_3d", "broadcast_arrays", "broadcast_to", "expand_dims", "flip", "fliplr",
+    "flipud", "matrix_transpose", "moveaxis", "ndim", "ravel", "reshape", "rot90", "shape", "size", "squeeze",
+    "swapaxes", "transpose",
+    # sorting
+    "argsort", "digitize", "isin", "lexsort", "searchsorted", "sort",
+    # standard
+    "__array_api_version__", "__array_namespace_info__", "broadcast_shapes", "can_cast", "isdtype",
+    # statistics
+    "average", "bincount", "corrcoef", "cov", "histogram", "median", "nanmax", "nanmean", "nanmedian", "nanmin",
+    "nanpercentile", "nanprod", "nanquantile", "nanstd", "nansum", "nanvar", "percentile", "ptp", "quantile",
     # subscripts
     "einsum",
+    # updates
+    "append", "delete", "insert", "scatter_add", "select",
     # second names
     "abs", "mod", "pow", "true_divide", "acos", "asin", "atan", "atan2", "acosh", "asinh", "atanh", "bitwise_invert",
     "bitwise_not", "bitwise_left_shift", "bitwise_right_shift", "amax", "amin", "around", "concat", "permute_dims",
+    "conj", "degrees", "fix", "radians",
 ]

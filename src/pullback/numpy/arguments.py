@@ -23,6 +23,13 @@ def known(value: Value) -> Value | None:
     return None if isinstance(value, Tracer) else value
 
 
+def settled(value: Value, who: str, remedy: str) -> Value:
+    """The NumPy value, for a function that needs it to know the shape of its result."""
+    if (found := known(value)) is None:
+        raise error(TypeError, f"{who} of a traced array would have a shape that depends on its values", remedy)
+    return found
+
+
 def is_traced(x: object) -> bool:
     return isinstance(x, Array) and known(x._read()) is None
 
@@ -109,6 +116,11 @@ def check_ndim(who: str, x: Value, least: int, most: float = np.inf) -> None:
 def check_option(name: str, given: object, *choices: object) -> None:
     if given not in choices:
         raise error(ValueError, f"{name}={given!r} is not supported", f"Use {' or '.join(map(repr, choices))}.")
+
+
+def check_device(device: object) -> None:
+    if device is not None:
+        check_option("device", device, "cpu")
 
 
 def refuse_out(out: object) -> None:

@@ -14,9 +14,11 @@ from pullback.core.types import FLOAT64, INDEX, Value, accumulator, is_float
 from pullback.numpy.arguments import (
     Integers,
     broadcast_shapes,
+    check_device,
     check_option,
     integer,
     is_traced,
+    known,
     to_axis,
     to_dtype,
     to_shape,
@@ -24,50 +26,64 @@ from pullback.numpy.arguments import (
 from pullback.numpy.conversion import asarray, read, scalar
 from pullback.numpy.promotion import promoted
 from pullback.primitives import elementwise as ops
+from pullback.primitives.elementary import log10
 from pullback.primitives.shape import broadcast_to, iota, move_axis, reshape_to, sized
 
 
-def full(shape: Integers, fill_value: ArrayLike, dtype: DTypeLike | None = None) -> Array:
+def full(shape: Integers, fill_value: ArrayLike, dtype: DTypeLike | None = None, *, device: str | None = None) -> Array:
     """An array of that shape filled with `fill_value`, by default in its dtype."""
+    check_device(device)
     return Array(broadcast_to(read(fill_value, None if dtype is None else to_dtype(dtype)), to_shape(shape)))
 
 
-def zeros(shape: Integers, dtype: DTypeLike | None = None) -> Array:
+def zeros(shape: Integers, dtype: DTypeLike | None = None, *, device: str | None = None) -> Array:
     """An array of zeros, by default float64."""
-    return full(shape, 0.0, dtype)
+    return full(shape, 0.0, dtype, device=device)
 
 
-def ones(shape: Integers, dtype: DTypeLike | None = None) -> Array:
+def ones(shape: Integers, dtype: DTypeLike | None = None, *, device: str | None = None) -> Array:
     """An array of ones, by default float64."""
-    return full(shape, 1.0, dtype)
+    return full(shape, 1.0, dtype, device=device)
 
 
-def empty(shape: Integers, dtype: DTypeLike | None = None) -> Array:
+def empty(shape: Integers, dtype: DTypeLike | None = None, *, device: str | None = None) -> Array:
     """An array to be assigned to, by default float64. Do not rely on its elements."""
-    return zeros(shape, dtype)
+    return zeros(shape, dtype, device=device)
 
 
 def full_like(
-    a: ArrayLike, fill_value: ArrayLike, dtype: DTypeLike | None = None, *, shape: Integers | None = None
+    a: ArrayLike,
+    fill_value: ArrayLike,
+    dtype: DTypeLike | None = None,
+    *,
+    shape: Integers | None = None,
+    device: str | None = None,
 ) -> Array:
     """`full`, by default with the shape and dtype of `a`."""
+    check_device(device)
     like = a if isinstance(a, Array | np.ndarray) else asarray(a)
     return full(like.shape if shape is None else shape, fill_value, to_dtype(dtype, like.dtype))
 
 
-def zeros_like(a: ArrayLike, dtype: DTypeLike | None = None, *, shape: Integers | None = None) -> Array:
+def zeros_like(
+    a: ArrayLike, dtype: DTypeLike | None = None, *, shape: Integers | None = None, device: str | None = None
+) -> Array:
     """`zeros`, by default with the shape and dtype of `a`."""
-    return full_like(a, 0, dtype, shape=shape)
+    return full_like(a, 0, dtype, shape=shape, device=device)
 
 
-def ones_like(a: ArrayLike, dtype: DTypeLike | None = None, *, shape: Integers | None = None) -> Array:
+def ones_like(
+    a: ArrayLike, dtype: DTypeLike | None = None, *, shape: Integers | None = None, device: str | None = None
+) -> Array:
     """`ones`, by default with the shape and dtype of `a`."""
-    return full_like(a, 1, dtype, shape=shape)
+    return full_like(a, 1, dtype, shape=shape, device=device)
 
 
-def empty_like(prototype: ArrayLike, /, dtype: DTypeLike | None = None, *, shape: Integers | None = None) -> Array:
+def empty_like(
+    prototype: ArrayLike, /, dtype: DTypeLike | None = None, *, shape: Integers | None = None, device: str | None = None
+) -> Array:
     """`empty`, by default with the shape and dtype of `prototype`."""
-    return zeros_like(prototype, dtype, shape=shape)
+    return zeros_like(prototype, dtype, shape=shape, device=device)
 
 
 def _counting(count: int) -> Value:
@@ -82,9 +98,15 @@ def _bound(x: ArrayLike) -> Any:
 
 
 def arange(
-    start: ArrayLike, stop: ArrayLike | None = None, step: ArrayLike | None = 1, dtype: DTypeLike | None = None
+    start: ArrayLike,
+    stop: ArrayLike | None = None,
+    step: ArrayLike | None = 1,
+    dtype: DTypeLike | None = None,
+    *,
+    device: str | None = None,
 ) -> Array:
     """The numbers from `start` in steps of `step` up to but without `stop`; `arange(n)` counts from 0."""
+    check_device(device)
     first, end = (0, _bound(start)) if stop is None else (_bound(start), _bound(stop))
     stride = 1 if step is None else _bound(step)
     whole = not any(isinstance(number, float) for number in (first, end, stride))
@@ -109,8 +131,11 @@ def linspace(
     retstep: bool = False,
     dtype: DTypeLike | None = None,
     axis: SupportsIndex = 0,
+    *,
+    device: str | None = None,
 ) -> Any:
     """`num` evenly spaced numbers from `start` to `stop`, differentiable in both; with `retstep`, also the spacing."""
+    check_device(device)
     (count,) = to_shape(num)
     (first, last, _), _ = promoted(start, stop, 0.0)
     natural = first.dtype
@@ -127,14 +152,59 @@ def linspace(
     return (result, Array(ops.cast(step, natural))) if retstep else result
 
 
+def logspace(
+    start: ArrayLike,
+    stop: ArrayLike,
+    num: SupportsIndex = 50,
+    endpoint: bool = True,
+    base: ArrayLike = 10.0,
+    dtype: DTypeLike | None = None,
+    axis: SupportsIndex = 0,
+) -> Array:
+    """`base ** linspace(start, stop, num)`."""
+    (first, last, root, _), _ = promoted(start, stop, base, 0.0)
+    shape = broadcast_shapes("logspace", first.shape, last.shape, root.shape)
+    values = ops.power(root, read(linspace(Array(broadcast_to(first, shape)), Array(last), num, endpoint)))
+    return Array(ops.cast(move_axis(values, 0, to_axis(axis, values.ndim)), to_dtype(dtype, values.dtype)))
+
+
+def geomspace(
+    start: ArrayLike,
+    stop: ArrayLike,
+    num: SupportsIndex = 50,
+    endpoint: bool = True,
+    dtype: DTypeLike | None = None,
+    axis: SupportsIndex = 0,
+) -> Array:
+    """`num` numbers from `start` to `stop` with a constant ratio. The two have one sign, and neither is 0."""
+    first, last = read(start, FLOAT64), read(stop, FLOAT64)
+    if any((value := known(x)) is not None and not value.all() for x in (first, last)):
+        raise error(ValueError, "a geometric sequence cannot start or stop at 0")
+    sign = ops.sign(first)
+    low, high = (Array(log10(ops.multiply(x, sign))) for x in (first, last))
+    values = ops.multiply(read(logspace(low, high, num, endpoint)), sign)
+    index = reshape_to(_counting(values.shape[0]), values.shape[:1] + (1,) * (values.ndim - 1))
+    values = ops.where(ops.equal(index, values.shape[0] - 1), last, values) if endpoint else values
+    values = ops.where(ops.equal(index, 0), first, values)
+    return Array(ops.cast(move_axis(values, 0, to_axis(axis, values.ndim)), to_dtype(dtype)))
+
+
 def diagonal_numbers(rows: SupportsIndex, columns: SupportsIndex | None, k: SupportsIndex) -> tuple[Value, Value]:
     """A row and a column that are equal on diagonal `k` of a matrix. Below it, the row is less."""
     height, width = sized(to_shape((rows, rows if columns is None else columns)), INDEX).shape
     return iota(count=width), reshape_to(ops.add(iota(count=height), integer(k, "k")), (height, 1))
 
 
-def eye(N: SupportsIndex, M: SupportsIndex | None = None, k: int = 0, dtype: DTypeLike | None = None) -> Array:
+def eye(
+    N: SupportsIndex,
+    M: SupportsIndex | None = None,
+    k: int = 0,
+    dtype: DTypeLike | None = None,
+    *,
+    device: str | None = None,
+) -> Array:
     """An N by M matrix with ones on diagonal `k` and zeros elsewhere."""
+    check_device(device)
     return Array(ops.cast(ops.equal(*diagonal_numbers(N, M, k)), to_dtype(dtype)))
 
 

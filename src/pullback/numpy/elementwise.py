@@ -12,10 +12,11 @@ from pullback.core.errors import error
 from pullback.core.types import FLOAT64, Value, accumulator, is_float
 from pullback.numpy.arguments import integer, refuse_out
 from pullback.numpy.conversion import read, scalar
-from pullback.numpy.promotion import binary, category, is_weak, loop_dtype, operand, promoted, unary, widened
+from pullback.numpy.promotion import binary, category, floating, is_weak, loop_dtype, operand, promoted, unary, widened
 from pullback.primitives import elementary
 from pullback.primitives import elementwise as ops
 from pullback.primitives.kinds import Rule
+from pullback.primitives.shape import zeros_like
 
 # Each multiplication adds half a unit in the last place, so these stay within four.
 _MULTIPLIED_EXPONENTS = frozenset(range(-4, 9)) - {0}
@@ -29,13 +30,57 @@ def _reciprocal(x: Value) -> Value:
     return ops.divide(1, x) if is_float(x.dtype) else ops.where(ops.equal(ops.absolute(x), 1), x, 0)
 
 
-def _logaddexp(x: Value, y: Value) -> Value:
+def _logaddexp(x: Value, y: Value, exp: Rule = elementary.exp, unit: float = 1) -> Value:
     # Either ordering is the whole smooth function, so derivatives of every order are right at a tie.
     first = ops.less(y, x)
     high, low = ops.where(first, x, y), ops.where(first, y, x)
     same_infinity = ops.bitwise_and(ops.equal(x, y), ops.equal(ops.absolute(x), math.inf))
-    total = ops.add(high, elementary.log1p(elementary.exp(ops.subtract(low, high))))
+    excess = elementary.log1p(exp(ops.subtract(low, high)))
+    total = ops.add(high, excess if unit == 1 else ops.multiply(excess, unit))
     return ops.where(same_infinity, ops.stop_gradient(high), total)
+
+
+def _logaddexp2(x: Value, y: Value) -> Value:
+    return _logaddexp(x, y, elementary.exp2, 1 / math.log(2))
+
+
+def _unless_nan(rule: Rule) -> Rule:
+    return lambda x, y: ops.where(ops.not_equal(y, y), x, ops.where(ops.not_equal(x, x), y, rule(x, y)))
+
+
+def _fmod(x: Value, y: Value) -> Value:
+    if not is_float(x.dtype):
+        rest = ops.remainder(x, y)
+        crossed = ops.bitwise_and(ops.not_equal(rest, 0), ops.not_equal(ops.sign(rest), ops.sign(x)))
+        return ops.where(crossed, ops.subtract(rest, y), rest)
+    sign = elementary.copysign(1, x)
+    return ops.multiply(ops.remainder(ops.multiply(x, sign), ops.absolute(y)), sign)
+
+
+def _heaviside(x: Value, at_zero: Value) -> Value:
+    return ops.where(ops.equal(x, 0), at_zero, ops.maximum(ops.sign(x), 0))
+
+
+def _nextafter(x: Value, y: Value) -> Value:
+    """Adding a little over half a unit in the last place rounds to the neighbour. Small numbers are scaled up first."""
+    limits, up = np.finfo(x.dtype), ops.less(x, y)
+    factor = ops.where(ops.less(ops.absolute(x), 1), 4 / limits.eps, 1)
+    scaled = ops.multiply(x, factor)
+    half = ops.multiply(ops.absolute(scaled), limits.eps / 2 * (1 + limits.eps))
+    step = ops.stop_gradient(ops.maximum(half, ops.multiply(factor, limits.smallest_subnormal)))
+    moved = ops.divide(ops.add(scaled, ops.where(up, step, ops.negative(step))), factor)
+    moved = ops.where(ops.equal(moved, 0), elementary.copysign(0, x), moved)
+    moved = ops.where(ops.equal(ops.absolute(x), math.inf), elementary.copysign(limits.max, x), moved)
+    return ops.where(ops.bitwise_or(up, ops.less(y, x)), moved, ops.where(ops.equal(x, x), y, x))
+
+
+def _sinc(x: Value) -> Value:
+    """Near 0 a series, whose derivatives do not cancel."""
+    angle = ops.multiply(x, math.pi)
+    series = elementary.polynomial(
+        [(-1) ** k / math.factorial(2 * k + 1) for k in range(11)], ops.multiply(angle, angle)
+    )
+    return ops.where(ops.less(ops.absolute(angle), 1), series, ops.divide(elementary.sin(angle), angle))
 
 
 add = binary(np.add, ops.add, "`x1 + x2`.")
@@ -49,10 +94,19 @@ minimum = binary(np.minimum, ops.minimum, "The smaller of each pair, or NaN. A t
 hypot = binary(np.hypot, elementary.hypot, "`sqrt(x1**2 + x2**2)`, without overflow on the way.")
 arctan2 = binary(np.arctan2, elementary.atan2, "The angle of the point (x2, x1), from -pi to pi.")
 logaddexp = binary(np.logaddexp, widened(_logaddexp), "`log(exp(x1) + exp(x2))`, without overflow on the way.")
+logaddexp2 = binary(np.logaddexp2, widened(_logaddexp2), "`log2(2**x1 + 2**x2)`, without overflow on the way.")
+fmax = binary(np.fmax, _unless_nan(ops.maximum), "The larger of each pair, or the one that is not NaN.")
+fmin = binary(np.fmin, _unless_nan(ops.minimum), "The smaller of each pair, or the one that is not NaN.")
+fmod = binary(np.fmod, _fmod, "The remainder that has the sign of `x1`.")
+copysign = binary(np.copysign, elementary.copysign, "The size of `x1` with the sign of `x2`.")
+nextafter = binary(np.nextafter, _nextafter, "The float next to `x1` on the side of `x2`.")
+heaviside = binary(np.heaviside, _heaviside, "0 where `x1` is below 0, 1 where it is above, and else `x2`.")
+float_power = binary(np.float_power, ops.power, "`x1 ** x2` in float64.")
 _power = binary(np.power, ops.power, "")
 
 negative = unary(np.negative, ops.negative, "`-x`.")
 positive = unary(np.positive, lambda x: x, "`+x`.")
+conjugate = unary(np.conjugate, lambda x: x, "The complex conjugate: the same numbers.")
 absolute = unary(np.absolute, ops.absolute, "The absolute value. Its derivative at 0 is 0.")
 fabs = unary(np.fabs, ops.absolute, "The absolute value, as a float.")
 sign = unary(np.sign, ops.sign, "-1, 0 or 1, or NaN for NaN.")
@@ -86,6 +140,22 @@ arccosh = unary(np.arccosh, elementary.acosh, "The inverse hyperbolic cosine.")
 arctanh = unary(np.arctanh, elementary.atanh, "The inverse hyperbolic tangent.")
 deg2rad = unary(np.deg2rad, widened(lambda x: ops.multiply(x, math.pi / 180)), "Degrees as radians.")
 rad2deg = unary(np.rad2deg, widened(lambda x: ops.multiply(x, 180 / math.pi)), "Radians as degrees.")
+
+
+def sinc(x: ArrayLike) -> Array:
+    """`sin(pi * x) / (pi * x)`, which is 1 at 0."""
+    value, weak = floating(x)
+    return Array(widened(_sinc)(value), weak)
+
+
+def real(val: ArrayLike) -> Array:
+    """The real part: the array itself."""
+    return Array(read(val), view=True)
+
+
+def imag(val: ArrayLike) -> Array:
+    """The imaginary part: zeros."""
+    return Array(zeros_like(read(val)), view=True)
 
 
 def _by_squaring(x: Value, n: int) -> Value:

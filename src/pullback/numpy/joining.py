@@ -30,7 +30,7 @@ from pullback.numpy.arguments import (
 from pullback.numpy.conversion import in_common, join, read, stack_values
 from pullback.numpy.indexing import gather_along
 from pullback.numpy.reductions import along
-from pullback.numpy.shapes import at_least, view
+from pullback.numpy.shapes import at_least, atleast_3d, view
 from pullback.primitives.elementwise import not_equal, remainder, subtract
 from pullback.primitives.shape import broadcast_to, embed, iota, permute, reduced, reshape_to, slice_axis
 
@@ -87,6 +87,51 @@ def vstack(tup: Iterable[ArrayLike], *, dtype: DTypeLike | None = None) -> Array
 def column_stack(tup: Iterable[ArrayLike]) -> Array:
     """The arrays joined along their second axis, with vectors as columns."""
     return Array(join([x if x.ndim > 1 else permute(at_least(x, 2), (1, 0)) for x in _parts("column_stack", tup)], 1))
+
+
+def dstack(tup: Iterable[ArrayLike]) -> Array:
+    """The arrays joined along their third axis, which vectors and matrices get at the end."""
+    return Array(join([read(atleast_3d(Array(x))) for x in _parts("dstack", tup)], 2))
+
+
+def block(arrays: Any) -> Array:
+    """One array from nested lists of blocks: the innermost lists join along the last axis, and so on outwards."""
+
+    def depth(item: Any) -> int:
+        depths = set(map(depth, item)) if isinstance(item, list) else {-1}
+        if len(depths) != 1 or isinstance(item, tuple):
+            raise error(ValueError, "block needs lists that are not empty, and all nested equally deep")
+        return depths.pop() + 1
+
+    def joined(item: Any, level: int) -> Array:
+        if not level:
+            return Array(read(item))
+        parts = [read(joined(inner, level - 1)) for inner in item]
+        return concatenate([Array(at_least(x, max(level, *(y.ndim for y in parts)))) for x in parts], -level)
+
+    return joined(arrays, depth(arrays))
+
+
+def array_split(ary: ArrayLike, indices_or_sections: Integers, axis: SupportsIndex = 0) -> list[Array]:
+    """`split`, but where the parts cannot be equal the first few are one longer."""
+    x = Array(read(ary))
+    if is_sequence(indices_or_sections) or (count := integer(indices_or_sections, "indices_or_sections")) <= 0:
+        return split(x, indices_or_sections, axis)
+    each, extra = divmod(x.shape[to_axis(axis, x.ndim)], count)
+    return split(x, [each * i + min(i, extra) for i in range(1, count)], axis)
+
+
+def hsplit(ary: ArrayLike, indices_or_sections: Integers) -> list[Array]:
+    """`split` along the second axis, or the only one."""
+    x = Array(read(ary))
+    return split(x, indices_or_sections, int(x.ndim > 1))
+
+
+def vsplit(ary: ArrayLike, indices_or_sections: Integers) -> list[Array]:
+    """`split` of a matrix along its first axis."""
+    x = Array(read(ary))
+    check_ndim("vsplit", x, 2)
+    return split(x, indices_or_sections)
 
 
 def split(ary: ArrayLike, indices_or_sections: Integers, axis: SupportsIndex = 0) -> list[Array]:

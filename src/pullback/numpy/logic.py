@@ -3,16 +3,20 @@
 from __future__ import annotations
 
 import math
+from typing import Any, overload
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from pullback.core.array import Array
+from pullback.core.errors import error
 from pullback.core.types import BOOL, Value, is_float
 from pullback.numpy.conversion import read
 from pullback.numpy.promotion import Binary, binary, comparison, floating, is_weak, operand, promoted, unary
 from pullback.numpy.reductions import all
+from pullback.numpy.selection import nonzero
 from pullback.primitives import elementwise as ops
+from pullback.primitives.elementary import copysign
 from pullback.primitives.kinds import Rule
 from pullback.primitives.shape import full
 
@@ -54,10 +58,32 @@ invert = unary(np.invert, ops.bitwise_not, "`~x`.")
 isnan = unary(np.isnan, _float_test(lambda x: ops.not_equal(x, x), False), "Whether `x` is NaN.")
 isinf = unary(np.isinf, _float_test(lambda x: ops.equal(ops.absolute(x), math.inf), False), "Whether `x` is infinite.")
 isfinite = unary(np.isfinite, _float_test(finite, True), "Whether `x` is neither infinite nor NaN.")
+signbit = unary(np.signbit, lambda x: ops.less(copysign(1, x), 0), "Whether `x` has a minus sign, as -0.0 has.")
 
 
-def where(condition: ArrayLike, x: ArrayLike, y: ArrayLike, /) -> Array:
-    """`x` where `condition` holds and `y` elsewhere. The side not taken adds nothing to a derivative, even if NaN."""
+def isposinf(x: ArrayLike) -> Array:
+    """Whether `x` is `inf`."""
+    return equal(x, math.inf)
+
+
+def isneginf(x: ArrayLike) -> Array:
+    """Whether `x` is `-inf`."""
+    return equal(x, -math.inf)
+
+
+@overload
+def where(condition: ArrayLike, /) -> tuple[Array, ...]: ...
+@overload
+def where(condition: ArrayLike, x: ArrayLike, y: ArrayLike, /) -> Array: ...
+def where(condition: ArrayLike, x: ArrayLike | None = None, y: ArrayLike | None = None, /) -> Any:
+    """`x` where `condition` holds and `y` elsewhere. The side not taken adds nothing to a derivative, even if NaN.
+
+    With neither, it is `nonzero(condition)`.
+    """
+    if x is None or y is None:
+        if x is not y:
+            raise error(ValueError, "where got only one of x and y", "Pass both, or neither for the indices.")
+        return nonzero(condition)
     test = operand(condition)
     values, weak = promoted(x, y)
     return Array(ops.where(read(test, BOOL), *values), weak and is_weak(test))

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 from typing import SupportsIndex
 
+import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
 from pullback.core.array import Array
-from pullback.numpy.arguments import check_ndim, integer, to_axes
+from pullback.numpy.arguments import check_ndim, integer, to_axes, to_shape
 from pullback.numpy.conversion import read
 from pullback.numpy.creation import arange, diagonal_numbers
 from pullback.numpy.reductions import sum
@@ -64,3 +65,15 @@ def triu(m: ArrayLike, k: int = 0) -> Array:
     x = read(m)
     check_ndim("triu", x, 1)
     return Array(where(less(*diagonal_numbers(x.shape[-2:][0], x.shape[-1], k)), zeros_like(x), x))
+
+
+def tril_indices(n: int, k: int = 0, m: int | None = None) -> tuple[Array, ...]:
+    """The rows and the columns of the entries on and below diagonal `k` of an n by m matrix."""
+    rows, columns = to_shape((n, n if m is None else m))
+    return tuple(map(Array, np.tril_indices(rows, integer(k, "k"), columns)))
+
+
+def triu_indices(n: int, k: int = 0, m: int | None = None) -> tuple[Array, ...]:
+    """The rows and the columns of the entries on and above diagonal `k` of an n by m matrix."""
+    rows, columns = to_shape((n, n if m is None else m))
+    return tuple(map(Array, np.triu_indices(rows, integer(k, "k"), columns)))

@@ -15,6 +15,7 @@ from pullback.numpy.arguments import broadcast_shapes, integer, is_sequence, ref
 from pullback.numpy.conversion import in_common, read, stack_values
 from pullback.numpy.joining import unstack
 from pullback.numpy.reductions import along
+from pullback.numpy.shapes import at_least
 from pullback.primitives.contraction import Labels, contract
 from pullback.primitives.elementwise import multiply
 from pullback.primitives.shape import move_axis, reshape_to
@@ -92,6 +93,21 @@ def outer(a: ArrayLike, b: ArrayLike, out: None = None) -> Array:
     """The matrix of every element of `a` times every element of `b`."""
     x, y = (along(value, None)[0] for value in _pair(a, b, out))
     return _summed("outer", x, y, [], [])
+
+
+def vdot(a: ArrayLike, b: ArrayLike, /) -> Array:
+    """The dot product of the flattened arrays."""
+    x, y = (along(value, None)[0] for value in _pair(a, b))
+    return _summed("vdot", x, y, [0], [0])
+
+
+def kron(a: ArrayLike, b: ArrayLike) -> Array:
+    """The Kronecker product: for each element of `a`, a block that is it times `b`."""
+    x, y = _pair(a, b)
+    x, y = at_least(x, y.ndim), at_least(y, x.ndim)
+    left, right = sum(((n, 1) for n in x.shape), ()), sum(((1, n) for n in y.shape), ())
+    product = multiply(reshape_to(x, left), reshape_to(y, right))
+    return Array(reshape_to(product, tuple(m * n for m, n in zip(x.shape, y.shape, strict=True))))
 
 
 def tensordot(a: ArrayLike, b: ArrayLike, axes: Any = 2) -> Array:

@@ -12,7 +12,7 @@ from pullback.core.array import Array
 from pullback.core.errors import error
 from pullback.core.types import BOOL, FLOAT64, INDEX, DType, Value, accumulator, is_float, type_of
 from pullback.numpy.arguments import Integers, refuse_out, to_axes, to_axis, to_dtype
-from pullback.numpy.conversion import read
+from pullback.numpy.conversion import join, read
 from pullback.primitives import elementary, reduction
 from pullback.primitives import elementwise as ops
 from pullback.primitives.kinds import Rule
@@ -47,7 +47,7 @@ def _summable(x: Value, dtype: DTypeLike | None) -> Value:
     return x if is_float(x.dtype) else ops.cast(x, np.dtype(np.uint64) if x.dtype.kind == "u" else INDEX)
 
 
-def _fractional(x: Value, dtype: DTypeLike | None = None) -> tuple[Value, DType]:
+def fractional(x: Value, dtype: DTypeLike | None = None) -> tuple[Value, DType]:
     """`x` in the dtype to compute a statistic in, and the dtype of the result."""
     result = (x.dtype if is_float(x.dtype) else FLOAT64) if dtype is None else to_dtype(dtype)
     if not is_float(result):
@@ -86,7 +86,7 @@ def mean(
 ) -> Array:
     """The arithmetic mean over the axes."""
     x, axes = _begin(a, axis, out)
-    x, result = _fractional(x, dtype)
+    x, result = fractional(x, dtype)
     return _finish(ops.cast(_mean(x, axes), result), x, axes, keepdims)
 
 
@@ -109,7 +109,7 @@ def var(
 ) -> Array:
     """The sum of squared deviations from the mean, divided by their number less `ddof` (or `correction`)."""
     x, axes = _begin(a, axis, out)
-    x, result = _fractional(x, dtype)
+    x, result = fractional(x, dtype)
     return _finish(ops.cast(_variance(x, axes, ddof, correction), result), x, axes, keepdims)
 
 
@@ -125,7 +125,7 @@ def std(
 ) -> Array:
     """The square root of `var`. Where the entries are all equal its gradient is 0."""
     x, axes = _begin(a, axis, out)
-    x, result = _fractional(x, dtype)
+    x, result = fractional(x, dtype)
     return _finish(ops.cast(elementary.sqrt(_variance(x, axes, ddof, correction)), result), x, axes, keepdims)
 
 
@@ -204,10 +204,35 @@ def cumprod(a: ArrayLike, axis: SupportsIndex | None = None, dtype: DTypeLike | 
     return Array(reduction.cumprod(x, axis=number))
 
 
+def _running(
+    function: Rule, start: int, x: ArrayLike, axis: SupportsIndex | None, dtype: DTypeLike | None, initial: bool
+) -> Array:
+    value = read(x)
+    if axis is None and value.ndim > 1:
+        raise error(ValueError, f"an array of shape {value.shape} has several axes to run along", "Pass axis=.")
+    value, number = along(read(function(Array(value), axis, dtype)), axis)
+    first = full(kept(value.shape, [number]), start, value.dtype)
+    return Array(join([first, value], number) if initial else value)
+
+
+def cumulative_sum(
+    x: ArrayLike, /, *, axis: SupportsIndex | None = None, dtype: DTypeLike | None = None, include_initial: bool = False
+) -> Array:
+    """`cumsum`, with a 0 in front if `include_initial`. Only a vector needs no axis."""
+    return _running(cumsum, 0, x, axis, dtype, include_initial)
+
+
+def cumulative_prod(
+    x: ArrayLike, /, *, axis: SupportsIndex | None = None, dtype: DTypeLike | None = None, include_initial: bool = False
+) -> Array:
+    """`cumprod`, with a 1 in front if `include_initial`. Only a vector needs no axis."""
+    return _running(cumprod, 1, x, axis, dtype, include_initial)
+
+
 def logsumexp(x: ArrayLike, axis: Integers | None = None, keepdims: bool = False) -> Array:
     """`log(sum(exp(x)))` over the axes, without overflow. Where all are -inf it is -inf, with a gradient of zeros."""
     value, axes = _begin(x, axis)
-    value, result = _fractional(value)
+    value, result = fractional(value)
     if _count(value, axes) == 0:
         shift = full(reduced(value, axes).shape, 0, value.dtype)
     else:  # Any constant shift gives the same function, so no derivative need pass through the maximum.

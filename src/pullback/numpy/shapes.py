@@ -10,7 +10,16 @@ from numpy.typing import ArrayLike
 from pullback.core.array import Array
 from pullback.core.errors import error
 from pullback.core.types import Shape, Value, type_of
-from pullback.numpy.arguments import Integers, broadcast_shapes, check_option, integers, to_axes, to_axis, to_shape
+from pullback.numpy.arguments import (
+    Integers,
+    broadcast_shapes,
+    check_option,
+    integer,
+    integers,
+    to_axes,
+    to_axis,
+    to_shape,
+)
 from pullback.numpy.conversion import asarray, read
 from pullback.primitives import shape as ops
 
@@ -126,6 +135,26 @@ def flip(m: ArrayLike, axis: Integers | None = None) -> Array:
     return view(ops.take_window(x, window=window, shape=x.shape) if axes else x)
 
 
+def flipud(m: ArrayLike) -> Array:
+    """`m` reversed along its first axis."""
+    return flip(m, 0)
+
+
+def fliplr(m: ArrayLike) -> Array:
+    """`m` reversed along its second axis."""
+    return flip(m, 1)
+
+
+def rot90(m: ArrayLike, k: int = 1, axes: Integers = (0, 1)) -> Array:
+    """`m` after `k` quarter turns from the first of two axes towards the second."""
+    result = view(read(m))
+    if len(pair := to_axes(axes, result.ndim)) != 2:
+        raise error(ValueError, f"rot90 turns in the plane of two axes, not of {axes}")
+    for _ in range(integer(k, "k") % 4):
+        result = swapaxes(flip(result, pair[1]), *pair)
+    return result
+
+
 def at_least(x: Value, ndim: int) -> Value:
     return ops.reshape_to(x, (1,) * (ndim - x.ndim) + x.shape)
 
@@ -143,3 +172,9 @@ def atleast_1d(*arys: ArrayLike) -> Any:
 def atleast_2d(*arys: ArrayLike) -> Any:
     """The array, or a tuple of them, with a scalar or vector made a matrix of one row."""
     return _each_at_least(arys, 2)
+
+
+def atleast_3d(*arys: ArrayLike) -> Any:
+    """The array, or a tuple of them, as by `atleast_2d`, and then a matrix with a last axis of length 1."""
+    results = [a if a.ndim > 2 else expand_dims(a, 2) for a in map(atleast_2d, arys)]
+    return results[0] if len(results) == 1 else tuple(results)

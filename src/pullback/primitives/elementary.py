@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 
 import numpy as np
 
 from pullback.core.types import Value
-from pullback.primitives.elementwise import Elementwise, equal, where
+from pullback.primitives.elementwise import Elementwise, add, equal, multiply, sign, where
 
 
 def _erf(x: Value) -> Value:
@@ -35,6 +36,15 @@ def _direction(x: Value, length: Value) -> Value:
     return x / where(equal(length, 0), 1, length)
 
 
+def polynomial(coefficients: Sequence[float], x: Value) -> Value:
+    """The constant term comes first. There are at least two."""
+    total: Value = coefficients[-1]
+    for coefficient in coefficients[-2::-1]:
+        total = add(multiply(total, x), coefficient)
+    return total
+
+
+copysign = Elementwise("copysign", np.copysign, (lambda out, x, y: sign(x) * sign(out), None))
 sqrt = Elementwise("sqrt", np.sqrt, lambda out, x: 0.5 / out)
 cbrt = Elementwise("cbrt", np.cbrt, lambda out, x: 1 / (3 * out * out))
 hypot = Elementwise("hypot", np.hypot, (lambda out, x, y: _direction(x, out), lambda out, x, y: _direction(y, out)))

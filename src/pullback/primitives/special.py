@@ -12,7 +12,7 @@ import numpy as np
 
 from pullback.core.types import FLOAT64, Value
 from pullback.primitives.composite import Composite
-from pullback.primitives.elementary import erf, erfc, exp, log1p, sin, sqrt
+from pullback.primitives.elementary import erf, erfc, exp, log1p, polynomial, sin, sqrt
 from pullback.primitives.elementwise import (
     Elementwise,
     Partial,
@@ -35,14 +35,6 @@ _ERFCX = [math.prod(0.5 - j for j in range(1, k + 1)) for k in range(17)]
 FAR = 8.5
 
 _SLOPE = 2 / math.sqrt(math.pi)  # of erf at 0
-
-
-def polynomial(coefficients: Sequence[float], x: Value) -> Value:
-    """The constant term comes first. There are at least two."""
-    total: Value = coefficients[-1]
-    for coefficient in coefficients[-2::-1]:
-        total = total * x + coefficient
-    return total
 
 
 def _by_scipy(name: str) -> Rule:

@@ -1,0 +1,136 @@
+"""Functions that are known by their samples or coefficients: interpolation, filters, slopes, areas and polynomials."""
+
+from __future__ import annotations
+
+from typing import Any, SupportsIndex
+
+from numpy.typing import ArrayLike
+
+from pullback.core.array import Array
+from pullback.core.errors import error
+from pullback.core.types import FLOAT64, INDEX, accumulator
+from pullback.numpy.arguments import Integers, check_ndim, check_option, integer, known, to_axes, to_axis
+from pullback.numpy.conversion import asarray, in_common, read
+from pullback.numpy.creation import arange, ones, zeros
+from pullback.numpy.elementwise import absolute, clip
+from pullback.numpy.joining import concatenate, diff
+from pullback.numpy.logic import isnan, where
+from pullback.numpy.promotion import floating, operand, result_type
+from pullback.numpy.shapes import at_least, moveaxis, reshape
+from pullback.numpy.sorting import argsort, searchsorted
+from pullback.numpy.statistics import between
+from pullback.primitives.correlation import convolved, reverse
+
+
+def interp(
+    x: ArrayLike,
+    xp: ArrayLike,
+    fp: ArrayLike,
+    left: ArrayLike | None = None,
+    right: ArrayLike | None = None,
+    period: ArrayLike | None = None,
+) -> Array:
+    """The straight lines through the points `(xp, fp)`, at `x`, in float64. `xp` rises, unless there is a `period`.
+
+    Outside them it is `left` or `right`, by default the nearest value. At a point, the slope is that to its right.
+    """
+    at, knots, values = (asarray(given, FLOAT64) for given in (x, xp, fp))
+    if knots.ndim != 1 or knots.shape != values.shape or not knots.size:
+        cause = f"interp got points of shape {knots.shape} and values of shape {values.shape}"
+        raise error(ValueError, cause, "Pass two equally long vectors; pb.vmap interpolates several.")
+    if period is not None:
+        if known(read(period)) == 0:
+            raise error(ValueError, "interp: the period cannot be 0")
+        turn = absolute(period)
+        order, around = argsort(knots % turn), arange(-1, knots.size + 1)
+        order = order[around % knots.size]
+        return interp(at % turn, knots[order] % turn + around // knots.size * turn, values[order])
+    above = clip(searchsorted(knots, at, "right"), min(1, knots.size - 1), knots.size - 1)
+    below = clip(above - 1, 0)
+    width = knots[above] - knots[below]
+    inside = between(values[below], values[above], where(width > 0, (at - knots[below]) / width, 1))
+    result = where(at < knots[0], values[0] if left is None else left, where(isnan(at), at, inside))
+    return where(at > knots[-1], values[-1] if right is None else right, result)
+
+
+def _filtered(who: str, a: ArrayLike, v: ArrayLike, mode: str) -> Array:
+    check_option("mode", mode, "full", "same", "valid")
+    x, y = in_common([at_least(read(a), 1), at_least(read(v), 1)])
+    if x.ndim > 1 or y.ndim > 1 or 0 in x.shape + y.shape:
+        cause = f"{who} needs two vectors that are not empty, not the shapes {x.shape} and {y.shape}"
+        raise error(ValueError, cause, "Use pb.vmap for several, or pb.nn.conv2d for images.")
+    short, long = sorted(x.shape + y.shape)
+    centre = short // 2 if who == "correlate" and x.shape < y.shape else (short - 1) // 2
+    parts = {"full": (0, long + short - 1), "same": (centre, long), "valid": (short - 1, long - short + 1)}
+    return Array(convolved(x, reverse(y) if who == "correlate" else y, *parts[mode]))
+
+
+def convolve(a: ArrayLike, v: ArrayLike, mode: str = "full") -> Array:
+    """The convolution of two vectors: wherever they overlap, the "same" length as the longer, or only "valid" ones."""
+    return _filtered("convolve", a, v, mode)
+
+
+def correlate(a: ArrayLike, v: ArrayLike, mode: str = "valid") -> Array:
+    """`convolve` with `v` reversed: the dot products of `v` with the stretches of `a`."""
+    return _filtered("correlate", a, v, mode)
+
+
+def trapezoid(y: ArrayLike, x: ArrayLike | None = None, dx: ArrayLike = 1.0, axis: SupportsIndex = -1) -> Array:
+    """The area under the straight lines through samples that lie at `x`, or `dx` apart."""
+    heights = Array(floating(y)[0])
+    before = (slice(None),) * to_axis(axis, heights.ndim)
+    if x is not None:
+        points = asarray(x)
+        dx = (
+            diff(points, axis=axis)
+            if points.ndim > 1
+            else reshape(diff(points), (-1,) + (1,) * (heights.ndim - 1 - len(before)))
+        )
+    return ((heights[*before, 1:] / 2 + heights[*before, :-1] / 2) * dx).sum(len(before))
+
+
+def _slope(f: Array, spacing: Any, edge_order: int) -> Array:
+    """Along the last axis, that of the parabola through each sample and its neighbours."""
+    count, steps = f.shape[-1], asarray(spacing, FLOAT64)
+    if count <= edge_order or steps.shape not in ((), (count,)):
+        cause = f"gradient: an axis of {count} samples does not fit a spacing of shape {steps.shape}"
+        raise error(ValueError, cause, f"It needs over {edge_order} samples, and one spacing or a position for each.")
+    h = (diff(steps) if steps.ndim else steps * ones(count - 1)).astype(f.dtype)
+    chords = diff(f) / h
+    bend = diff(chords) / (h[:-1] + h[1:])
+    first, last = chords[..., :1], chords[..., -1:]
+    if edge_order == 2:
+        first, last = first - h[0] * bend[..., :1], last + h[-1] * bend[..., -1:]
+    return concatenate([first, chords[..., :-1] + h[:-1] * bend, last], -1)
+
+
+def gradient(f: ArrayLike, *varargs: ArrayLike, axis: Integers | None = None, edge_order: int = 1) -> Any:
+    """Finite differences of samples along each axis, given a spacing or positions for each. `pb.grad` is exact."""
+    check_option("edge_order", edge_order, 1, 2)
+    x = Array(floating(f)[0])
+    axes = to_axes(axis, x.ndim)
+    spacings = (varargs or (1,)) * (len(axes) if len(varargs) <= 1 else 1)
+    if len(spacings) != len(axes):
+        raise error(TypeError, f"gradient got {len(varargs)} spacings for {len(axes)} axes", "Give one, or one each.")
+    wide = x.astype(accumulator(x.dtype))
+    slopes = [_slope(moveaxis(wide, n, -1), spacing, edge_order) for n, spacing in zip(axes, spacings, strict=True)]
+    results = tuple(moveaxis(slope, -1, n).astype(x.dtype) for n, slope in zip(axes, slopes, strict=True))
+    return results[0] if len(results) == 1 else results
+
+
+def polyval(p: ArrayLike, x: ArrayLike) -> Array:
+    """The polynomial with the coefficients `p`, highest power first, at `x`."""
+    coefficients, at = asarray(p), operand(x)
+    check_ndim("polyval", coefficients, 1)
+    total = zeros(asarray(at).shape, result_type(coefficients, at))
+    for position, coefficient in enumerate(coefficients):
+        total = (total * at if position else total) + coefficient
+    return total
+
+
+def vander(x: ArrayLike, N: int | None = None, increasing: bool = False) -> Array:
+    """The matrix with the first `N` powers of each element of a vector as a row, by default highest first."""
+    points = asarray(x)
+    check_ndim("vander", points, 1, 1)
+    powers = arange(points.size if N is None else integer(N, "N"), dtype=INDEX)
+    return points[:, None] ** (powers if increasing else powers[::-1])

@@ -1,0 +1,99 @@
+"""Sorting, and searching what is sorted. Every sort is stable, and puts NaN last."""
+
+from __future__ import annotations
+
+from typing import SupportsIndex
+
+from numpy.typing import ArrayLike
+
+from pullback.core.array import Array
+from pullback.core.errors import error
+from pullback.core.types import Value
+from pullback.numpy.arguments import check_ndim, check_option, to_axis
+from pullback.numpy.conversion import asarray, in_common, read
+from pullback.numpy.indexing import take
+from pullback.numpy.logic import where
+from pullback.numpy.reductions import along
+from pullback.numpy.shapes import flip, ravel
+from pullback.primitives import sorting
+from pullback.primitives.elementwise import stop_gradient, subtract
+from pullback.primitives.kinds import Rule
+from pullback.primitives.shape import move_axis, slice_axis
+
+
+def _along_last(rule: Rule, a: ArrayLike, axis: SupportsIndex | None, kind: str | None) -> Array:
+    check_option("kind", kind, None, "quicksort", "mergesort", "heapsort", "stable")
+    x, axis = along(read(a), axis)
+    return Array(move_axis(rule(move_axis(x, axis, x.ndim - 1)), x.ndim - 1, axis))
+
+
+def _reversed(x: Value) -> Value:
+    return slice_axis(x, x.ndim - 1, max(x.shape[-1] - 1, 0), x.shape[-1], -1)
+
+
+def sort(
+    a: ArrayLike,
+    axis: SupportsIndex | None = -1,
+    kind: str | None = None,
+    *,
+    stable: bool | None = None,
+    descending: bool = False,
+) -> Array:
+    """The elements in order along the axis. Equal ones keep their order, and so their gradients."""
+    return _along_last((lambda x: _reversed(sorting.sort(_reversed(x)))) if descending else sorting.sort, a, axis, kind)
+
+
+def _falling_order(x: Value) -> Value:
+    return subtract(x.shape[-1] - 1, _reversed(sorting.argsort(_reversed(x))))
+
+
+def argsort(
+    a: ArrayLike,
+    axis: SupportsIndex | None = -1,
+    kind: str | None = None,
+    *,
+    stable: bool | None = None,
+    descending: bool = False,
+) -> Array:
+    """The indices that put the elements in order along the axis."""
+    return _along_last(_falling_order if descending else sorting.argsort, a, axis, kind)
+
+
+def lexsort(keys: ArrayLike, axis: SupportsIndex = -1) -> Array:
+    """The indices that order by the last of the keys, break its ties by the one before, and so on."""
+    lines = [read(key) for key in (keys if isinstance(keys, tuple | list) else asarray(keys))]
+    if len({line.shape for line in lines}) != 1:
+        raise error(ValueError, "lexsort needs at least one key, and all of one shape")
+    last = lines[0].ndim - 1
+    axis = to_axis(axis, last + 1)
+    first, *others = (move_axis(line, axis, last) for line in lines)
+    order = sorting.argsort(first)
+    for key in others:
+        order = sorting.take_last(order, sorting.argsort(sorting.take_last(key, order)))
+    return Array(move_axis(order, last, axis))
+
+
+def searchsorted(a: ArrayLike, v: ArrayLike, side: str = "left", sorter: ArrayLike | None = None) -> Array:
+    """Where each of `v` belongs in the rising vector `a`, or `a[sorter]`: before its equals, or to their "right"."""
+    check_option("side", side, "left", "right")
+    table, values = in_common([read(a), read(v)])
+    check_ndim("searchsorted", table, 1, 1)
+    if sorter is not None:
+        table = read(take(Array(table), sorter))
+    return Array(sorting.search(stop_gradient(table), stop_gradient(values), side=side))
+
+
+def digitize(x: ArrayLike, bins: ArrayLike, right: bool = False) -> Array:
+    """The number of the bin of each element, between rising or falling edges. A bin holds its left or `right` edge."""
+    edges, side = asarray(bins), "left" if right else "right"
+    rising = searchsorted(edges, x, side)
+    return (
+        where(edges[-1] < edges[0], len(edges) - searchsorted(flip(edges), x, side), rising) if edges.size else rising
+    )
+
+
+def isin(element: ArrayLike, test_elements: ArrayLike, assume_unique: bool = False, invert: bool = False) -> Array:
+    """Whether each element equals one of the test elements, or with `invert` none."""
+    x, table = asarray(element), sort(ravel(test_elements))
+    found = take(table, searchsorted(table, x), mode="clip") == x if table.size else (x < x)
+    return ~found if invert else found

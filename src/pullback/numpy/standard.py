@@ -1,0 +1,54 @@
+"""What the array API standard has a library tell about its dtypes, shapes and devices."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from pullback.core.array import Array
+from pullback.core.types import DTYPES, FLOAT64, INDEX, DType, Shape
+from pullback.numpy import arguments
+from pullback.numpy.arguments import Integers, check_device, to_dtype, to_shape
+
+__array_api_version__ = "2024.12"
+
+
+def isdtype(dtype: Any, kind: Any) -> bool:
+    """Whether `dtype` is of a kind such as "integral" or "real floating", is a given dtype, or one of a tuple."""
+    return np.isdtype(dtype, kind)
+
+
+def can_cast(from_: Any, to: Any, casting: Any = "safe") -> bool:
+    """Whether a dtype, or that of an array, converts to another by NumPy's rule of that name."""
+    return np.can_cast(from_.dtype if isinstance(from_, Array) else from_, to_dtype(to), casting)
+
+
+def broadcast_shapes(*args: Integers) -> Shape:
+    """The shape that these broadcast to."""
+    return arguments.broadcast_shapes("broadcast_shapes", *map(to_shape, args))
+
+
+class __array_namespace_info__:
+    """What this library supports."""
+
+    def capabilities(self) -> dict[str, Any]:
+        """Masks and shapes that depend on data work everywhere but in `jit`, `vmap`, loops and branches."""
+        return {"boolean indexing": True, "data-dependent shapes": True, "max dimensions": 64}
+
+    def default_device(self) -> str:
+        return "cpu"
+
+    def devices(self) -> tuple[str, ...]:
+        return ("cpu",)
+
+    def default_dtypes(self, *, device: str | None = None) -> dict[str, DType]:
+        check_device(device)
+        return {"real floating": FLOAT64, "integral": INDEX, "indexing": INDEX}
+
+    def dtypes(self, *, device: str | None = None, kind: Any = None) -> dict[str, DType]:
+        """Those of the standard, by name."""
+        check_device(device)
+        return {
+            name: dtype for name, dtype in np.__array_namespace_info__().dtypes(kind=kind).items() if dtype in DTYPES
+        }
