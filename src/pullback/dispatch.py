@@ -1,0 +1,150 @@
+"""Sends NumPy's and SciPy's functions to ours when they are called on an `Array`, so plain NumPy code differentiates.
+
+A call for which we have no counterpart goes to NumPy with the values, which raises if that would drop a derivative.
+"""
+
+from __future__ import annotations
+
+import dis
+import functools
+import importlib
+import inspect
+import sys
+from collections.abc import Callable
+from types import ModuleType
+from typing import Any
+
+import numpy as np
+
+import pullback.numpy as xp
+from pullback.core.array import Array
+from pullback.core.errors import error
+from pullback.core.trace import Tracer
+from pullback.core.types import DTYPES
+from pullback.numpy.arguments import check_option
+
+Function = Callable[..., Any]
+
+_MODULES = {"numpy": "pullback.numpy", "numpy.linalg": "pullback.linalg", "scipy.special": "pullback.special"}
+_PLAIN = frozenset([Array, float, int])
+_NUMPY = frozenset([np.ndarray, *(dtype.type for dtype in DTYPES)])
+_BY_METHOD: dict[tuple[np.ufunc, str], Function] = {
+    (np.add, "reduce"): xp.sum,
+    (np.multiply, "reduce"): xp.prod,
+    (np.maximum, "reduce"): xp.max,
+    (np.minimum, "reduce"): xp.min,
+    (np.logical_and, "reduce"): xp.all,
+    (np.logical_or, "reduce"): xp.any,
+    (np.logaddexp, "reduce"): xp.logsumexp,
+    (np.add, "accumulate"): xp.cumsum,
+    (np.multiply, "accumulate"): xp.cumprod,
+}
+
+
+@functools.lru_cache(maxsize=1024)
+def _counterpart(function: Function) -> Function | None:
+    for theirs, ours in _MODULES.items():
+        if getattr(sys.modules.get(theirs), function.__name__, None) is function:
+            module = importlib.import_module(ours)
+            return getattr(module, function.__name__) if function.__name__ in module.__all__ else None
+    return None
+
+
+@functools.lru_cache(maxsize=4096)
+def _accepts(function: Function, count: int, names: tuple[str, ...]) -> bool:
+    try:
+        inspect.signature(function).bind(*range(count), **dict.fromkeys(names))
+    except TypeError:
+        return False
+    return True
+
+
+def _foreign(x: Any) -> bool:
+    """Whether it holds what our arrays cannot: a mask, or elements such as complex numbers."""
+    if isinstance(x, np.ndarray | np.generic):
+        return isinstance(x, np.ma.MaskedArray) or (x.dtype not in DTYPES and x.dtype.kind not in "iuf")
+    return type(x) is complex
+
+
+def _by_numpy(function: Function, name: str, args: Any, kwargs: dict[str, Any]) -> Any:
+    def value(x: Any) -> Any:
+        if type(x) in (list, tuple):
+            return type(x)(map(value, x))
+        if not isinstance(x, Array):
+            return x
+        x._exact(f"NumPy's {name}, which pullback lacks at least for these arguments,")
+        return x.numpy()
+
+    return function(*value(args), **{key: value(x) for key, x in kwargs.items()})
+
+
+def _fits(ours: Function, args: Any, kwargs: dict[str, Any]) -> bool:
+    return _accepts(ours, len(args), tuple(kwargs)) and not any(map(_foreign, args))
+
+
+def _array_function(self: Array, function: Function, types: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    if not all(issubclass(kind, Array | np.ndarray) for kind in types):
+        return NotImplemented
+    ours = _counterpart(function)
+    if ours is None or kwargs.get("out") is not None or not _fits(ours, args, kwargs):
+        return _by_numpy(function, function.__name__, args, kwargs)
+    return ours(*args, **kwargs)
+
+
+def _deliver(result: Array, out: Any, name: str, operator: bool) -> Any:
+    """`out=`, through which NumPy also does the `+=` of its own arrays."""
+    if isinstance(out, Array):
+        if not np.can_cast(result.dtype, out.dtype, "same_kind"):
+            raise error(TypeError, f"{name} gives {result.dtype}, which out= cannot hold in {out.dtype}")
+        out[...] = result
+    elif not isinstance(result._read(), Tracer):
+        np.copyto(out, result.numpy())
+    elif operator:  # NumPy's memory cannot hold a traced value, but the name on the left can
+        return _deliver(result, xp.array(out), name, operator)
+    else:
+        raise error(TypeError, f"{name} cannot write a traced value to a NumPy array", "Assign the result to a name.")
+    return out
+
+
+@functools.cache
+def _outer(function: Function) -> Function:
+    return lambda a, b: function(xp.reshape(a, xp.shape(a) + (1,) * xp.ndim(b)) if xp.ndim(a) else a, b)
+
+
+def _add_at(a: Any, key: Any, values: Any) -> None:
+    _deliver(xp.scatter_add(a, key, values), a, "add.at", operator=False)
+
+
+def _array_ufunc(self: Array, ufunc: np.ufunc, method: str, *args: Any, **kwargs: Any) -> Any:
+    ours = _counterpart(ufunc)
+    if ours and method == "__call__" and not kwargs:
+        other = args[-1] if args[0] is self else args[0]  # no ufunc of ours has three operands
+        if type(other) in _PLAIN or (type(other) in _NUMPY and other.dtype in DTYPES):
+            return ours(*args)
+    if any(hasattr(x, "__array_ufunc__") and not isinstance(x, Array | np.ndarray) for x in args):
+        return NotImplemented
+    if method == "outer":
+        ours = ours and _outer(ours)
+    elif method == "at":
+        ours = _add_at if ufunc is np.add else None
+    elif method != "__call__":
+        ours = _BY_METHOD.get((ufunc, method))
+        kwargs.setdefault("axis", 0)
+    name, out = ufunc.__name__ + f".{method}" * (method != "__call__"), kwargs.get("out", ())
+    options = {key: x for key, x in kwargs.items() if key != "out"}
+    if ours is None or len(out) > 1 or not _fits(ours, args, options):
+        return _by_numpy(getattr(ufunc, method), name, args, kwargs)
+    if not out:
+        return ours(*args, **options)
+    caller = sys._getframe(1)
+    operator = dis.opname[caller.f_code.co_code[caller.f_lasti]] == "BINARY_OP"
+    return _deliver(ours(*args, **options), out[0], name, operator)
+
+
+def _array_namespace(self: Array, /, *, api_version: str | None = None) -> ModuleType:
+    check_option("api_version", api_version, None, "2021.12", "2022.12", "2023.12", xp.__array_api_version__)
+    return sys.modules["pullback"]
+
+
+for _member in (_array_function, _array_ufunc, _array_namespace):
+    setattr(Array, f"_{_member.__name__}__", _member)
