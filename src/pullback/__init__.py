@@ -3,8 +3,10 @@
 import importlib as _importlib
 from types import ModuleType as _ModuleType
 
+from pullback import dispatch as _dispatch  # noqa: F401  (installs the protocols of NumPy on Array)
 from pullback import numpy as _numpy
 from pullback.core.array import Array
+from pullback.fitting import minimize
 from pullback.inspection import inspect
 from pullback.jitted.function import jit
 from pullback.numpy import *  # noqa: F403
@@ -29,6 +31,7 @@ __all__ = [
     "jit",
     "jvp",
     "linearize",
+    "minimize",
     "scan",
     "stop_gradient",
     "value_and_grad",
