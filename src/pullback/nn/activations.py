@@ -44,7 +44,7 @@ def silu(input: ArrayLike) -> Array:
 
 
 def _exact_gelu(x: Value) -> Value:
-    return scale(x, multiply(elementary.erfc(multiply(x, -math.sqrt(0.5))), 0.5))
+    return scale(x, add(multiply(elementary.erf(multiply(x, math.sqrt(0.5))), 0.5), 0.5))
 
 
 def _tanh_gelu(x: Value) -> Value:
