@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import functools
 import pickle
 
 import numpy as np
@@ -118,6 +119,27 @@ def test_a_module_is_an_argument_for_every_transform(transform):
 
     results = transform(run)(Scale(np.array([2.0, 3.0])), Scale(np.array(5.0)))
     assert [x.tolist() for x in results] == [[20, 30], 6, 40, 50, 2]
+
+
+@both_ways
+def test_functions_among_the_attributes_follow_the_module(transform):
+    class Indirect(nn.Module):
+        def __init__(self):
+            self.inner, self.compiled = Scale(np.array(2.0)), pb.jit(Scale(np.array(3.0)))
+            weights = [self.inner.w]
+            self.terms = [
+                lambda x: self.inner(x),
+                lambda x, layer=self.inner: layer(x),
+                lambda x: weights[0] * x,
+                functools.partial(Scale.forward, self.inner),
+                pb.grad(self.inner.forward),
+                pb.jit(self.inner),
+            ]
+
+    model = Indirect()
+    gradient = transform(pb.grad(lambda m: m.compiled(sum(term(1.0) for term in m.terms))))(model)
+    assert values(gradient) == {"inner.w": 18, "compiled.w": 12}
+    assert values(pb.fori_loop(0, 2, lambda _, m: m, model)) == values(model)
 
 
 def test_jit_compiles_again_only_for_other_constants():

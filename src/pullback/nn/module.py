@@ -25,6 +25,7 @@ from pullback.core.errors import error
 from pullback.core.setting import Setting
 from pullback.core.trace import Tracer, thread
 from pullback.core.types import is_float
+from pullback.nn import closures
 from pullback.nn.state import Stateful
 from pullback.numpy.arguments import to_dtype
 from pullback.numpy.conversion import asarray
@@ -163,9 +164,10 @@ def _without_numpy(value: Any) -> Any:
 
 
 def _owner(leaf: Any) -> Module | None:
-    """The module that `leaf` is, or is a method of."""
-    owner = leaf.__self__ if type(leaf) is MethodType else leaf
-    return owner if isinstance(owner, Module) else None
+    """The module that `leaf` is, is a method of, or is a transform of."""
+    while callable(leaf) and not isinstance(leaf, Module | type):
+        leaf = leaf.__self__ if type(leaf) is MethodType else getattr(leaf, "__dict__", {}).get("__wrapped__")
+    return leaf if isinstance(leaf, Module) else None
 
 
 class _Part(NamedTuple):
@@ -230,17 +232,16 @@ def _named_arrays(parts: Iterable[_Part], parameters: bool) -> list[tuple[str, A
     return list(found.values())
 
 
-class _Link(NamedTuple):
-    """A submodule, by its position among the parts, or a method of it."""
-
-    position: int
-    function: Any
-
-
 @dataclasses.dataclass(frozen=True, slots=True)
 class _Constant:
+    """A value of the structure. If it has `held`, it is a function to rebuild around other contents."""
+
     value: Any = dataclasses.field(compare=False)
     key: Hashable
+    held: tuple[_Slot, ...] = ()
+
+
+_Slot = int | _Constant  # an integer counts through the parameters and then the modules
 
 
 def _constant(value: Any) -> _Constant:
@@ -251,12 +252,12 @@ def _constant(value: Any) -> _Constant:
 
 
 class _Plan(NamedTuple):
-    """How to rebuild one module. An integer among the `slots` is the position of a parameter."""
+    """How to rebuild one module."""
 
     cls: type[Module]
     mode: bool | None
     structure: tree.Structure
-    slots: tuple[int | _Link | _Constant, ...]
+    slots: tuple[_Slot, ...]
 
     def __repr__(self) -> str:
         return self.cls.__name__ + ("" if self.mode is None else ".train()" if self.mode else ".eval()")
@@ -265,25 +266,31 @@ class _Plan(NamedTuple):
 def _flatten(root: Any) -> tuple[list[Array], tuple[_Plan, ...], list[str]]:
     parts = _parts(root)
     named = _named_arrays(parts, parameters=True)
-    positions = {id(x): n for n, (_, x) in enumerate(named)} | {id(part.module): n for n, part in enumerate(parts)}
+    members = [*(x for _, x in named), *(part.module for part in parts)]
+    positions = {id(x): n for n, x in enumerate(members)}
 
-    def slot(leaf: Any) -> int | _Link | _Constant:
-        if (module := _owner(leaf)) is not None:
-            return _Link(positions[id(module)], None if module is leaf else leaf.__func__)
-        return positions[id(leaf)] if id(leaf) in positions else _constant(leaf)
+    def slot(leaf: Any, around: tuple[int, ...] = ()) -> _Slot:
+        if id(inner := closures.uncompiled(leaf)) in positions:
+            return positions[id(inner)]
+        key, contents = closures.contents(inner)
+        if not contents or id(inner) in around:
+            return _constant(leaf)
+        held = tuple(slot(x, (*around, id(inner))) for x in contents)
+        linked = any(isinstance(x, int) or x.held for x in held)
+        return _Constant(inner, key, held) if linked else _Constant(leaf, (key, held))
 
     plans = (_Plan(type(p.module), p.module._mode.get(), p.structure, tuple(map(slot, p.leaves))) for p in parts)
     return [x for _, x in named], tuple(plans), [name for name, _ in named]
 
 
 def _rebuild(plans: Any, children: Iterable[Any]) -> Any:
-    parameters = list(children)
     modules: list[Module] = [object.__new__(plan.cls) for plan in plans]
+    members = [*children, *modules]
 
-    def leaf(slot: int | _Link | _Constant) -> Any:
-        if isinstance(slot, _Link):
-            return MethodType(slot.function, modules[slot.position]) if slot.function else modules[slot.position]
-        return slot.value if isinstance(slot, _Constant) else parameters[slot]
+    def leaf(slot: _Slot) -> Any:
+        if isinstance(slot, int):
+            return members[slot]
+        return closures.holding(slot.value, list(map(leaf, slot.held))) if slot.held else slot.value
 
     for module, plan in zip(modules, plans, strict=True):
         attributes: Any = plan.structure.unflatten(map(leaf, plan.slots))
