@@ -1,5 +1,7 @@
 """Each distribution against SciPy's. The seeds are fixed, so a test that passes always does."""
 
+import itertools
+
 import numpy as np
 import pytest
 from scipy import stats
@@ -55,6 +57,8 @@ DISCRETE = [
     (random.geometric, (0.2,), stats.geom(0.2)),
     *((random.poisson, (lam,), stats.poisson(lam)) for lam in (0.5, 9.9, 10, 1e9)),
     *((random.binomial, pair, stats.binom(*pair)) for pair in ((4, 0.3), (20, 0.5), (1000, 0.995), (10**8, 0.7))),
+    (lambda size: random.choice(4, size, p=WEIGHTS), (), WEIGHTED),
+    (random.choice, (5,), stats.randint(0, 5)),
     (lambda size: random.categorical([np.log(0.1), -np.inf, np.log(0.6), np.log(0.3)], size=size), (), WEIGHTED),
 ]
 
@@ -67,6 +71,34 @@ def test_discrete(draw, parameters, law):
     assert (law.pmf(x) > 0).all()
     smoothed = law.cdf(x) - np.random.default_rng(0).random(COUNT) * law.pmf(x)  # uniform, if x follows the law
     assert stats.kstest(smoothed, "uniform").pvalue > UNLIKELY
+
+
+def test_orders_and_choices_without_replacement():
+    def draws(_):
+        return random.permutation(3), random.choice(3, 3, replace=False), random.choice(4, 3, False, WEIGHTS)
+
+    *uniform, weighted = (np.unique(x.numpy(), axis=0, return_counts=True) for x in pb.vmap(draws)(pb.zeros(COUNT)))
+    for orders, counts in uniform:
+        assert orders.tolist() == [list(order) for order in itertools.permutations(range(3))]
+        assert stats.chisquare(counts).pvalue > UNLIKELY
+    first, second, _ = WEIGHTS[weighted[0].T]
+    assert stats.chisquare(weighted[1], COUNT * first * second / (1 - first)).pvalue > UNLIKELY
+
+
+def test_arrays_are_reordered_along_an_axis_eager_and_compiled():
+    def run(x, p):
+        random.shuffle(x, axis=1)
+        return random.choice(x, (2, 3), p=p, axis=1)
+
+    rows, p = np.arange(40).reshape(2, 20), np.full(20, 0.05)
+    x, y = pb.asarray(rows), pb.asarray(rows)
+    chosen = run(x, p)
+    assert x.tolist() != np.sort(x.numpy()).tolist() == rows.tolist()
+    assert (chosen[1] - chosen[0]).tolist() == [[20] * 3] * 2
+    random.seed(0)
+    assert (pb.jit(run)(y, p).tolist(), y.tolist()) == (chosen.tolist(), x.tolist())
+    with pytest.raises(IndexError, match="out of range"):
+        pb.jit(run)(y, -p)
 
 
 def test_vectors():
@@ -139,6 +171,10 @@ def test_derivatives_hold_the_noise_fixed(draw):
         (lambda: random.integers(257, dtype=np.uint8), ValueError, "does not fit"),
         (lambda: random.integers(2.5), TypeError, "must be integers"),
         (lambda: random.binomial(2.5, 0.5), ValueError, "whole number"),
+        (lambda: random.choice(2, 3, replace=False), ValueError, "cannot take 3 of 2"),
+        (lambda: random.choice(2, p=[0.5, 0.6]), ValueError, "sum to 1"),
+        (lambda: random.choice(4, 4, False, WEIGHTS), ValueError, "fewer nonzero"),
+        (lambda: random.shuffle(np.arange(3)), TypeError, "an array of ours"),
         (lambda: random.bernoulli(1.5), ValueError, "between 0 and 1"),
         (lambda: pb.grad(random.gamma)(2.0), TypeError, "no derivative by its shape"),
     ],

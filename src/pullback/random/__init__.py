@@ -1,5 +1,6 @@
 """Random numbers, under NumPy's names. They are the same eager and compiled, and fresh in each call, trip and lane."""
 
+from pullback.random.choices import choice, permutation, shuffle
 from pullback.random.continuous import (
     beta,
     chisquare,
@@ -32,6 +33,7 @@ __all__ = [
     "binomial",
     "categorical",
     "chisquare",
+    "choice",
     "dirichlet",
     "exponential",
     "gamma",
@@ -44,6 +46,7 @@ __all__ = [
     "lognormal",
     "multivariate_normal",
     "normal",
+    "permutation",
     "poisson",
     "rand",
     "randint",
@@ -51,6 +54,7 @@ __all__ = [
     "random",
     "seed",
     "set_state",
+    "shuffle",
     "standard_cauchy",
     "standard_exponential",
     "standard_gamma",
