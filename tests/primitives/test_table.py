@@ -215,7 +215,7 @@ def test_an_object_is_emitted_for_aarch64(primitive):
         return [y._read() for args in operands for y in case(*(next(given) for _ in args))]
 
     program = stage_closed(flat, [type_of(x) for args in operands for x in args])
-    code = llvm.compile_object(str(emit(program, llvm.AARCH64).module), llvm.AARCH64)
+    code = llvm.compile_objects([str(emit(program, llvm.AARCH64).module)], llvm.AARCH64)[0]
     assert (code[:4], code[18]) == (b"\x7fELF", 183)
 
 

@@ -28,6 +28,7 @@ from pullback.compiler.ir import (
 )
 from pullback.compiler.schedule import Nesting
 
+_MAX_STREAMS = 64  # buffers in one loop; more defeat prefetching, and take long to find registers for
 _WINDOW = 1000  # statements fused at a time, which keeps compile time linear
 
 
@@ -71,12 +72,18 @@ class _Fuser:
     def _best_group(self, graph: Graph, position: int, seed: Assign, nesting: Nesting, alone: bool) -> Group | None:
         """Of the axes that suit the seed, the one whose group keeps the most data out of memory."""
         choices = schedule.outer_axes(seed, nesting)
-        groups = [group for axis in choices if (group := graph.grow(position, seed, axis))]
+        groups = [group for axis in choices if (group := self._grow(graph, position, seed, axis))]
         if groups or not alone:
             return max(groups, key=lambda group: sum(buffer.bytes for buffer in self._private(group)), default=None)
         group = Group(choices[0].length)  # its iterations depend on each other
         group.members, group.before, group.after = 1 << position, graph.before[position], graph.after[position]
         group.axes[seed] = choices[0]
+        return group
+
+    def _grow(self, graph: Graph, position: int, seed: Assign, axis: Axis) -> Group | None:
+        group = graph.grow(position, seed, axis)
+        if group and len(group.slices) - len(self._private(group)) > _MAX_STREAMS:
+            return graph.grow(position, seed, axis, most=_MAX_STREAMS // 2)
         return group
 
     def _local(self, statements: Sequence[Assign]) -> set[Buffer]:

@@ -59,7 +59,9 @@ def accumulator_size(statement: Assign) -> int:
 def leaves(statement: Statement) -> list[Assign]:
     """The assignments in a statement that could join a group; none if it cannot."""
     inner = list(walk([statement]))
-    if all(isinstance(s, Assign) or (isinstance(s, Repeat) and s.trips.op == "constant") for s in inner):
+    if len(inner) <= _MAX_MEMBERS and all(
+        isinstance(s, Assign) or (isinstance(s, Repeat) and s.trips.op == "constant") for s in inner
+    ):
         return [s for s in inner if isinstance(s, Assign)]
     return []
 
@@ -182,19 +184,19 @@ class Graph:
             for earlier in self.needs[position]:
                 self.after[earlier] |= self.after[position] | 1 << position
 
-    def grow(self, position: int, seed: Assign, axis: Axis) -> Group | None:
+    def grow(self, position: int, seed: Assign, axis: Axis, most: int = _MAX_MEMBERS) -> Group | None:
         """As many statements as can share a loop over that axis of `seed`, a leaf of the statement at `position`."""
         group = Group(axis.length)
         if not self._joins(group, position, (seed, axis)):
             return None
         fresh = [position]
-        while fresh and len(group.axes) < _MAX_MEMBERS:
+        while fresh and len(group.axes) < most:
             buffers = {a.buffer for member in fresh for leaf in self.leaves[member] for a in leaf.accesses}
             near = {user for buffer in buffers for user in self.users[buffer]}
             candidates = sorted(
                 (n for n in near if not (self.taken | group.members) >> n & 1), key=lambda n: abs(n - position)
             )
-            fresh = [n for n in candidates if self._joins(group, n)]
+            fresh = [n for n in candidates if len(group.axes) < most and self._joins(group, n)]
         return group
 
     def _joins(self, group: Group, position: int, seed: tuple[Assign, Axis] | None = None) -> bool:

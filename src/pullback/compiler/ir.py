@@ -301,6 +301,17 @@ class If(Statement):
 
 
 @dataclass(eq=False)
+class Segment(Statement):
+    """Runs `body` once, as a function of its own."""
+
+    body: list[Statement]
+
+    @property
+    def blocks(self) -> Sequence[list[Statement]]:
+        return [self.body]
+
+
+@dataclass(eq=False)
 class Grow(Statement):
     """Makes room in a stack for `entries`, keeping those it has."""
 

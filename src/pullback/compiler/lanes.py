@@ -57,7 +57,7 @@ def _price(statement: Assign, axes: Collection[Axis], lanes: int, private: Colle
             if distance and 0 < distance <= min(INTERLEAVED, lanes // 2) and whole and not access.bounds:
                 total += 2 * distance
             else:
-                blocked = access is not statement.target and not access.bounds
+                blocked = not (access.bounds or (access is statement.target and (statement.combine or not distance)))
                 total += 3 * lanes / min(run, 8) if blocked and run > 1 else 2.5 * lanes
     return total / lanes
 

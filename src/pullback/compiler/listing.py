@@ -20,6 +20,7 @@ from pullback.compiler.ir import (
     Index,
     Repeat,
     Routine,
+    Segment,
     Statement,
     walk,
 )
@@ -119,7 +120,7 @@ class Listing:
             return f"if {self._expr(s.condition)}:"
         if isinstance(s, Grow):
             return f"grow {self._name(s.stack.buffer)} to {self._expr(s.entries)}"
-        if isinstance(s, Commit):
-            return "commit"
+        if isinstance(s, Commit | Segment):
+            return "commit" if isinstance(s, Commit) else "segment:"
         assert isinstance(s, Call)
         return f"{s.symbol}({', '.join(map(self._access, s.pointers))})"

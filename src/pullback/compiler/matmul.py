@@ -168,10 +168,10 @@ class _Product:
         last = self.t.columns[-1]
         return {**self.where, **panel, last: panel[last].plus(self._column)}
 
-    def _finish(self, panel: Where, rows: Where, sums: Access) -> None:
+    def _finish(self, panel: Where, rows: Where, sums: Access, unrolled: list[Axis]) -> None:
         where = {**self._in_panel(panel), **rows}
         target = Access(self.result, (*self.leading, *(where.get(label, Index()) for label in self.order)))
-        self.writer.assign(target, Expr("convert", (sums.load(),), self.result.dtype), [self.i, self.j])
+        self.writer.assign(target, Expr("convert", (sums.load(),), self.result.dtype), unrolled)
 
     def _task(self, chunk: Index) -> None:
         t, writer, tile_axes = self.t, self.writer, [self.i, self.j]
@@ -211,10 +211,12 @@ class _Product:
                         total = Access(totals, (panel_number, tile_number, *in_tile))
                         writer.assign(total, sums.load(), list(tile_axes), "add")
                     else:
-                        self._finish(panel, rows, sums)
+                        self._finish(panel, rows, sums, list(tile_axes))
         if totals:
             with self._panels() as (panel_number, panel), self._tiles() as (tile_number, rows):
-                self._finish(panel, rows, Access(totals, (panel_number, tile_number, *in_tile)))
+                with writer.block() as body:
+                    self._finish(panel, rows, Access(totals, (panel_number, tile_number, *in_tile)), [self.j])
+                writer.statements.append(For([self.i], t.height, body))
 
     def _at_term(self, corner: Where, term: Sequence[Index]) -> Where:
         moved = zip(self.t.terms, term, strict=True)

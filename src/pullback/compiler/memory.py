@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 import bisect
+import heapq
 import itertools
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from pullback.compiler.ir import Buffer, For, Repeat, Statement, walk
+from pullback.compiler.ir import Buffer, For, Repeat, Segment, Statement, walk
 
 ALIGNMENT = 64
-SMALL_BYTES = 512  # a buffer up to this size that no kernel shares is left to the code generator
+SMALL_BYTES = 512  # a buffer up to this size that only one function uses is left to the code generator
 _KERNEL_WORK = 1000
 
 
@@ -36,10 +37,11 @@ def _lifetimes(body: Sequence[Statement]) -> dict[Buffer, list[int]]:
     """The first and last time that each buffer of the arena is needed."""
     lifetimes: dict[Buffer, list[int]] = {}
     shared: set[Buffer] = set()
+    functions: dict[Buffer, Segment | None] = {}
     loops: list[tuple[int, int, set[Buffer]]] = []
     clock = itertools.count()
 
-    def visit(block: Sequence[Statement]) -> set[Buffer]:
+    def visit(block: Sequence[Statement], function: Segment | None) -> set[Buffer]:
         touched = set()
         for statement in block:
             now, kernel = next(clock), is_kernel(statement)
@@ -51,17 +53,18 @@ def _lifetimes(body: Sequence[Statement]) -> dict[Buffer, list[int]]:
                 ):
                     lifetimes.setdefault(buffer, [now, now])[1] = now
                     touched.add(buffer)
-                    if kernel:
+                    if kernel or functions.setdefault(buffer, function) is not function:
                         shared.add(buffer)
             if not whole and statement.blocks:
+                owner = statement if isinstance(statement, Segment) else function
                 inside = {access.buffer for access in statement.loads if access.buffer in lifetimes}
-                inside = inside.union(*map(visit, statement.blocks))
+                inside = inside.union(*(visit(block, owner) for block in statement.blocks))
                 touched |= inside
                 if isinstance(statement, Repeat):
                     loops.append((now, next(clock), inside))
         return touched
 
-    visit(body)
+    visit(body, None)
     for start, end, inside in loops:  # what is also used outside a loop must last through all its trips
         for span in map(lifetimes.__getitem__, inside):
             if span[0] <= start or span[1] > end:
@@ -73,14 +76,20 @@ def _lifetimes(body: Sequence[Statement]) -> dict[Buffer, list[int]]:
 def plan_memory(body: Sequence[Statement]) -> Plan:
     """First fit, in order of birth."""
     offsets, total = {}, 0
-    live: list[tuple[int, int, int]] = []  # start, stop, last use
+    live: list[tuple[int, int, int]] = []  # a heap of last use, start and stop
+    gaps = [(0, 1 << 128)]  # in order, and never touching
     for buffer, (born, dies) in _lifetimes(body).items():
-        live = [block for block in live if block[2] >= born]
-        offset, size = 0, aligned(buffer.bytes)
-        for start, stop, _ in live:
-            if start - offset >= size:
-                break
-            offset = max(offset, stop)
-        bisect.insort(live, (offset, offset + size, dies))
-        offsets[buffer], total = offset, max(total, offset + size)
+        while live and live[0][0] < born:
+            _, start, stop = heapq.heappop(live)
+            first = last = bisect.bisect(gaps, (start, stop))
+            if gaps[last][0] == stop:
+                stop, last = gaps[last][1], last + 1
+            if first and gaps[first - 1][1] == start:
+                start, first = gaps[first - 1][0], first - 1
+            gaps[first:last] = [(start, stop)]
+        size = aligned(max(buffer.bytes, 1))
+        at, (start, stop) = next(item for item in enumerate(gaps) if item[1][1] - item[1][0] >= size)
+        gaps[at : at + 1] = [(start + size, stop)] * (start + size < stop)
+        heapq.heappush(live, (dies, start, start + size))
+        offsets[buffer], total = start, max(total, start + size)
     return Plan(offsets, total)

@@ -8,6 +8,7 @@ from pullback.compiler.coalesce import coalesce
 from pullback.compiler.fuse import fuse
 from pullback.compiler.ir import Machine, Routine
 from pullback.compiler.lower import lower
+from pullback.compiler.segments import cut
 from pullback.compiler.simplify import simplify
 from pullback.core.program import Program
 
@@ -16,4 +17,5 @@ def build_routine(program: Program, machine: Machine, donated: Mapping[int, int]
     routine = lower(simplify(program), machine, donated)
     coalesce(routine)
     fuse(routine, machine)
+    cut(routine.body)
     return routine

@@ -39,7 +39,7 @@ define double @f(double %x) {{
 
 
 def evaluate(source, x, target=None, **externals):
-    address, _owner = llvm.load(llvm.compile_object(source, target or llvm.host_target()), "f", externals)
+    address, _owner = llvm.load(llvm.compile_objects([source], target or llvm.host_target()), "f", externals)
     return UNARY(address)(x)
 
 
@@ -59,7 +59,7 @@ def traits(target):
 def test_cross_targets():
     assert traits(llvm.AVX512) == (64, 32, True)
     assert traits(llvm.AARCH64) == (16, 32, True)
-    assert llvm.compile_object(calling("sin"), llvm.AARCH64).startswith(b"\x7fELF")
+    assert llvm.compile_objects([calling("sin")], llvm.AARCH64)[0].startswith(b"\x7fELF")
 
 
 def test_stand_ins_for_the_host(choose_cpu):
@@ -115,7 +115,7 @@ define double @f(double %x) {
 @pytest.mark.parametrize("body", ["nonsense", "%a = add i64 %b, 1\n%b = add i64 1, 1\nret void"])
 def test_invalid_source_raises(body):
     with pytest.raises(RuntimeError):
-        llvm.compile_object(f"define void @f() {{\n{body}\n}}", llvm.host_target())
+        llvm.compile_objects([f"define void @f() {{\n{body}\n}}"], llvm.host_target())
 
 
 def test_code_reaches_libm_and_its_constants():
@@ -132,19 +132,23 @@ def test_externals_belong_to_one_load():
 
 def test_a_missing_entry_point_raises():
     with pytest.raises(LookupError, match="does not export 'g'"):
-        llvm.load(llvm.compile_object(calling("sin"), llvm.host_target()), "g")
+        llvm.load(llvm.compile_objects([calling("sin")], llvm.host_target()), "g")
 
 
 def test_foreign_object_code_raises():
-    for code in b"", b"not an object", llvm.compile_object(calling("sin"), llvm.AARCH64 if ON_X86 else llvm.AVX512):
+    for code in (
+        b"",
+        b"not an object",
+        llvm.compile_objects([calling("sin")], llvm.AARCH64 if ON_X86 else llvm.AVX512)[0],
+    ):
         with pytest.raises(ValueError, match="not object code for this machine"):
-            llvm.load(code, "f")
+            llvm.load([code], "f")
 
 
 @pytest.mark.parametrize("system", ["unknown-linux-gnu", "apple-darwin"])
 def test_symbols_are_read_from_elf_and_mach_o(system):
     target = llvm.Target(f"{'x86_64' if ON_X86 else 'aarch64'}-{system}", "generic", "")
-    assert llvm._symbols(llvm.compile_object(calling("other", 3), target)) == ({"f"}, {"other"})
+    assert llvm._symbols(llvm.compile_objects([calling("other", 3)], target)[0]) == ({"f"}, {"other"})
 
 
 def test_threads_compile_at_once():

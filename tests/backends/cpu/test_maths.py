@@ -8,7 +8,6 @@ import platform
 import mpmath
 import numpy as np
 import pytest
-from llvmlite import binding
 
 from pullback.backends.cpu import llvm, maths
 from pullback.backends.cpu.builder import Function, Module
@@ -42,12 +41,8 @@ def loop_module(names, kind, lanes, inline=True):
 @functools.cache
 def compiled(names, kind, lanes, inline, target):
     """The loop as a C function, and the owner of its code."""
-    code = llvm.compile_object(loop_module(names, kind, lanes, inline), target or llvm.host_target())
-    machine = binding.Target.from_default_triple().create_target_machine(jit=True)
-    owner = binding.create_mcjit_compiler(binding.parse_assembly(""), machine)
-    owner.add_object_file(binding.ObjectFileRef.from_data(code))
-    owner.finalize_object()
-    address = owner.get_function_address("run")
+    code = llvm.compile_objects([loop_module(names, kind, lanes, inline)], target or llvm.host_target())[0]
+    address, owner = llvm.load([code], "run")
     return ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_int64)(address), owner
 
 
@@ -243,7 +238,7 @@ def test_bounded_functions_keep_their_bounds_and_symmetry(name, kind):
 @pytest.mark.parametrize("target", [llvm.AARCH64, llvm.AVX512], ids=["aarch64", "avx512"])
 @each_kind
 def test_compiles_for_other_cpus(kind, target):
-    assert llvm.compile_object(loop_module([*KERNELS, "tan"], kind, 8), target)
+    assert llvm.compile_objects([loop_module([*KERNELS, "tan"], kind, 8)], target)[0]
 
 
 def test_sin_and_cos_share_their_arithmetic():

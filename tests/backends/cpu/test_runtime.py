@@ -171,11 +171,11 @@ NUMBER = ((), np.int64)
 
 @functools.cache
 def object_code():
-    return llvm.compile_object(SOURCE, llvm.host_target())
+    return llvm.compile_objects([SOURCE], llvm.host_target())[0]
 
 
 def executable(symbol, inputs=(), outputs=(), arena_bytes=0, worker_bytes=0, stacks=0, on_failure=IndexError):
-    address, owner = llvm.load(object_code(), symbol)
+    address, owner = llvm.load([object_code()], symbol)
     return _runtime.Executable(address, inputs, outputs, arena_bytes, worker_bytes, stacks, owner, on_failure)
 
 
@@ -320,7 +320,7 @@ def test_the_owner_lives_as_long_as_the_executable_even_in_a_cycle():
         pass
 
     owner = Owner()
-    address, owner.code = llvm.load(object_code(), "nothing")
+    address, owner.code = llvm.load([object_code()], "nothing")
     function = owner.function = _runtime.Executable(address, [], [], 0, 0, 0, owner, IndexError)
     alive = weakref.ref(owner)
     del owner

@@ -12,9 +12,9 @@ from dataclasses import dataclass, field
 
 from pullback.backends.cpu.builder import Function, Value, type_suffix
 from pullback.backends.cpu.formats import Formats, memory_kind, register_kind
-from pullback.backends.cpu.shuffles import picked, transposed
+from pullback.backends.cpu.shuffles import picked, rows_of, transposed
 from pullback.compiler.ir import Buffer
-from pullback.compiler.lanes import INTERLEAVED
+from pullback.compiler.lanes import INTERLEAVED, power_of_two_below
 
 
 @dataclass(slots=True)
@@ -154,9 +154,9 @@ class Memory:
         far = at.scattered or (abs(at.step) > 1 and not self._is_interleaved(at))
         if not far or at.constant in self._remembered(buffer, at) or buffer in (self.held or ()):
             return
-        f, kind, width = self.f, memory_kind(buffer.dtype), min(self.lanes, 1 << (count.bit_length() - 1))
+        f, kind = self.f, memory_kind(buffer.dtype)
         known, pointers = self._remembered(buffer, at), self._lane_pointers(buffer, at, True)
-        for first in (min(first, count - width) for first in range(0, count, width)):
+        for first, width in self._blocks(count):
             columns = transposed([f.load(f.offset(pointer, kind, first), kind, width) for pointer in pointers])
             for offset, bits in enumerate(columns, at.constant + first):
                 known.setdefault(offset, self.formats.loaded(bits, buffer.dtype))
@@ -221,19 +221,45 @@ class Memory:
             f.store(pointer, part)
 
     def store_all(self, buffer: Buffer, stores: Sequence[tuple[Position, Value]]) -> None:
-        """Stores at different positions. Those that together fill a stretch of memory go as whole vectors."""
-        f, lanes = self.f, self.lanes
-        waiting = {(at.family, at.constant): (at, value) for at, value in stores}
+        """Strided stores at different positions. Those at neighbouring ones go to memory together."""
+        runs: list[tuple[Position, list[Value]]] = []
         for at, value in sorted(stores, key=lambda store: store[0].constant):
-            keys = [(at.family, at.constant + n) for n in range(at.step if self._is_interleaved(at) else 1)]
-            if len(keys) > 1 and all(key in waiting for key in keys):
-                vectors = [f.splat(waiting.pop(key)[1], lanes) for key in keys]
-                for first in range(0, at.step * lanes, lanes):
-                    whole = picked(vectors, [(n % at.step, n // at.step) for n in range(first, first + lanes)])
-                    self.store(buffer, Position(at.constant + first, 1, at.terms), whole)
-                self._known.pop(buffer)
-            elif waiting.pop(keys[0], None):
-                self.store(buffer, at, value)
+            first, values = runs[-1] if runs else (at, [])
+            if values and (at.family, at.constant) == (first.family, first.constant + len(values)):
+                values.append(value)
+            else:
+                runs.append((at, [value]))
+        for at, values in runs:
+            self._store_run(buffer, at, [self.f.splat(value, self.lanes) for value in values])
+
+    def _store_run(self, buffer: Buffer, at: Position, values: Sequence[Value]) -> None:
+        lanes, count = self.lanes, len(values)
+        if count == 1 or count > at.step or self.held is not None:
+            for n, value in enumerate(values):
+                self.store(buffer, Position(at.constant + n, at.step, at.terms), value)
+            return
+        if count == at.step and self._is_interleaved(at):
+            for first in range(0, count * lanes, lanes):
+                whole = picked(values, [(n % count, n // count) for n in range(first, first + lanes)])
+                self.store(buffer, Position(at.constant + first, 1, at.terms), whole)
+        else:
+            columns, pointers = (
+                [self.formats.storable(x, buffer.dtype) for x in values],
+                self._lane_pointers(buffer, at, True),
+            )
+            for first, width in self._blocks(count):
+                for pointer, row in zip(pointers, rows_of(columns[first : first + width]), strict=True):
+                    self.f.store(self.f.offset(pointer, row.kind, first), row)
+        self._known.pop(buffer, None)
+
+    def _blocks(self, count: int) -> list[tuple[int, int]]:
+        """The starts and widths, which are powers of two, of blocks that cover `count` elements and may overlap."""
+        blocks, done = [], 0
+        while done < count:
+            width = min(self.lanes, power_of_two_below(count), power_of_two_below(2 * (count - done) - 1))
+            blocks.append((min(done, count - width), width))
+            done += width
+        return blocks
 
 
 def global_constant(f: Function, name: str, buffer: Buffer) -> Value:

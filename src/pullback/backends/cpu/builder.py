@@ -7,6 +7,7 @@ numbers, and splat what they must. Pure instructions are numbered, so asking twi
 from __future__ import annotations
 
 import hashlib
+import re
 import struct
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
@@ -124,9 +125,31 @@ class Module:
 
     def __init__(self) -> None:
         self.symbols: dict[str, str] = {}
+        self.exported: dict[str, str] = {}  # for the symbols that other units may use, their declarations
 
     def __str__(self) -> str:
         return "\n".join(self.symbols.values()) + "\n"
+
+    def units(self, lines: int) -> list[str]:
+        """Modules of about so many lines, to be compiled apart and linked. Each has its own copy of what is private."""
+        groups: list[list[str]] = []
+        room = 0
+        for symbol in self.exported:
+            if room <= 0:
+                groups.append([])
+                room = lines
+            groups[-1].append(symbol)
+            room -= sum(text.count("\n") for text in self._closure([symbol]))
+        return ["\n".join(self._closure(group)) + "\n" for group in groups]
+
+    def _closure(self, roots: Sequence[str]) -> list[str]:
+        texts, pending = {symbol: self.symbols[symbol] for symbol in roots}, list(roots)
+        while pending:
+            for symbol in re.findall(r"@([\w.]+)", texts[pending.pop()]):
+                if symbol not in texts:
+                    texts[symbol] = self.exported.get(symbol) or self.symbols[symbol]
+                    pending.append(symbol)
+        return list(texts.values())
 
 
 class Function:
@@ -152,14 +175,18 @@ class Function:
 
     def define(self, symbol: str, result: str, attributes: str = "", linkage: str = "internal") -> None:
         """Adds the finished function to the module."""
-        head = f"define {linkage} {result} @{symbol}({', '.join(self._parameters)}) nounwind {attributes} {{"
+        signature = f"{result} @{symbol}({', '.join(self._parameters)}) nounwind"
+        # Tuning for one model of processor adds a second scheduling pass, which takes long and gains nothing.
+        head = f'define {linkage} {signature} {attributes} "tune-cpu"="generic" {{'
         self.module.symbols[symbol] = "\n".join([head, "entry:", *self._allocas, *self._lines, "}"])
+        if not linkage:
+            self.module.exported[symbol] = f"declare {signature}"
 
-    def define_shared(self, prefix: str, result: str, attributes: str = "") -> str:
-        """Adds the function under a name made from its text, which it returns, so that equal ones compile once."""
+    def define_shared(self, prefix: str, attributes: str = "noinline", linkage: str = "") -> str:
+        """Adds a function without a result under a name made from its text, so that equal ones compile once."""
         text = "\n".join([*self._parameters, *self._allocas, *self._lines])
         symbol = f"{prefix}.{hashlib.sha256(text.encode()).hexdigest()[:24]}"
-        self.define(symbol, result, attributes)
+        self.define(symbol, "void", attributes, linkage)
         return symbol
 
     def mark(self) -> int:

@@ -10,7 +10,7 @@ from __future__ import annotations
 import hashlib
 import os
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from pathlib import Path
 
@@ -35,12 +35,13 @@ def _checksum(name: str, code: bytes) -> bytes:
     return hashlib.sha256(name.encode() + code).digest()
 
 
-def _read(name: str) -> bytes | None:
+def _read(name: str) -> bytes:
+    """Empty if the entry is damaged."""
     path = _shard(name) / name
     entry = path.read_bytes()
     with suppress(OSError):
         path.touch()
-    return entry[32:] if entry[:32] == _checksum(name, entry[32:]) else None
+    return entry[32:] if entry[:32] == _checksum(name, entry[32:]) else b""
 
 
 def _write(name: str, code: bytes) -> None:
@@ -60,13 +61,16 @@ def _write(name: str, code: bytes) -> None:
             os.unlink(entry)
 
 
-def cached(key: str, build: Callable[[], bytes]) -> bytes:
-    """What `build` returned for this key before, or returns now. The entries used longest ago make room."""
-    name = hashlib.sha256(key.encode()).hexdigest()
-    with suppress(OSError):
-        if code := _read(name):
-            return code
-    code = build()
-    with suppress(OSError):
-        _write(name, code)
-    return code
+def cached(context: str, sources: Sequence[str], build: Callable[[list[str]], list[bytes]]) -> list[bytes]:
+    """The code for each source: from before, or from one call of `build`. The entries used longest ago make room."""
+    names = [hashlib.sha256(f"{context} {source}".encode()).hexdigest() for source in sources]
+    found = {}
+    for name in names:
+        with suppress(OSError):
+            found[name] = _read(name)
+    missing = {name: source for name, source in zip(names, sources, strict=True) if not found.get(name)}
+    for name, code in zip(missing, build(list(missing.values())) if missing else [], strict=True):
+        found[name] = code
+        with suppress(OSError):
+            _write(name, code)
+    return [found[name] for name in names]

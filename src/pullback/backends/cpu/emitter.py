@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import hashlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 from pullback.backends.cpu import speculation
 from pullback.backends.cpu.addressing import Memory, Position, global_constant, lane_numbers, position_of
@@ -23,6 +23,7 @@ from pullback.compiler.ir import (
     If,
     Repeat,
     Routine,
+    Segment,
     Statement,
     indices_in,
     walk,
@@ -46,7 +47,9 @@ class Emitted:
         self.plan = plan_memory(routine.body)
         used = dict.fromkeys(access.buffer for statement in walk(routine.body) for access in statement.accesses)
         self.constants = [b for b in used if b.role == "constant" and b.bytes > _INLINE_CONSTANT_BYTES]
-        self.stacks = [b for b in used | dict.fromkeys(routine.stacks.values()) if b.role == "stack"]
+        stacks = (b for b in used | dict.fromkeys(routine.stacks.values()) if b.role == "stack")
+        self.stacks = {stack: slot for slot, stack in enumerate(stacks)}
+        self.slots = {b: n for n, b in enumerate([*self.constants, *routine.inputs, *routine.outputs])}
         self.routines = {s.symbol for s in walk(routine.body) if isinstance(s, Call)}
         self.failures: list[Failure] = []
         self.worker_bytes = 0
@@ -286,7 +289,7 @@ class _Kernel(_Body):
         self.values.looping = True
         self.block(loop.body) if loop.parallel else self.loop(loop)
         self.finish()
-        self.symbol = f.define_shared("kernel", "void", "noinline")
+        self.symbol = f.define_shared("kernel", linkage="internal" if loop.parallel else "")
 
     def private_pointers(self, f: Function, scratch: Value) -> list[Value]:
         return [f.offset(scratch, "i8", offset) for offset in self._offsets]
@@ -299,30 +302,37 @@ class _Kernel(_Body):
         own = f.offset(scratch, "i8", worker * f.load(Value(f, "ptr", 1, "@worker_bytes"), "i64"))
         f.call(self.symbol, "void", 1, [context, scratch, *rest, position, *self.private_pointers(f, own)])
         f.effect("ret void")
-        return f.define_shared("task", "void")
+        return f.define_shared("task")
 
 
-class _Entry(_Body):
-    def __init__(self, emitted: Emitted, routine: Routine) -> None:
+class _Outer(_Body):
+    """A function outside the kernels. It takes the context and the table of the call's buffers."""
+
+    def __init__(self, emitted: Emitted, used: Iterable[Buffer]) -> None:
         super().__init__(emitted)
         f = self.f
-        table = f.parameter("ptr")
-        passed = [*emitted.constants, *routine.inputs, *routine.outputs]
-        *pointers, self._arena = (f.load(f.offset(table, "ptr", slot), "ptr") for slot in range(len(passed) + 1))
-        self.pointers.update(zip(passed, pointers, strict=True))
+        self._table = f.parameter("ptr")
+        slots = {buffer: emitted.slots[buffer] for buffer in used if buffer in emitted.slots}
+        self.pointers.update((buffer, f.load(f.offset(self._table, "ptr", n), "ptr")) for buffer, n in slots.items())
+        self._arena = f.load(f.offset(self._table, "ptr", len(emitted.slots)), "ptr")
         self.scratch = f.offset(self._arena, "i8", emitted.plan.arena_bytes)
-        self._bases = {stack: f.variable(Value(f, "ptr", 1, "null")) for stack in emitted.stacks}
-        self._capacities = {stack: f.variable(f.constant("i64", 0)) for stack in emitted.stacks}
-        # A stack is passed as its length followed by its address.
-        addresses = {length: f.offset(self.pointers[length], "i64", 1) for length in routine.stacks}
-        for length in filter(routine.stacks.__contains__, routine.inputs):
-            f.store(self._bases[routine.stacks[length]], f.load(addresses[length], "ptr"))
-        self.block(routine.body)
-        for length in filter(routine.stacks.__contains__, routine.outputs):
-            f.store(addresses[length], self.memory.base(routine.stacks[length]))
-        self.finish()
-        f.define(ENTRY, "void", linkage="")
-        emitted.module.symbols["worker_bytes"] = f"@worker_bytes = private constant i64 {emitted.worker_bytes}"
+        self._bases: dict[Buffer, Value] = {}  # of the stacks: both are the addresses of variables
+        self._capacities: dict[Buffer, Value] = {}
+
+    def _call(self, segment: Segment) -> None:
+        inner = list(walk(segment.body))
+        used, axes = dict.fromkeys(a.buffer for s in inner for a in s.accesses), _outer_axes(inner)
+        callee = _Outer(self.emitted, used)
+        arguments = [self.context, self._table, *(self.memory.value(self.values.positions[axis]) for axis in axes)]
+        callee.values.positions.update((axis, position_of(callee.f.parameter("i64"))) for axis in axes)
+        for stack in filter(self._bases.__contains__, used):
+            arguments += self._bases[stack], self._capacities[stack]
+            callee._bases[stack], callee._capacities[stack] = callee.f.parameter("ptr"), callee.f.parameter("ptr")
+        callee.block(segment.body)
+        callee.finish()
+        self.f.call(callee.f.define_shared("segment"), "void", 1, arguments)
+        self.memory.forget()
+        self._stop_if_asked()
 
     def locate(self, buffer: Buffer) -> Value | None:
         if buffer.role == "stack":
@@ -342,6 +352,8 @@ class _Entry(_Body):
             f.either(condition, *(functools.partial(self.inner, block, False) for block in statement.blocks))
         elif isinstance(statement, Grow):
             self._grow(statement.stack.buffer, self.values.evaluate(statement.entries))
+        elif isinstance(statement, Segment):
+            self._call(statement)
         elif isinstance(statement, Commit):
             f.call("pb_commit", "void", 1, [self.context])
         elif isinstance(statement, Call):
@@ -353,8 +365,27 @@ class _Entry(_Body):
         with f.when(entries > f.load(self._capacities[stack], "i64"), rare=True):
             doubled = f.intrinsic("smax", f.load(self._capacities[stack], "i64") * 2, max(1, 4096 // entry_bytes))
             capacity = f.intrinsic("smin", f.intrinsic("smax", entries, doubled), 2**62 // entry_bytes)
-            slot = f.constant("i64", self.emitted.stacks.index(stack))
+            slot = f.constant("i64", self.emitted.stacks[stack])
             base = f.call("pb_reserve", "ptr", 1, [self.context, slot, capacity * entry_bytes])
             self.stop_if(f.pure("i1", 1, f"icmp eq {base}, null"))
             f.store(self._bases[stack], base)
             f.store(self._capacities[stack], capacity)
+
+
+class _Entry(_Outer):
+    def __init__(self, emitted: Emitted, routine: Routine) -> None:
+        super().__init__(emitted, emitted.slots)
+        f = self.f
+        self._bases = {stack: f.variable(Value(f, "ptr", 1, "null")) for stack in emitted.stacks}
+        self._capacities = {stack: f.variable(f.constant("i64", 0)) for stack in emitted.stacks}
+        # A stack is passed as its length followed by its address.
+        addresses = {length: f.offset(self.pointers[length], "i64", 1) for length in routine.stacks}
+        for length in filter(routine.stacks.__contains__, routine.inputs):
+            f.store(self._bases[routine.stacks[length]], f.load(addresses[length], "ptr"))
+        self.block(routine.body)
+        for length in filter(routine.stacks.__contains__, routine.outputs):
+            f.store(addresses[length], self.memory.base(routine.stacks[length]))
+        self.finish()
+        f.define(ENTRY, "void", linkage="")
+        emitted.module.symbols["worker_bytes"] = f"@worker_bytes = constant i64 {emitted.worker_bytes}"
+        emitted.module.exported["worker_bytes"] = "@worker_bytes = external constant i64"

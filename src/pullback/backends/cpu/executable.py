@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import gc
 from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
@@ -14,6 +15,8 @@ from pullback.compiler.pipeline import build_routine
 from pullback.core.program import Program
 from pullback.core.types import DType, Shape, Type, Value
 
+_UNIT_LINES = 700  # of IR: enough to outweigh the cost of a module, and few enough to share among threads
+
 
 def _passed(type: Type) -> tuple[Shape, DType]:
     return (-1,) * type.stacked + type.shape, type.dtype
@@ -21,7 +24,13 @@ def _passed(type: Type) -> tuple[Shape, DType]:
 
 def emit(program: Program, target: llvm.Target, donated: Mapping[int, int] | None = None) -> Emitted:
     machine = Machine(target.vector_bytes, target.registers, _runtime.threads())
-    return Emitted(build_routine(program, machine, donated or {}), target.native_half)
+    collecting = gc.isenabled()
+    gc.disable()  # the passes keep nearly all that they make, so collections would only cost a third of their time
+    try:
+        return Emitted(build_routine(program, machine, donated or {}), target.native_half)
+    finally:
+        if collecting:
+            gc.enable()
 
 
 def compile_program(program: Program, donated: Mapping[int, int] | None = None) -> Callable[..., Sequence[Value]]:
@@ -33,9 +42,9 @@ def compile_program(program: Program, donated: Mapping[int, int] | None = None) 
     returned = [type for position, type in enumerate(program.output_types) if position not in donated.values()]
     target = llvm.host_target()
     emitted = emit(program, target, donated)
-    source = str(emitted.module)
-    code = cache.cached(f"{llvm.VERSION} {target} {source}", lambda: llvm.compile_object(source, target))
-    address, owner = llvm.load(code, ENTRY, {name: library.address(name) for name in emitted.routines})
+    build = functools.partial(llvm.compile_objects, target=target)
+    objects = cache.cached(f"{llvm.VERSION} {target}", emitted.module.units(_UNIT_LINES), build)
+    address, owner = llvm.load(objects, ENTRY, {name: library.address(name) for name in emitted.routines})
     failures = emitted.failures
     executable = _runtime.Executable(
         address,

@@ -8,8 +8,11 @@ from __future__ import annotations
 import ctypes
 import functools
 import os
+import queue
 import struct
-from collections.abc import Iterator, Mapping
+import threading
+from collections.abc import Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from types import MappingProxyType
@@ -26,10 +29,12 @@ VERSION = llvmlite.__version__, binding.llvm_version_info, 1
 binding.initialize_all_targets()
 binding.initialize_all_asmprinters()
 
-# llvmlite takes this lock around each of its calls, destructors included. Holding it over a whole step guards the
-# shared target machines and LLVM's symbol table; holding it over a fork leaves the child an LLVM that is at rest.
-_LOCK = binding.ffi.lib._lock
-os.register_at_fork(before=_LOCK.__enter__, after_in_parent=_LOCK.__exit__, after_in_child=_LOCK.__exit__)
+# This guards the shared target machines and LLVM's symbol table. llvmlite takes its own lock around each of its calls,
+# destructors included. Holding both over a fork leaves the child an LLVM that is at rest.
+_LOCK = threading.RLock()
+for _lock in binding.ffi.lib._lock, _LOCK:  # the last is taken first
+    _release = functools.partial(_lock.__exit__, None, None, None)
+    os.register_at_fork(before=_lock.__enter__, after_in_parent=_release, after_in_child=_release)
 
 _X86_64_V2 = ("cx16", "popcnt", "sahf", "sse4.2")
 _X86_64_V3 = (*_X86_64_V2, "avx2", "bmi", "bmi2", "f16c", "fma", "lzcnt", "movbe")
@@ -95,20 +100,49 @@ def host_target() -> Target:
     return Target(host.triple, cpu, _enable(features))
 
 
-def compile_object(source: str, target: Target) -> bytes:
-    """The object code for a module of LLVM IR. Invalid IR raises `RuntimeError`."""
-    with _optimised(source, target) as module:
-        return bytes(_machine(target).emit_object(module))
+def compile_objects(sources: Sequence[str], target: Target) -> list[bytes]:
+    """The object code for modules of LLVM IR, compiled side by side. Invalid IR raises `RuntimeError`."""
+    workers = min(len(sources), _runtime.threads())
+    with _LOCK:
+        machines: queue.SimpleQueue[Any] = queue.SimpleQueue()
+        for worker in range(workers):
+            machines.put(_machine(target, worker))
+
+        def compile_one(source: str) -> bytes:
+            machine = machines.get()
+            try:
+                with _optimised(source, target, machine) as module:
+                    return _emit(machine, module)
+            finally:
+                machines.put(machine)
+
+        if workers < 2:
+            return list(map(compile_one, sources))
+        with ThreadPoolExecutor(workers) as pool:
+            return list(pool.map(compile_one, sources))
+
+
+def _emit(machine: Any, module: Any) -> bytes:
+    """`machine.emit_object(module)` without llvmlite's lock, which a machine and a context of one's own do not need."""
+    library = binding.ffi.lib
+    with binding.ffi.OutputString() as message:
+        buffer = library.LLVMPY_TargetMachineEmitToMemory._cfn(machine, module, 1, message)
+        if not buffer:
+            raise RuntimeError(str(message))
+    try:
+        return ctypes.string_at(library.LLVMPY_GetBufferStart(buffer), library.LLVMPY_GetBufferSize(buffer))
+    finally:
+        library.LLVMPY_DisposeMemoryBuffer(buffer)
 
 
 def assembly(source: str, target: Target) -> str:
-    """What `compile_object` produces, as text."""
-    with _optimised(source, target) as module:
-        return str(_machine(target).emit_assembly(module))
+    """What `compile_objects` makes of a module, as text."""
+    with _LOCK, _optimised(source, target, _machine(target, 0)) as module:
+        return str(_machine(target, 0).emit_assembly(module))
 
 
 @functools.cache
-def _machine(target: Target) -> Any:
+def _machine(target: Target, worker: int) -> Any:
     # The default code model is the large one, so code, constants and callees may lie anywhere in memory.
     return binding.Target.from_triple(target.triple).create_target_machine(target.cpu, target.features, jit=True)
 
@@ -119,10 +153,9 @@ class _Passes(binding.ModulePassManager):  # type: ignore[misc]
 
 
 @contextmanager
-def _optimised(source: str, target: Target) -> Iterator[Any]:
+def _optimised(source: str, target: Target, machine: Any) -> Iterator[Any]:
     # A context keeps every type and constant that it has seen, so each module gets its own.
-    with _LOCK, binding.create_context() as context, binding.parse_assembly(source, context) as module:
-        machine = _machine(target)
+    with binding.create_context() as context, binding.parse_assembly(source, context) as module:
         module.triple = target.triple
         module.data_layout = str(machine.target_data)
         module.verify()
@@ -144,13 +177,17 @@ def _optimised(source: str, target: Target) -> Iterator[Any]:
         yield module
 
 
-def load(object_code: bytes, symbol: str, externals: Mapping[str, int] = MappingProxyType({})) -> tuple[int, object]:
-    """Makes object code runnable. Returns the address of `symbol` and an owner, whose death frees the code.
+def load(
+    objects: Sequence[bytes], symbol: str, externals: Mapping[str, int] = MappingProxyType({})
+) -> tuple[int, object]:
+    """Links objects and makes them runnable. Returns the address of `symbol` and an owner, whose death frees the code.
 
     The code may call `externals` (addresses by name), the runtime, libc and libm.
     """
     # LLVM ends the process on a symbol that it cannot resolve, so it is handed every address beforehand.
-    defined, undefined = _symbols(object_code)
+    tables = list(map(_symbols, objects))
+    defined = {name for names, _ in tables for name in names}
+    undefined = {name for _, names in tables for name in names} - defined
     if symbol not in defined:
         raise LookupError(f"the object code does not export {symbol!r}")
     addresses = {name: externals.get(name) or _runtime.symbols.get(name) or _system_symbol(name) for name in undefined}
@@ -164,7 +201,8 @@ def load(object_code: bytes, symbol: str, externals: Mapping[str, int] = Mapping
         machine = binding.Target.from_triple(binding.get_process_triple()).create_target_machine(jit=True)
         engine = binding.create_mcjit_compiler(placeholder, machine)
         engine.remove_module(placeholder)
-        engine.add_object_file(binding.ObjectFileRef.from_data(object_code))
+        for code in objects:
+            engine.add_object_file(binding.ObjectFileRef.from_data(code))
         engine.finalize_object()
         return engine.get_function_address(symbol), engine
 
