@@ -21,6 +21,7 @@ _COSTS = {"constant": 0, "scale": 4, "divide": 4, "sqrt": 4, "power": 80, "floor
 _COSTS |= dict.fromkeys(["exp", "exp2", "expm1", "log", "log2", "log10", "log1p", "tanh", "sin", "cos", "erf"], 20)
 _COSTS |= dict.fromkeys(["tan", "asin", "acos", "atan", "atan2", "sinh", "cosh", "asinh", "acosh", "atanh"], 150)
 _COSTS |= dict.fromkeys(["cbrt", "hypot", "erfc", "lgamma"], 150)
+_COSTS["threefry"] = 80
 
 
 def cost_of(operation: str) -> int:

@@ -6,13 +6,12 @@ This is Threefry-2x32 with 20 rounds (Salmon, Moraes, Dror and Shaw, "Parallel r
 
 from __future__ import annotations
 
-from types import ModuleType
+from typing import Any
 
 import numpy as np
 
 from pullback.core.types import Value
-from pullback.primitives import elementwise
-from pullback.primitives.elementwise import Elementwise, cast
+from pullback.primitives.elementwise import Elementwise
 from pullback.primitives.kinds import Rule
 
 UINT32, UINT64 = np.dtype(np.uint32), np.dtype(np.uint64)
@@ -22,8 +21,8 @@ _PARITY = 0x1BD11BDA
 _CHUNK = 1 << 15  # elements that stay in the cache through NumPy's hundred passes
 
 
-def _encrypt(ops: ModuleType, convert: Rule, key: Value, counter: Value) -> Value:
-    """`ops` is NumPy or our own `elementwise`, which have the same names."""
+def encrypt(ops: Any, convert: Rule, key: Value, counter: Value) -> Value:
+    """`ops` is NumPy, or a back end's instructions under NumPy's names."""
     k0, k1, x0, x1 = (convert(word, UINT32) for x in (key, counter) for word in (x, ops.right_shift(x, 32)))
     keys = k0, k1, ops.bitwise_xor(ops.bitwise_xor(k0, k1), _PARITY)
     x0, x1 = ops.add(x0, k0), ops.add(x1, k1)
@@ -37,14 +36,9 @@ def _encrypt(ops: ModuleType, convert: Rule, key: Value, counter: Value) -> Valu
 
 def _compute(key: Value, counter: Value) -> Value:
     if key.ndim or counter.size <= _CHUNK:
-        return _encrypt(np, lambda x, dtype: x.astype(dtype), key, counter)
+        return encrypt(np, lambda x, dtype: x.astype(dtype), key, counter)
     chunks = np.array_split(counter.reshape(-1), -(-counter.size // _CHUNK))
     return np.concatenate([_compute(key, chunk) for chunk in chunks]).reshape(counter.shape)
 
 
-class _Threefry(Elementwise):
-    def expand(self, key: Value, counter: Value) -> Value:
-        return _encrypt(elementwise, cast, key, counter)
-
-
-threefry = _Threefry("threefry", _compute, kinds="u")
+threefry = Elementwise("threefry", _compute, kinds="u")

@@ -70,8 +70,20 @@ def long_erfc(x):
         return np.array([np.longdouble(str(mpmath.erfc(float(v)))) for v in np.clip(x, -30, 30)])
 
 
+def long_lgamma(x):
+    def one(v):
+        if np.isinf(v) or (v <= 0 and v == np.floor(v)):
+            return np.inf
+        return v if np.isnan(v) else np.longdouble(str(mpmath.loggamma(float(v)).real))
+
+    with mpmath.workdps(25):
+        return np.array([one(v) for v in x], np.longdouble)
+
+
 def reference(name, arguments):
-    function = {"erf": long_erf, "erfc": long_erfc}.get(name) or getattr(np, NUMPY_NAMES.get(name, name))
+    function = {"erf": long_erf, "erfc": long_erfc, "lgamma": long_lgamma}.get(name) or getattr(
+        np, NUMPY_NAMES.get(name, name)
+    )
     with np.errstate(all="ignore"):
         return function(*(x.astype(np.longdouble) for x in arguments))
 
@@ -244,8 +256,8 @@ def test_compiles_for_other_cpus(kind, target):
 def test_sin_and_cos_share_their_arithmetic():
     one, both = (llvm.assembly(loop_module(names, "double", 8), llvm.AVX512) for names in (["sin"], ["sin", "cos"]))
     assert both.count("vfmadd") == one.count("vfmadd") > 0
-    assert "callq\tmaths.sin" in one
-    assert "callq\tmaths.cos" not in one
+    assert "movabsq\t$maths.sin" in one
+    assert "movabsq\t$maths.cos" not in one
 
 
 def test_function_is_defined_once_for_each_signature():

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from types import SimpleNamespace
 from typing import cast
 
 from pullback.backends.cpu.builder import Value
 from pullback.core.types import DType
+from pullback.primitives.threefry import encrypt
 
 Operation = Callable[..., Value]
 
@@ -79,6 +81,28 @@ def _shift(opcode: str) -> Operation:
     return shift
 
 
+def _xor(a: Value, b: Value | int) -> Value:
+    """Without `freeze`, instruction selection takes seconds to follow known bits through the rounds of a hash."""
+    result = a ^ b
+    return a.function.pure(result.kind, result.lanes, f"freeze {result}")
+
+
+def _threefry(key: Value, counter: Value) -> Value:
+    f = key.function
+    words = SimpleNamespace(
+        add=Value.__add__,
+        bitwise_or=Value.__or__,
+        bitwise_xor=_xor,
+        left_shift=Value.__lshift__,
+        right_shift=lambda x, count: f.binary("lshr", x, count),
+    )
+
+    def resize(x: Value, dtype: DType) -> Value:
+        return f.cast("trunc", x, "i32") if x.kind == "i64" else f.cast("zext", x, "i64")
+
+    return cast(Value, encrypt(words, resize, key, counter))
+
+
 _ANY: dict[str, Operation] = {
     "add": Value.__add__,
     "subtract": Value.__sub__,
@@ -90,7 +114,7 @@ _ANY: dict[str, Operation] = {
     "less_equal": Value.__le__,
     "bitwise_and": Value.__and__,
     "bitwise_or": Value.__or__,
-    "bitwise_xor": Value.__xor__,
+    "bitwise_xor": _xor,
     "bitwise_not": Value.__invert__,
 }
 _FLOAT: dict[str, Operation] = _ANY | {
@@ -127,6 +151,7 @@ _UNSIGNED: dict[str, Operation] = _SIGNED | {
     "floor_divide": _unsigned_division("udiv"),
     "remainder": _unsigned_division("urem"),
     "right_shift": _shift("lshr"),
+    "threefry": _threefry,
 }
 _BOOLEAN = _UNSIGNED | {
     "add": Value.__or__,
