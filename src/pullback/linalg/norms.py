@@ -15,27 +15,18 @@ from pullback.linalg.factorisations import svdvals
 from pullback.linalg.operands import check_matrices, matrices
 from pullback.numpy.arguments import Integers, check_option, to_axes, untraced
 from pullback.numpy.promotion import floating
+from pullback.numpy.reductions import root_of_squares
 from pullback.primitives import elementwise as ops
 from pullback.primitives import linalg
-from pullback.primitives.elementary import sqrt
 from pullback.primitives.reduction import reduce_max, reduce_min
 from pullback.primitives.shape import full, kept, reduce_sum, reduced, reshape_to
-
-
-def _length(x: Value, axes: tuple[int, ...]) -> Value:
-    """Very large and very small vectors are scaled by a power of two first, which rounds nothing."""
-    largest, bits = reduce_max(ops.absolute(ops.stop_gradient(x)), axes=axes), np.finfo(x.dtype).maxexp
-    limit, step = 2.0 ** round(0.39 * bits), x.dtype.type(2.0 ** round(0.61 * bits))
-    factor = ops.where(ops.less(limit, largest), 1 / step, ops.where(ops.less(largest, 1 / limit), step, 1))
-    x = ops.multiply(x, reshape_to(factor, kept(x.shape, axes)))
-    return ops.divide(sqrt(reduce_sum(ops.multiply(x, x), axes=axes)), factor)
 
 
 def _p_norm(x: Value, axes: tuple[int, ...], p: float) -> Value:
     if any(x.shape[axis] == 0 for axis in axes) and p >= 0:
         return full(reduced(x, axes).shape, 0, x.dtype)
     if p == 2:
-        return _length(x, axes)
+        return root_of_squares(x, axes)
     sizes = ops.absolute(x)
     if p in (0, 1):
         return reduce_sum(sizes if p else ops.cast(ops.not_equal(x, 0), x.dtype), axes=axes)

@@ -13,6 +13,7 @@ from pullback.core.errors import error
 from pullback.core.types import BOOL, FLOAT64, INDEX, DType, Value, accumulator, is_float, type_of
 from pullback.numpy.arguments import Integers, refuse_out, to_axes, to_axis, to_dtype
 from pullback.numpy.conversion import join, read
+from pullback.numpy.promotion import widened
 from pullback.primitives import elementary, reduction
 from pullback.primitives import elementwise as ops
 from pullback.primitives.kinds import Rule
@@ -73,12 +74,11 @@ def prod(
 ) -> Array:
     """The product over the axes. Its derivatives are right at zeros too."""
     x, axes = _begin(a, axis, out)
-    return _finish(_over(reduction.reduce_prod, _summable(x, dtype), axes), x, axes, keepdims)
+    return _finish(widened(lambda x: _over(reduction.reduce_prod, x, axes))(_summable(x, dtype)), x, axes, keepdims)
 
 
-def _mean(x: Value, axes: Axes, ddof: float = 0) -> Value:
-    count = _count(x, axes)
-    return ops.divide(_over(reduce_sum, x, axes), float(count - ddof) if count > ddof else 0.0)
+def _mean(x: Value, axes: Axes) -> Value:
+    return ops.divide(_over(reduce_sum, x, axes), float(_count(x, axes)))
 
 
 def mean(
@@ -90,11 +90,23 @@ def mean(
     return _finish(ops.cast(_mean(x, axes), result), x, axes, keepdims)
 
 
-def _variance(x: Value, axes: Axes, ddof: float, correction: float | None) -> Value:
+def _deviations(x: Value, axes: Axes, ddof: float, correction: float | None) -> tuple[Value, float]:
+    """The differences from the mean, and their degrees of freedom."""
     if ddof and correction is not None:
         raise error(ValueError, "ddof and correction are two names for one argument", "Pass only one.")
-    centred = ops.subtract(x, reshape_to(_mean(x, axes), kept(x.shape, axes)))
-    return _mean(ops.multiply(centred, centred), axes, correction or ddof)
+    freedom = float(_count(x, axes) - (correction or ddof))
+    return ops.subtract(x, reshape_to(_mean(x, axes), kept(x.shape, axes))), freedom if freedom > 0 else 0.0
+
+
+def root_of_squares(x: Value, axes: Axes, divisor: float = 1) -> Value:
+    """`sqrt(sum(x**2) / divisor)`. Very large or small `x` is scaled by a power of two first, which rounds nothing."""
+    if _count(x, axes) == 0:
+        return ops.divide(_over(reduce_sum, x, axes), divisor)
+    largest, bits = _over(reduction.reduce_max, ops.absolute(ops.stop_gradient(x)), axes), np.finfo(x.dtype).maxexp
+    limit, step = 2.0 ** (2 * bits // 5), x.dtype.type(2.0 ** (3 * bits // 5))
+    factor = ops.where(ops.less(limit, largest), 1 / step, ops.where(ops.less(largest, 1 / limit), step, 1))
+    x = ops.multiply(x, reshape_to(factor, kept(x.shape, axes)))
+    return ops.divide(elementary.sqrt(ops.divide(_over(reduce_sum, ops.multiply(x, x), axes), divisor)), factor)
 
 
 def var(
@@ -110,7 +122,9 @@ def var(
     """The sum of squared deviations from the mean, divided by their number less `ddof` (or `correction`)."""
     x, axes = _begin(a, axis, out)
     x, result = fractional(x, dtype)
-    return _finish(ops.cast(_variance(x, axes, ddof, correction), result), x, axes, keepdims)
+    centred, freedom = _deviations(x, axes, ddof, correction)
+    variance = ops.divide(_over(reduce_sum, ops.multiply(centred, centred), axes), freedom)
+    return _finish(ops.cast(variance, result), x, axes, keepdims)
 
 
 def std(
@@ -126,7 +140,8 @@ def std(
     """The square root of `var`. Where the entries are all equal its gradient is 0."""
     x, axes = _begin(a, axis, out)
     x, result = fractional(x, dtype)
-    return _finish(ops.cast(elementary.sqrt(_variance(x, axes, ddof, correction)), result), x, axes, keepdims)
+    centred, freedom = _deviations(x, axes, ddof, correction)
+    return _finish(ops.cast(root_of_squares(centred, axes, freedom), result), x, axes, keepdims)
 
 
 def max(a: ArrayLike, axis: Integers | None = None, out: None = None, keepdims: bool = False) -> Array:
@@ -201,7 +216,7 @@ def cumprod(a: ArrayLike, axis: SupportsIndex | None = None, dtype: DTypeLike | 
     """The running product along the axis, by default of the flattened array."""
     refuse_out(out)
     x, number = along(_summable(read(a), dtype), axis)
-    return Array(reduction.cumprod(x, axis=number))
+    return Array(widened(lambda x: reduction.cumprod(x, axis=number))(x))
 
 
 def _running(

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from pullback.core.types import Value
-from pullback.primitives.elementwise import Elementwise, add, equal, multiply, sign, where
+from pullback.primitives.elementwise import Elementwise, absolute, add, equal, less, multiply, sign, where
 
 
 def _erf(x: Value) -> Value:
@@ -27,13 +27,16 @@ def _gaussian(x: Value) -> Value:
     return 2 / math.sqrt(math.pi) * exp(-(x * x))
 
 
-def _over_squared_length(numerator: Value, x: Value, y: Value) -> Value:
-    length = hypot(x, y)
-    return numerator / length / length
+def _direction(x: Value, y: Value) -> Value:
+    """`x / hypot(x, y)`, or 0 at the origin. By the ratio of the two, so that its own derivative does not cancel."""
+    major = less(absolute(y), absolute(x))
+    ratio = where(major, y / x, x / where(equal(y, 0), 1, absolute(y)))
+    return where(major, sign(x), ratio) / sqrt(1 + ratio * ratio)
 
 
-def _direction(x: Value, length: Value) -> Value:
-    return x / where(equal(length, 0), 1, length)
+def _one_less_square(x: Value) -> Value:
+    """The factors keep the value accurate near 1, but their derivatives cancel near 0."""
+    return where(less(absolute(x), 0.5), 1 - x * x, (1 - x) * (1 + x))
 
 
 def polynomial(coefficients: Sequence[float], x: Value) -> Value:
@@ -45,9 +48,9 @@ def polynomial(coefficients: Sequence[float], x: Value) -> Value:
 
 
 copysign = Elementwise("copysign", np.copysign, (lambda out, x, y: sign(x) * sign(out), None))
-sqrt = Elementwise("sqrt", np.sqrt, lambda out, x: 0.5 / out)
+sqrt: Elementwise = Elementwise("sqrt", np.sqrt, lambda out, x: 0.5 / out)
 cbrt = Elementwise("cbrt", np.cbrt, lambda out, x: 1 / (3 * out * out))
-hypot = Elementwise("hypot", np.hypot, (lambda out, x, y: _direction(x, out), lambda out, x, y: _direction(y, out)))
+hypot = Elementwise("hypot", np.hypot, (lambda out, x, y: _direction(x, y), lambda out, x, y: _direction(y, x)))
 
 exp: Elementwise = Elementwise("exp", np.exp, lambda out, x: out)
 exp2 = Elementwise("exp2", np.exp2, lambda out, x: math.log(2) * out)
@@ -59,13 +62,13 @@ log1p = Elementwise("log1p", np.log1p, lambda out, x: 1 / (1 + x))
 sin: Elementwise = Elementwise("sin", np.sin, lambda out, x: cos(x))
 cos: Elementwise = Elementwise("cos", np.cos, lambda out, x: -sin(x))
 tan = Elementwise("tan", np.tan, lambda out, x: 1 + out * out)
-asin = Elementwise("asin", np.arcsin, lambda out, x: 1 / sqrt((1 - x) * (1 + x)))
-acos = Elementwise("acos", np.arccos, lambda out, x: -1 / sqrt((1 - x) * (1 + x)))
+asin = Elementwise("asin", np.arcsin, lambda out, x: 1 / sqrt(_one_less_square(x)))
+acos = Elementwise("acos", np.arccos, lambda out, x: -1 / sqrt(_one_less_square(x)))
 atan = Elementwise("atan", np.arctan, lambda out, x: 1 / (1 + x * x))
 atan2 = Elementwise(
     "atan2",
     np.arctan2,
-    (lambda out, y, x: _over_squared_length(x, x, y), lambda out, y, x: _over_squared_length(-y, x, y)),
+    (lambda out, y, x: _direction(x, y) / hypot(x, y), lambda out, y, x: -_direction(y, x) / hypot(x, y)),
 )
 
 sinh: Elementwise = Elementwise("sinh", np.sinh, lambda out, x: cosh(x))
@@ -73,7 +76,7 @@ cosh: Elementwise = Elementwise("cosh", np.cosh, lambda out, x: sinh(x))
 tanh = Elementwise("tanh", np.tanh, lambda out, x: 1 - out * out)
 asinh = Elementwise("asinh", np.arcsinh, lambda out, x: 1 / hypot(x, 1))
 acosh = Elementwise("acosh", np.arccosh, lambda out, x: 1 / (sqrt(x - 1) * sqrt(x + 1)))
-atanh = Elementwise("atanh", np.arctanh, lambda out, x: 1 / ((1 - x) * (1 + x)))
+atanh = Elementwise("atanh", np.arctanh, lambda out, x: 1 / _one_less_square(x))
 
 erf = Elementwise("erf", _erf, lambda out, x: _gaussian(x))
 erfc = Elementwise("erfc", _erfc, lambda out, x: -_gaussian(x))
