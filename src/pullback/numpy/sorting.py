@@ -31,6 +31,14 @@ def _reversed(x: Value) -> Value:
     return slice_axis(x, x.ndim - 1, max(x.shape[-1] - 1, 0), x.shape[-1], -1)
 
 
+def _falling(x: Value) -> Value:
+    return _reversed(sorting.sort(_reversed(x)))
+
+
+def _falling_order(x: Value) -> Value:
+    return subtract(x.shape[-1] - 1, _reversed(sorting.argsort(_reversed(x))))
+
+
 def sort(
     a: ArrayLike,
     axis: SupportsIndex | None = -1,
@@ -40,11 +48,9 @@ def sort(
     descending: bool = False,
 ) -> Array:
     """The elements in order along the axis. Equal ones keep their order, and so their gradients."""
-    return _along_last((lambda x: _reversed(sorting.sort(_reversed(x)))) if descending else sorting.sort, a, axis, kind)
-
-
-def _falling_order(x: Value) -> Value:
-    return subtract(x.shape[-1] - 1, _reversed(sorting.argsort(_reversed(x))))
+    x = asarray(a)
+    check_ndim("sort", x, int(axis is not None))
+    return _along_last(_falling if descending else sorting.sort, x, axis, kind)
 
 
 def argsort(
