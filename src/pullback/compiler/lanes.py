@@ -53,8 +53,7 @@ def _price(statement: Assign, axes: Collection[Axis], lanes: int, private: Colle
             total += 2 * (access.buffer.bytes * lanes > _CACHE_BYTES)
         elif distance is None or abs(distance) > 1:
             run = next((axis.length for axis in rest if step(access, [axis]) == 1), 1)
-            whole = access is not statement.target or run == distance
-            if distance and 0 < distance <= min(INTERLEAVED, lanes // 2) and whole and not access.bounds:
+            if distance and 0 < distance <= min(INTERLEAVED, lanes // 2) and not access.bounds:
                 total += 2 * distance
             else:
                 blocked = not (access.bounds or (access is statement.target and (statement.combine or not distance)))
@@ -87,10 +86,12 @@ def choose_lanes(loop: For, sums: Sequence[Assign], machine: Machine) -> int:
         if here >= loop.extent * sum(s.size * _price_further_in(s, native) for s in statements):
             return 1
     # Several vectors at once hide the latency of a short body; a long one would only spill registers.
-    work = sum(s.work for s in statements)
-    chained = any(isinstance(s, Repeat) for s in loop.body)
+    work = sum(s.work if s.size <= UNROLLED else s.cost for s in statements)
+    chained = any(isinstance(s, Repeat) for s in loop.body) or any(s.combine and s.size > UNROLLED for s in statements)
     vectors = 4 if work <= 12 or (chained and work <= 80) else 2 if work <= 250 else 1
-    while vectors > 1 and -loop.extent % (native * vectors) * 8 > loop.extent:  # the overlap would be wasted
+    while (
+        vectors > 1 and -loop.extent % (native * vectors) * (2 if chained and work <= 12 else 8) > loop.extent
+    ):  # the overlap would be wasted
         vectors //= 2
     held = math.fsum(buffer.bytes for buffer in private)
     while vectors > 2 and held * native * vectors > _CACHE_BYTES:

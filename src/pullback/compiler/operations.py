@@ -9,11 +9,12 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from pullback.compiler import matmul
-from pullback.compiler.ir import Access, Buffer, Expr, Index, Indices, constant, cost_of
+from pullback.compiler.ir import Access, Axis, Buffer, Expr, Index, Indices, Repeat, constant, cost_of
+from pullback.compiler.schedule import identity
 from pullback.compiler.tensors import Tensor, Writer, combination, domain, filled, stored
 from pullback.core.primitive import Primitive
 from pullback.core.program import Op
-from pullback.core.types import BOOL, INDEX, Shape, Type, accumulator
+from pullback.core.types import BOOL, INDEX, Shape, Type, accumulator, is_float
 from pullback.primitives import elementwise as ew
 from pullback.primitives import indexing, reduction
 from pullback.primitives import shape as sh
@@ -25,6 +26,7 @@ Rule = Callable[..., Any]
 RULES: dict[Primitive, Rule] = {}
 VIEWS = (sh.broadcast, sh.reshape, sh.transpose, sh.take_window, windows)
 _UNROLLED_TAPS = 16
+_SERIAL_COST = 8  # a costlier operand of a loop that must run in order is computed beforehand, in vectors
 _OVERLAID = 2  # parts of a concatenation that are cheaper to read in place than to copy,
 _LARGE = 2048  # if they have more elements than this
 
@@ -239,12 +241,21 @@ def _reduction(writer: Writer, op: Op, x: Tensor) -> Tensor:
 
 @lowers(reduction.cumsum, reduction.cumprod)
 def _running(writer: Writer, op: Op, x: Tensor) -> Tensor:
-    axis, result = op.params["axis"], writer.copy(x.converted(accumulator(x.dtype)))
-    assert result.buffer
-    loops, before = domain(tuple(n - (d == axis) for d, n in enumerate(x.shape)))
-    after = tuple(index.plus(int(d == axis)) for d, index in enumerate(before))
-    writer.assign(Access(result.buffer, after), result.at(before), loops, _COMBINES[op.primitive])
-    return result.converted(x.dtype)
+    x = writer.as_view(x) if x.cost > _SERIAL_COST else x
+    axis, combine, wide = op.params["axis"], _COMBINES[op.primitive], x.converted(accumulator(x.dtype))
+    result, counter = Buffer(x.shape, x.dtype), Axis(x.shape[axis])
+    start = -0.0 if combine == "add" and is_float(x.dtype) else identity(combine, wide.dtype).detail
+    total = writer.copy(filled(sh.reduced(x.type, [axis]).shape, start, wide.dtype))
+    assert total.buffer
+
+    def placed(indices: Indices) -> Indices:
+        return (*indices[:axis], Index.of(counter), *indices[axis:])
+
+    with writer.block() as body:
+        writer.reduce_into(total.buffer, wide.view(total.shape, placed), (), combine)
+        writer.write(result, total.converted(x.dtype), placed)
+    writer.statements.append(Repeat(counter, constant(counter.length, INDEX), body))
+    return stored(result)
 
 
 def products(op: Op, a: Tensor, b: Tensor) -> Tensor:
@@ -287,6 +298,8 @@ def _scatter(writer: Writer, op: Op, x: Tensor, updates: Tensor, *tables: Tensor
     dtype = accumulator(x.dtype) if adds else x.dtype
     if updates.type.size < x.type.size:  # whatever reads `x` does so before it changes in place
         updates, tables = writer.as_view(updates), tuple(map(writer.as_view, tables))
+    elif updates.cost > _SERIAL_COST and math.prod(x.shape[len(tables) :]) < 16:
+        updates = writer.as_view(updates)
     result = writer.copy(x.converted(dtype))
     assert result.buffer
     loops, indices = domain(updates.shape)

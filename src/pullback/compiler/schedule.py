@@ -30,14 +30,20 @@ from pullback.core.types import BOOL, DType, is_float
 
 PARALLEL_WORK = 800_000  # simple operations; less is done sooner than another thread can help
 _CHUNK_WORK = 100_000
+_IN_REGISTERS = 4  # elements of a reduction's result that are kept out of memory until its loop ends
+_CACHED_BYTES = 128 * 1024  # a matrix up to this size can be walked by columns
 _LONG = 8  # a shorter axis is not worth a loop of its own if there is another
 
 
 class Nesting(NamedTuple):
     """What the loops around a block have used up."""
 
-    vector: bool = False
+    lanes: int = 1
     parallel: bool = False
+
+    @property
+    def vector(self) -> bool:
+        return self.lanes > 1
 
 
 Fuse = Callable[[Sequence[Statement], Nesting], list[Statement]]
@@ -90,7 +96,13 @@ def outer_axes(statement: Assign, nesting: Nesting) -> list[Axis]:
     def preference(axis: Axis) -> tuple[bool, int]:
         return nesting.vector and reduces(statement, axis), -(_stride(statement, axis) or 1 << 60)
 
-    return sorted((axis for axis in axes if rank(axis) == best), key=preference)[:3]
+    choices = sorted((axis for axis in axes if rank(axis) == best), key=preference)[:3]
+    # With its one contiguous result axis outermost, a small reduction keeps its sums in registers.
+    kept = [axis for axis in axes if not reduces(statement, axis)]
+    cached = statement.size * statement.target.buffer.dtype.itemsize <= _CACHED_BYTES
+    if cached and len(kept) == 1 and kept[0] not in (*choices, *ordered) and kept[0].length >= _LONG:
+        return [*kept, *choices]
+    return choices
 
 
 def _chunk_size(loop: For, lanes: int, sums: Sequence[Assign]) -> int:
@@ -121,10 +133,9 @@ def _cleared(statement: Assign, *more: Axis) -> Assign:
     return Assign(target, identity(statement.combine, target.buffer.dtype), axes)
 
 
-def _divert(statement: Assign, copies: Axis, first: bool) -> tuple[Buffer, Assign]:
-    """Has a reduction combine into one copy of its target per value of `copies`. Returns those and their merger."""
-    kept = _result_axes(statement)
-    dimensions = [copies, *kept] if first else [*kept, copies]
+def _divert(statement: Assign, outer: Sequence[Axis] = (), inner: Sequence[Axis] = ()) -> tuple[Buffer, Assign]:
+    """Has a reduction combine into a copy of its target for each point of the axes. Returns those and their merger."""
+    dimensions = [*outer, *_result_axes(statement), *inner]
     partial = Buffer(tuple(axis.length for axis in dimensions), statement.target.buffer.dtype)
     axes, target, _ = _respecified(statement, dimensions)
     merge = Assign(
@@ -149,7 +160,7 @@ def arrange(
         chunk = Axis(loop.extent // size)
         loop.part = chunk, size, chunk.length
         for statement in sums:
-            merges.append(_divert(statement, chunk, first=True)[1])
+            merges.append(_divert(statement, outer=[chunk])[1])
             statement.starts = True
     if lanes > 1:
         loop.lane = Axis(lanes)
@@ -157,16 +168,22 @@ def arrange(
             buffer.lanes = lanes
     for statement in sums:
         if loop.lane is None:
+            buffer = statement.target.buffer
+            if accumulator_size(statement) <= _IN_REGISTERS < buffer.size // buffer.lanes:
+                partial, merge = _divert(statement)
+                partial.lanes, statement.starts = nesting.lanes, True
+                private.append(partial)
+                after += fuse([merge], around)
             if statement.starts:
                 before += fuse([_cleared(statement)], around)
                 statement.starts = False
             continue
-        partial, merge = _divert(statement, loop.lane, first=False)
+        partial, merge = _divert(statement, inner=[loop.lane])
         private.append(partial)
         for one, block in ((_cleared(statement, loop.lane), before), (merge, after)):
             across = one.axes.pop()
-            block.append(For([across], lanes, fuse([one], around._replace(vector=True)), lane=Axis(lanes)))
-    loop.body = fuse(loop.body, around._replace(vector=nesting.vector or lanes > 1))
+            block.append(For([across], lanes, fuse([one], around._replace(lanes=lanes)), lane=Axis(lanes)))
+    loop.body = fuse(loop.body, around._replace(lanes=nesting.lanes * lanes))
     if not size:
         return [For([], 1, [*before, loop, *after], private)] if private else [*before, loop]
     tasks = For([chunk], chunk.length, [*before, loop, *after], private, parallel=True)

@@ -58,7 +58,10 @@ class Tiling:
         self._choose_stretch(sorted(summed, key=lambda label: -abs(a.strides[label])), _STRETCH_BYTES // itemsize)
 
         self.b_contiguous = b.strides[self.columns[-1]] == 1
-        self.packs_b = not self.b_contiguous or self.group > 1 or (self.tiles > 2 and b.bytes > _CACHED_BYTES)
+        spacing = b.strides[self.terms[-1]] * itemsize
+        tidy = spacing % machine.vector_bytes == 0 and spacing <= 1024  # aligned, and spread over the cache's sets
+        reused = self.tiles > (8 if tidy else 2) and b.bytes > _CACHED_BYTES
+        self.packs_b = not self.b_contiguous or self.group > 1 or reused
         across = [a.strides[label] for label in self.rows] == [1] and abs(a.strides[self.terms[-1]]) >= 64
         self.packs_a = across and self.panels > 1 and self.tiles > 2 and a.bytes > _CACHED_BYTES
 

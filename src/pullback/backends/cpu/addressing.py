@@ -205,6 +205,9 @@ class Memory:
             self.held.setdefault(buffer, []).append((at, value))
             return
         bits = self.formats.storable(value, buffer.dtype)
+        if self._is_interleaved(at):
+            self._store_spaced(self.pointer(buffer, at), at.step, f.splat(bits, self.lanes))
+            return
         if at.uniform:
             stores = [(self.pointer(buffer, at, False), bits)]
         elif at.scattered or abs(at.step) != 1:
@@ -219,6 +222,14 @@ class Memory:
         for pointer, part in stores:
             self._unread.get(buffer, []).append(f.mark())
             f.store(pointer, part)
+
+    def _store_spaced(self, pointer: Value, step: int, bits: Value) -> None:
+        f, lanes = self.f, self.lanes
+        for first in range(0, step * lanes, lanes):
+            places = range(first, first + lanes)
+            mask = Value(f, "i1", lanes, "<" + ", ".join(f"i1 {int(n % step == 0)}" for n in places) + ">")
+            arguments = [f.shuffle(bits, [n // step for n in places]), f.offset(pointer, bits.kind, first), mask]
+            f.call(f"llvm.masked.store.{type_suffix(bits.kind, lanes)}.p0", "void", 1, arguments)
 
     def store_all(self, buffer: Buffer, stores: Sequence[tuple[Position, Value]]) -> None:
         """Strided stores at different positions. Those at neighbouring ones go to memory together."""
