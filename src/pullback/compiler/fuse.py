@@ -10,7 +10,6 @@ from __future__ import annotations
 import itertools
 from collections.abc import Sequence
 
-from pullback.compiler import schedule
 from pullback.compiler.grouping import Graph, Group, bits, independent, mentions, reduces, slice_of
 from pullback.compiler.ir import (
     Access,
@@ -26,15 +25,15 @@ from pullback.compiler.ir import (
     indices_in,
     walk,
 )
-from pullback.compiler.schedule import Nesting
+from pullback.compiler.schedule import VECTOR_UNITS, Nesting, Policy
 
 _MAX_STREAMS = 64  # buffers in one loop; more defeat prefetching, and take long to find registers for
 _WINDOW = 1000  # statements fused at a time, which keeps compile time linear
 
 
 class _Fuser:
-    def __init__(self, routine: Routine, machine: Machine) -> None:
-        self.machine = machine
+    def __init__(self, routine: Routine, machine: Machine, policy: Policy) -> None:
+        self.machine, self.policy = machine, policy
         self.users: dict[Buffer, set[Statement]] = {}
         for statement in walk(routine.body):
             for access in statement.accesses:
@@ -48,11 +47,11 @@ class _Fuser:
     def _window(self, block: Sequence[Statement], nesting: Nesting) -> list[Statement]:
         groups: dict[int, Group] = {}
         order: Sequence[int] = range(len(block))
-        if any(isinstance(s, Assign) and not schedule.unrolls(s, nesting) for s in walk(block)):
+        if any(isinstance(s, Assign) and not self.policy.unrolls(s, nesting) for s in walk(block)):
             graph = Graph(block, self._local)
             for position in sorted(order, key=lambda n: -block[n].work):
                 seed = max(graph.leaves[position], key=lambda leaf: leaf.size, default=None)
-                if seed is None or graph.taken >> position & 1 or schedule.unrolls(seed, nesting):
+                if seed is None or graph.taken >> position & 1 or self.policy.unrolls(seed, nesting):
                     continue
                 if group := self._best_group(graph, position, seed, nesting, alone=seed is block[position]):
                     graph.take(group)
@@ -71,7 +70,7 @@ class _Fuser:
 
     def _best_group(self, graph: Graph, position: int, seed: Assign, nesting: Nesting, alone: bool) -> Group | None:
         """Of the axes that suit the seed, the one whose group keeps the most data out of memory."""
-        choices = schedule.outer_axes(seed, nesting)
+        choices = self.policy.outer_axes(seed, nesting)
         groups = [group for axis in choices if (group := self._grow(graph, position, seed, axis))]
         if groups or not alone:
             return max(groups, key=lambda group: sum(buffer.bytes for buffer in self._private(group)), default=None)
@@ -118,7 +117,7 @@ class _Fuser:
         loop.axes = list(axes.values())
         sums = [statement for statement, axis in axes.items() if reduces(statement, axis)]
         ordered = any(not (independent(statement, axis) or statement in sums) for statement, axis in axes.items())
-        arranged = schedule.arrange(loop, sums, ordered, nesting, self.machine, self.block)
+        arranged = self.policy.arrange(loop, sums, ordered, nesting, self.machine, self.block)
         loop.private += group.repeated  # only now, as they have no lanes
         return arranged
 
@@ -155,7 +154,7 @@ def _after(access: Access, axis: Axis) -> Axis | None:
     return term if spans and isinstance(term, Axis) else None
 
 
-def fuse(routine: Routine, machine: Machine) -> None:
-    fuser = _Fuser(routine, machine)
+def fuse(routine: Routine, machine: Machine, policy: Policy = VECTOR_UNITS) -> None:
+    fuser = _Fuser(routine, machine, policy)
     phases = itertools.groupby(routine.body, lambda statement: isinstance(statement, Commit))
     routine.body = [statement for _, phase in phases for statement in fuser.block(list(phase), Nesting())]

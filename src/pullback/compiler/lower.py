@@ -12,9 +12,10 @@ from collections.abc import Collection, Mapping, Sequence
 from pullback.compiler import library_calls, sorting  # noqa: F401  (add to the rules)
 from pullback.compiler.ir import Access, Axis, Buffer, Commit, Grow, If, Index, Machine, Repeat, Routine
 from pullback.compiler.motion import accumulations, addends
-from pullback.compiler.operations import RULES, VIEWS, lower_elementwise
+from pullback.compiler.operations import RULES, VIEWS, Rule, lower_elementwise
 from pullback.compiler.sums import Sum, as_update
 from pullback.compiler.tensors import Tensor, Writer, filled, known, scalar
+from pullback.core.primitive import Primitive
 from pullback.core.program import Atom, Constant, Op, Program, Var
 from pullback.core.types import BOOL, INDEX, Type
 from pullback.primitives.contraction import contract
@@ -92,11 +93,11 @@ def _lower_program(
             assert args[0].length
             results = [args[0].length]
         elif op.primitive.multiple:
-            results = RULES[op.primitive](writer, op, *args)
+            results = writer.rules[op.primitive](writer, op, *args)
         elif op.outputs[0].type.size == 0:
             results = [filled(op.outputs[0].type.shape, 0, op.outputs[0].type.dtype)]
         else:
-            result = RULES.get(op.primitive, lower_elementwise)(writer, op, *args)
+            result = writer.rules.get(op.primitive, lower_elementwise)(writer, op, *args)
             if keeps(op, result):
                 result = writer.copy(result)
             elif op.primitive is multiply and reads[op.outputs[0]] > result.type.size:
@@ -175,9 +176,11 @@ def _split_off_updates(program: Program, returned: Sequence[Atom], written: Sequ
     return Program(program.inputs, early[::-1], [*returned, *passed]), Program(passed, late[::-1], written)
 
 
-def lower(program: Program, machine: Machine, donated: Mapping[int, int]) -> Routine:
+def lower(
+    program: Program, machine: Machine, donated: Mapping[int, int], rules: Mapping[Primitive, Rule] = RULES
+) -> Routine:
     """`donated` maps inputs to the outputs that overwrite them."""
-    writer = Writer(machine)
+    writer = Writer(machine, rules)
     routine = Routine([], [], {}, writer.statements)
 
     def passed(type: Type, role: str, buffers: list[Buffer]) -> Tensor:

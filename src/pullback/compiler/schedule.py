@@ -188,3 +188,14 @@ def arrange(
         return [For([], 1, [*before, loop, *after], private)] if private else [*before, loop]
     tasks = For([chunk], chunk.length, [*before, loop, *after], private, parallel=True)
     return [tasks, *fuse(merges, nesting)]
+
+
+class Policy(NamedTuple):
+    """The choices that fusion leaves to the target."""
+
+    unrolls: Callable[[Assign, Nesting], bool]
+    outer_axes: Callable[[Assign, Nesting], list[Axis]]
+    arrange: Callable[[For, Sequence[Assign], bool, Nesting, Machine, Fuse], list[Statement]]
+
+
+VECTOR_UNITS = Policy(unrolls, outer_axes, arrange)

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from typing import Any
 
 import numpy as np
 
@@ -23,6 +24,7 @@ from pullback.compiler.ir import (
 )
 from pullback.compiler.schedule import identity
 from pullback.core.errors import Place
+from pullback.core.primitive import Primitive
 from pullback.core.staging import FOLD_LIMIT
 from pullback.core.types import INDEX, DType, Shape, Type, Value
 
@@ -118,8 +120,8 @@ def domain(shape: Shape) -> tuple[list[Axis], Indices]:
 class Writer:
     """Collects the statements of one program."""
 
-    def __init__(self, machine: Machine) -> None:
-        self.machine = machine
+    def __init__(self, machine: Machine, rules: Mapping[Primitive, Callable[..., Any]]) -> None:
+        self.machine, self.rules = machine, rules
         self.statements: list[Statement] = []
         self.place: Place | None = None  # of the operation being lowered
 
