@@ -24,6 +24,7 @@ from pullback.compiler.ir import (
     Machine,
     Statement,
     constant,
+    walk,
 )
 from pullback.compiler.lanes import UNROLLED, choose_lanes
 from pullback.core.types import BOOL, DType, is_float
@@ -107,7 +108,9 @@ def outer_axes(statement: Assign, nesting: Nesting) -> list[Axis]:
 
 def _chunk_size(loop: For, lanes: int, sums: Sequence[Assign]) -> int:
     """The iterations per task, or 0 if one thread should do them all."""
-    work = loop.work
+    shared = {a.buffer for s in walk(loop.body) for a in s.accesses}.difference(loop.private)
+    moved = sum(min(buffer.bytes, loop.work) for buffer in shared if buffer.bytes > _CACHED_BYTES)
+    work = loop.work + moved  # a byte from beyond this core's caches costs about as much as an operation
     overhead = 50 * lanes * sum(map(accumulator_size, sums))
     chunks = min(work // max(_CHUNK_WORK, overhead), max(64, loop.extent >> 16), loop.extent // lanes)
     return loop.extent // chunks // lanes * lanes if work >= PARALLEL_WORK and chunks > 1 else 0

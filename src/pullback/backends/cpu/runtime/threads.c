@@ -33,7 +33,8 @@ static void alarm_ring(Semaphore *alarm) { sem_post(alarm); }
 enum {
     MAX_THREADS = 1024,
     STACK_BYTES = 8 << 20,
-    SPIN_NS = 50 * 1000,        /* how long an idle thread keeps its core */
+    SPIN_NS = 50 * 1000,        /* how long a waiting thread keeps its core to itself */
+    AWAKE_NS = 1000 * 1000,     /* how long an idle worker then stays runnable, since waking it is slow */
     YIELD_NS = 5 * 1000 * 1000, /* how long the caller then stays runnable, since a nap overshoots */
     NAP_NS = 100 * 1000,
     APART = 128, /* bytes between data that different threads write; some processors fetch lines in pairs */
@@ -96,8 +97,13 @@ static int64_t run_chunks(int self) {
 }
 
 static void wait_for_chunks(Worker *self) {
-    for (int64_t deadline = now_ns() + SPIN_NS; now_ns() < deadline; relax())
+    for (int64_t start = now_ns(), waited = 0; waited < AWAKE_NS; waited = now_ns() - start) {
         if (range_length(self->range)) return;
+        if (waited < SPIN_NS)
+            relax();
+        else
+            sched_yield();
+    }
     /* The caller stores the range and then reads the flag, so at least one of us sees the other. */
     self->asleep = true;
     if (range_length(self->range) && atomic_exchange(&self->asleep, false)) return;
