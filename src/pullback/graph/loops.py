@@ -23,7 +23,7 @@ from pullback.jitted.call import native
 from pullback.numpy.conversion import asarray
 from pullback.primitives.elementwise import add, cast
 from pullback.primitives.shape import full
-from pullback.transforms.control import _State, _truth, _until_settled
+from pullback.transforms.control import LoopState, truth, until_settled
 from pullback.transforms.loop import COUNT, Values, run_loop
 from pullback.transforms.residuals import partition, pick
 from pullback.transforms.streams import Split
@@ -38,7 +38,7 @@ def _array(x: Any) -> Array:
 class Description:
     """What `loop` hands to the function that describes one trip."""
 
-    def __init__(self, trace: NamingTrace, states: list[_State]) -> None:
+    def __init__(self, trace: NamingTrace, states: list[LoopState]) -> None:
         self._trace, self._index = trace, trace.input(COUNT)
         self._states = states  # they outlive an attempt, and remember the dtypes that Python numbers have learnt
         self._handles: list[Array] = []
@@ -66,7 +66,7 @@ class Description:
 
     def add_input_assignable(self, x: ArrayLike) -> Array:
         """An array that is `x` on the first trip, and afterwards what `assign` gave it on the trip before."""
-        position, state = len(self._handles), _State(_WHO, self._take(x))
+        position, state = len(self._handles), LoopState(_WHO, self._take(x))
         if position < len(self._states):
             state.start = self._states[position].start
         self._states[position : position + 1] = [state]
@@ -93,7 +93,7 @@ class Description:
         array = self._take(condition)
         if self._condition is not None:
             raise error(ValueError, f"{_WHO}: the condition is set twice", "Join the conditions with & or |.")
-        self._condition = _truth(array.reshape(()) if array.size == 1 else array, _WHO)
+        self._condition = truth(array.reshape(()) if array.size == 1 else array, _WHO)
 
     def add_output(self, value: ArrayLike, mode: str = "last") -> None:
         """Makes the loop return this value from the "last" trip, its "sum" over the trips, or "all" of it, stacked."""
@@ -160,7 +160,7 @@ def _run(body: Program, captured: Sequence[Value], starts: Values, modes: Sequen
 def loop(describe: Callable[[Description], object]) -> list[Any]:
     """Builds a do-while loop from `describe(description)`, and returns its outputs in the order they were added."""
     split = Split(_WHO, "Make the array an assignable input, and use assign.")
-    states: list[_State] = []
+    states: list[LoopState] = []
 
     def attempt() -> list[Any]:
         with NamingTrace(_WHO) as trace:
@@ -170,5 +170,5 @@ def loop(describe: Callable[[Description], object]) -> list[Any]:
             before, body = description._finish()
         return _run(body, trace.captured, before(*trace.captured), description._modes)
 
-    outputs: list[Any] = _until_settled(split, attempt)
+    outputs: list[Any] = until_settled(split, attempt)
     return outputs

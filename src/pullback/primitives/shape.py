@@ -188,6 +188,8 @@ def _concatenate_type(*parts: Type, axis: int) -> Type:
 
 
 class _Concatenate(Declared):
+    linear = True
+
     def jvp(self, args: Sequence[Value], tangents: Sequence[Value], params: Params) -> tuple[Any, Any]:
         parts = [zeros_like(x) if t is None else t for x, t in zip(args, tangents, strict=True)]
         return self(*args, **params), self(*parts, **params)

@@ -15,7 +15,10 @@ from pullback.primitives.elementwise import power, where
 from pullback.primitives.indexing import check_index, gather
 from pullback.primitives.reduction import argmax
 from pullback.primitives.shape import align_batched, broadcast_to, iota, reduce_sum
+from pullback.primitives.windows import convolution
 from pullback.transforms.forward import FlatFunction
+
+PRODUCTS = (contract, convolution)
 
 
 class BatchTracer(Tracer):
@@ -77,7 +80,7 @@ def is_harmless(program: Program) -> bool:
 
     It must end, raise nothing, and turn zero cotangents into zeros, which a matrix product of NaNs does not.
     """
-    return not any(op.primitive is contract or can_fail(op.primitive, op.outputs[0].type.dtype) for op in program.ops)
+    return not any(op.primitive in PRODUCTS or can_fail(op.primitive, op.outputs[0].type.dtype) for op in program.ops)
 
 
 def batch_masked(

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from pullback.core import tree
-from pullback.core.array import Array, to_array
+from pullback.core.array import Array, is_array_like, to_array
 from pullback.core.errors import error
 from pullback.core.trace import Tracer, concrete
 from pullback.core.types import BOOL, INDEX, Value, type_of
@@ -35,7 +35,9 @@ def _as_dtype(x: Array, like: Array) -> Value:
     return cast(value, like.dtype)
 
 
-def _truth(x: Any, who: str) -> Value:
+def truth(x: Any, who: str) -> Value:
+    if not is_array_like(x):
+        raise error(TypeError, f"{who}: the condition is a {type(x).__name__}", "Return a comparison, such as i < n.")
     condition = to_array(x)
     if condition.shape:
         cause = f"{who}: the condition must be a scalar, but is {type_of(condition._read())}"
@@ -43,11 +45,23 @@ def _truth(x: Any, who: str) -> Value:
     return condition._read() if condition.dtype == BOOL else not_equal(condition._read(), 0)
 
 
+def integer(x: Any, who: str, name: str, remedy: str = "Give an int.") -> int:
+    if not hasattr(x, "__index__") or (is_array_like(x) and (to_array(x).shape or to_array(x).dtype.kind not in "iu")):
+        raise error(TypeError, f"{who}: {name} is {x!r}", remedy)
+    return operator.index(x)
+
+
+def _require_functions(who: str, remedy: str, *functions: Any) -> None:
+    for function in functions:
+        if not callable(function):
+            raise error(TypeError, f"{who}: expected a function, got {type(function).__name__}", remedy)
+
+
 class _RetraceError(Exception):
     """Python numbers have just learnt their dtypes, so the function must be traced again."""
 
 
-class _State:
+class LoopState:
     """A loop's state: its nesting, and its first values, which the body must match."""
 
     def __init__(self, who: str, init: Any) -> None:
@@ -70,8 +84,10 @@ class _State:
             remedy = "Return the same tuples, lists and keys as the initial state has."
             raise error(TypeError, f"{self.who}: the body changes the nesting of the state {change}", remedy)
         settled = True
-        for position, (old, new) in enumerate(zip(self.start, leaves, strict=True)):
-            if old.shape == new.shape and _fits(old, new) and (old.dtype != new.dtype or not new._weak):
+        for position, (given, old, new) in enumerate(zip(self._unconverted, self.start, leaves, strict=True)):
+            learns = _fits(old, new) and (old.dtype != new.dtype or not new._weak)
+            widens = _fits(given, new) and not new._weak and old.dtype < new.dtype  # as another number has learnt
+            if old.shape == new.shape and (learns or widens):
                 self.start[position], settled = Array(new.dtype.type(0), new._weak), False
         if not settled:
             raise _RetraceError
@@ -92,7 +108,7 @@ class _State:
         )
 
 
-def _until_settled(split: Split, attempt: Callable[[], Any]) -> Any:
+def until_settled(split: Split, attempt: Callable[[], Any]) -> Any:
     with split:
         while True:  # each failure moves a weak type up a finite ladder
             try:
@@ -106,10 +122,11 @@ def while_loop(cond: Callable[[Any], Any], body: Callable[[Any], Any], init: Any
 
     Differentiable in both modes and to any order, with no bound on the number of trips.
     """
-    state = _State("while_loop", init)
+    _require_functions("while_loop", "The order is (cond, body, init).", cond, body)
+    state = LoopState("while_loop", init)
 
     def holds(values: Values) -> Value:
-        return _truth(cond(state.wrap(values)), "while_loop")
+        return truth(cond(state.wrap(values)), "while_loop")
 
     def step(index: Value, carry: Values, _: Values) -> tuple[Value, Values, Values]:
         with state.split.scope(index):
@@ -122,7 +139,7 @@ def while_loop(cond: Callable[[Any], Any], body: Callable[[Any], Any], init: Any
             first = holds(start)
         return state.wrap(run_loop(step, first, start, [], None, name="while_loop")[1])
 
-    return _until_settled(state.split, attempt)
+    return until_settled(state.split, attempt)
 
 
 def scan(
@@ -136,9 +153,10 @@ def scan(
 
     Returns the last state and the stacked `y`. With `reverse` it starts at the end; `y` stays beside its `x`.
     """
-    state = _State("scan", init)
+    _require_functions("scan", "The order is (body, init, xs).", body)
+    state = LoopState("scan", init)
     sequences, x_structure = tree.flatten_arrays(xs, "scan", "xs")
-    lengths = {} if length is None else {"length": operator.index(length)}
+    lengths = {} if length is None else {"length": integer(length, "scan", "length")}
     for position, x in enumerate(sequences):
         name = tree.path(x_structure, position, "xs")
         if not x.shape:
@@ -168,13 +186,14 @@ def scan(
         _, final, ys = run_loop(step, np.int64(count), state.values(), entries, count, bool(reverse), "scan")
         return state.wrap(final), y_structure[-1].unflatten(map(Array, ys))
 
-    result: tuple[Any, Any] = _until_settled(state.split, attempt)
+    result: tuple[Any, Any] = until_settled(state.split, attempt)
     return result
 
 
 def fori_loop(lower: Any, upper: Any, body: Callable[[Array, Any], Any], init: Any) -> Any:
     """Runs `state = body(i, state)` for each `i` in `range(lower, upper)`. The bounds may be traced."""
-    state = _State("fori_loop", init)
+    _require_functions("fori_loop", "The order is (lower, upper, body, init).", body)
+    state = LoopState("fori_loop", init)
     bounds = [to_array(lower), to_array(upper)]
     for bound in bounds:
         if bound.shape or bound.dtype.kind not in "iu":
@@ -188,7 +207,7 @@ def fori_loop(lower: Any, upper: Any, body: Callable[[Array, Any], Any], init: A
         with state.split.scope(index):
             return np.True_, state.unwrap(body(Array(add(index, first), weak=True), state.wrap(carry))), []
 
-    return _until_settled(
+    return until_settled(
         state.split, lambda: state.wrap(run_loop(step, trips, state.values(), [], length, name="fori_loop")[1])
     )
 
@@ -198,7 +217,8 @@ def cond(pred: Any, true_fn: Callable[..., Any], false_fn: Callable[..., Any], *
 
     Both are traced, and must return the same nesting, shapes and dtypes.
     """
-    predicate = _truth(pred, "cond")
+    _require_functions("cond", "Write lambda: x, or choose between values with pb.where.", true_fn, false_fn)
+    predicate = truth(pred, "cond")
     leaves, structure = tree.flatten_arrays(operands, "cond", "operands")
     agreed: list[Array] = []  # stand for the types of the results
     nesting: list[tree.Structure] = []
@@ -228,5 +248,5 @@ def cond(pred: Any, true_fn: Callable[..., Any], false_fn: Callable[..., Any], *
                 raise _RetraceError
             return list(map(_as_dtype, outs, agreed))
 
-    values = _until_settled(split, lambda: run_branch(predicate, lambda: run(true_fn), lambda: run(false_fn)))
+    values = until_settled(split, lambda: run_branch(predicate, lambda: run(true_fn), lambda: run(false_fn)))
     return nesting[0].unflatten(Array(value, like._weak) for value, like in zip(values, agreed, strict=True))

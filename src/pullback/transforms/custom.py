@@ -2,6 +2,7 @@
 
 A rule may run long after the call, when the tracers it closes over are dead. So the handles that hold
 tracers are found during the call, their values become operands, and each later run binds them afresh.
+The random state is bound in the same way, so that the function and its rules draw the same numbers.
 """
 
 from __future__ import annotations
@@ -9,17 +10,20 @@ from __future__ import annotations
 import functools
 import inspect
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from typing import Any
 
+import numpy as np
+
 from pullback.core import tree
 from pullback.core.array import Array
-from pullback.core.errors import error
-from pullback.core.staging import StagingTrace
+from pullback.core.errors import error, is_ours
+from pullback.core.staging import StagedTracer, StagingTrace
 from pullback.core.trace import DerivativeTracer, ReadOnlyScope, Scope, Tracer, thread
 from pullback.core.types import Value, type_of
 from pullback.primitives.elementwise import cast
+from pullback.transforms import streams
 from pullback.transforms.custom_call import Backward, ForwardRule, ReverseRule, Values, call_custom
 from pullback.transforms.derivatives import Function, Nest, stop_gradient
 from pullback.transforms.forward import or_zeros
@@ -50,13 +54,18 @@ class _Bindings(Scope):
         value = super().read(handle)
         while isinstance(value, DerivativeTracer) and value.trace.closed:  # a backward rule runs after its trace
             value = value.primal
-        if self._call.searching and isinstance(value, Tracer):
+        if self._call.searching and (isinstance(value, Tracer) or handle is streams.state):
             self._call.closed_over[id(handle)] = handle
         return value
 
     def write(self, handle: Array, value: Value) -> None:
-        cause = f"{self._call.inputs.who}: the function or its rule writes to an array from outside it"
-        raise error(RuntimeError, cause, "Return the new value instead.")
+        if handle is not streams.state:
+            cause = f"{self._call.inputs.who}: the function or its rule writes to an array from outside it"
+            raise error(RuntimeError, cause, "Return the new value instead.")
+        if id(handle) in self._call.closed_over:
+            self._bound[id(handle)], self._call.split.drew = value, True
+        else:  # only a backward rule draws, and the call is over
+            super().write(handle, value)
 
 
 class _Call:
@@ -70,6 +79,7 @@ class _Call:
         self.outputs: Nest | None = None
         self.closed_over: dict[int, Array] = {}
         self.searching = True
+        self.split = streams.Split(who, "")
 
     @contextmanager
     def binding(self, operands: Values) -> Iterator[tuple[Any, ...]]:
@@ -104,9 +114,10 @@ class _Call:
 
     def run(self, rule: ForwardRule | ReverseRule) -> Any:
         while True:
-            operands = [*self.inputs.values, *(handle._read() for handle in self.closed_over.values())]
+            with self.split.scope(np.int64(0)):
+                operands = [*self.inputs.values, *(handle._read() for handle in self.closed_over.values())]
             try:
-                if _rules_run_later():
+                if _rules_run_later() or any(isinstance(x, StagedTracer) for x in operands):
                     self._rehearse(rule, operands)
                 outs = call_custom(self.flat, rule, operands, len(self.inputs.values))
             except _FoundClosureError as found:
@@ -154,10 +165,24 @@ def _pair(result: Any, who: str, expected: str) -> tuple[Any, Any]:
     return result[0], result[1]
 
 
+def _with_zeros(cotangents: Any, inputs: Nest) -> Any:
+    """Puts zeros, nested as that part of the inputs is, wherever there is a None."""
+    given, structure = tree.flatten(cotangents, none_is_leaf=True)
+    try:
+        zeros = structure.flatten_up_to(inputs.wrap([None] * len(inputs.values)))
+    except ValueError:
+        return cotangents  # `Nest.derivatives` will say how the nestings differ
+    return structure.unflatten(zero if ct is None else ct for ct, zero in zip(given, zeros, strict=True))
+
+
 class _Custom:
     def __init__(self, fun: Function, nondiff_argnums: Sequence[int] = ()) -> None:
         functools.update_wrapper(self, fun, updated=())
-        self._function, self._nondiff_argnums = fun, tuple(nondiff_argnums)
+        positions = tuple(nondiff_argnums) if isinstance(nondiff_argnums, Iterable) else (nondiff_argnums,)
+        if not all(isinstance(n, int | np.integer) and n >= 0 for n in positions):
+            cause = f"{type(self).__name__}: nondiff_argnums is {nondiff_argnums!r}"
+            raise error(TypeError, cause, "Give a tuple of the arguments' positions, counted from 0.")
+        self._function, self._nondiff_argnums = fun, positions
         self._rules: tuple[Function, ...] = ()
 
     def _rule(self, call: _Call) -> ForwardRule | ReverseRule:
@@ -167,14 +192,21 @@ class _Custom:
         who = type(self).__name__
         if not self._rules:
             raise error(TypeError, f"{who}: the function has no rule", f"Give it one with .def{who[-3:]}(...).")
-        if kwargs or getattr(self._function, "__defaults__", None):
+        # The rule of `pb.sin` expects no `out`, but that of a user's function expects all its arguments.
+        if kwargs or (
+            getattr(self._function, "__defaults__", None) and not is_ours(self._function.__code__.co_filename)
+        ):
             bound = inspect.signature(self._function).bind(*args, **kwargs)
             bound.apply_defaults()
             if bound.kwargs:
                 raise error(TypeError, f"{who}: a rule cannot be given keyword-only arguments", "Make them positional.")
             args = bound.args
+        if (last := max(self._nondiff_argnums, default=-1)) >= len(args):
+            cause = f"{who}: nondiff_argnums has {last}, but the call has {len(args)} arguments"
+            raise error(TypeError, cause, "Give a tuple of the arguments' positions, counted from 0.")
         call = _Call(who, self._function, args, self._nondiff_argnums)
-        return call.run(self._rule(call))
+        with call.split:
+            return call.run(self._rule(call))
 
 
 class custom_jvp(_Custom):
@@ -248,10 +280,7 @@ class custom_vjp(_Custom):
                         cause = f"custom_vjp: bwd must return a tuple of {len(args)}, a cotangent for each argument"
                         raise error(TypeError, cause, "Write (ct,) for one argument, and None for a zero.")
                     inputs = Nest(args, "custom_vjp", "args")
-                    zeros = inputs.wrap([None] * len(inputs.values))
-                    return inputs.derivatives(
-                        tuple(z if g is None else g for g, z in zip(gradients, zeros, strict=True)), "cotangent"
-                    )
+                    return inputs.derivatives(_with_zeros(tuple(gradients), inputs), "cotangent")
 
             return outs.values, [*operands, *arrays], backward
 

@@ -74,15 +74,18 @@ class ReverseRule:
 
 
 def call_custom(function: FlatFunction, rule: ForwardRule | ReverseRule, operands: Values, arguments: int) -> Values:
-    """Unless a program is being staged, `function` stays Python, and may branch on values."""
-    if thread.staging:
-        function = stage_closed(function, [type_of(x) for x in operands])
     results: Values = custom_call(*operands, function=function, rule=rule, arguments=arguments)
     return results
 
 
 class _CustomCall(Primitive):
     multiple = True
+
+    def __call__(self, *args: Value, **params: Any) -> Any:
+        """Unless a program is being staged, `function` stays Python, and may branch on values."""
+        if thread.staging and not isinstance(params["function"], Program):
+            params["function"] = stage_closed(params["function"], [type_of(x) for x in args])
+        return super().__call__(*args, **params)
 
     def eagerly(self, args: Values, params: Params) -> Any:
         return params["function"](*args)

@@ -9,7 +9,10 @@ from typing import NamedTuple, TypeVar
 from pullback.core.program import Atom, Op, Program, Var
 from pullback.core.staging import stage_closed
 from pullback.core.types import Value
-from pullback.primitives.contraction import contract
+from pullback.primitives.indexing import gather
+from pullback.primitives.kinds import General
+from pullback.primitives.shape import take_window
+from pullback.transforms.batching import PRODUCTS
 from pullback.transforms.forward import or_zeros
 from pullback.transforms.reverse import vjp_flat
 
@@ -40,11 +43,11 @@ class Halves(NamedTuple):
 
 
 def _worth_saving(op: Op, var: Var) -> bool:
-    """Matrix products are too costly to repeat, and a small part of a large array spares saving the whole."""
+    """Products and factorisations are too costly to repeat, and a small part of an array spares saving the whole."""
     if op.primitive.multiple:
-        return False
+        return isinstance(op.primitive, General)
     largest = max((x.type.size for x in op.inputs), default=0)
-    return largest > _SMALL and (op.primitive is contract or 4 * var.type.size <= largest)
+    return largest > _SMALL and (op.primitive in PRODUCTS or 4 * var.type.size <= largest)
 
 
 def split_reverse(program: Program, active: Sequence[bool], outputs: Sequence[bool], lasting: Sequence[bool]) -> Halves:
@@ -80,6 +83,12 @@ def split_reverse(program: Program, active: Sequence[bool], outputs: Sequence[bo
             residuals.append(var)
         else:
             wanted.extend(op.primitive.prune(op, [x is var for x in op.outputs]).inputs)
+
+    def is_at_hand(op: Op) -> bool:
+        """A part of what the backward half has anyway."""
+        return op.primitive in (gather, take_window) and all(x in seen or not isinstance(x, Var) for x in op.inputs)
+
+    residuals = [var for var in residuals if not (var in producers and is_at_hand(producers[var]))]
     return Halves(
         whole.extract(inputs, [*results, *residuals]),
         whole.extract([*pick(inputs, lasting), *residuals, *cotangents], gradients),

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import operator
 from collections.abc import Callable
 from typing import Any
 
@@ -12,6 +11,7 @@ from pullback.core.array import Array, is_array_like, to_array
 from pullback.core.errors import error
 from pullback.primitives.shape import iota, move_axis
 from pullback.transforms.batching import BatchTrace, with_lanes
+from pullback.transforms.control import integer
 from pullback.transforms.streams import Split
 
 
@@ -23,8 +23,8 @@ def _axis_per_leaf(axes: Any, values: Any, name: str) -> list[int | None]:
     except ValueError:
         cause = f"vmap: {name}={axes!r} does not match the nesting {tree.outline(tree.flatten(values)[1])}"
         raise error(ValueError, cause, "Give one integer or None for all, or one for each.") from None
-    pairs = zip(choices, parts, strict=True)
-    return [None if axis is None else operator.index(axis) for axis, part in pairs for _ in tree.flatten(part)[0]]
+    numbers = [None if x is None else integer(x, "vmap", f"one of {name}", "Give an integer or None.") for x in choices]
+    return [axis for axis, part in zip(numbers, parts, strict=True) for _ in tree.flatten(part)[0]]
 
 
 def _in_range(axis: int, ndim: int, name: str) -> int:
@@ -48,7 +48,8 @@ def vmap(f: Callable[..., Any], in_axes: Any = 0, out_axes: Any = 0) -> Callable
         axes += [0] * (len(leaves) - len(axes))
 
         def name(position: int) -> str:
-            return tree.path(structure, position, "").replace("[0]", "args", 1) if args else "a keyword argument"
+            path = tree.path(structure, position, "")
+            return ("args" if path.startswith("[0]") else "kwargs") + path[3:]
 
         lanes = {}
         for position, (leaf, axis) in enumerate(zip(leaves, axes, strict=True)):
