@@ -27,6 +27,7 @@ from pullback.primitives.reduction import reduce_max
 from pullback.primitives.shape import batch_size, full, move_axis, sized
 from pullback.transforms.batching import any_lane, batch_flat, batch_masked, select_lanes, with_lanes
 from pullback.transforms.forward import jvp_flat, or_zeros
+from pullback.transforms.hoisting import hoist
 from pullback.transforms.residuals import partition, pick, split_reverse, spread
 
 Values = list[Value]
@@ -93,10 +94,9 @@ def run_loop(
         staged.ops,
         [*again, *pick(next_carry, changes), *y_atoms],
     )
-    spec = Loop(body, len(captured) + sum(stays), sum(changes), length, reverse)
-    count, final, ys = spec.results(
-        loop(trips, *captured, *pick(carry, stays), *pick(carry, changes), *xs, **spec._asdict())
-    )
+    body, invariants = hoist(body, [*captured, *pick(carry, stays)])
+    spec = Loop(body, len(invariants), sum(changes), length, reverse)
+    count, final, ys = spec.results(loop(trips, *invariants, *pick(carry, changes), *xs, **spec._asdict()))
     return count, [old if new is None else new for old, new in zip(carry, spread(final, changes), strict=True)], ys
 
 

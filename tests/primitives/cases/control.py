@@ -53,5 +53,10 @@ CASES = [
         through=lambda p, x: pb.cond(p > 0, lambda: pb.sin(x) * p, lambda: x * x),
     ),
     Case(custom_call, [(3,), (3,)], np.multiply, through=product),
-    Case(compiled_call, [(3,), ()], lambda x, y: np.sin(x) * y, through=pb.jit(lambda x, y: pb.sin(x) * y)),
+    Case(
+        compiled_call,
+        [(3,), ()],
+        lambda x, y: np.sin(x) * y,
+        through=lambda x, y: pb.jit(lambda x, y: pb.sin(x) * y)(x, y),
+    ),
 ]
