@@ -10,6 +10,7 @@ from pullback.fitting import minimize
 from pullback.inspection import inspect
 from pullback.jitted.function import jit
 from pullback.numpy import *  # noqa: F403
+from pullback.saving import load, save
 from pullback.transforms.control import cond, fori_loop, scan, while_loop
 from pullback.transforms.custom import custom_jvp, custom_vjp
 from pullback.transforms.derivatives import grad, hvp, jvp, linearize, stop_gradient, value_and_grad, vjp
@@ -31,7 +32,9 @@ __all__ = [
     "jit",
     "jvp",
     "linearize",
+    "load",
     "minimize",
+    "save",
     "scan",
     "stop_gradient",
     "value_and_grad",
