@@ -165,8 +165,12 @@ class _Product:
         return _start(Index.of(self.j), t.lanes, t.group * t.run).plus(Index.of(self.lane))
 
     def _in_panel(self, panel: Where) -> Where:
-        last = self.t.columns[-1]
-        return {**self.where, **panel, last: panel[last].plus(self._column)}
+        t, last = self.t, self.t.columns[-1]
+        if t.packs_b or t.group == 1:
+            return {**self.where, **panel, last: panel[last].plus(self._column)}
+        line, vector = _digits(Index.of(self.j), [t.group, t.run // t.lanes])
+        moved = {t.columns[-2]: line, last: Index.of(self.lane).plus(vector, t.lanes)}
+        return {**self.where, **panel, **{label: panel[label].plus(index) for label, index in moved.items()}}
 
     def _finish(self, panel: Where, rows: Where, sums: Access, unrolled: list[Axis]) -> None:
         where = {**self._in_panel(panel), **rows}

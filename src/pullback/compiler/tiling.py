@@ -54,25 +54,27 @@ class Tiling:
         self.batch, self.rows, columns, summed = roles
         self._choose_panel(columns, machine)
         tallest = min((machine.registers - self.vectors - 2) // self.vectors, 12 if len(self.rows) == 1 else 9)
-        self.tiles, self.height = pieces(self.count(self.rows), tallest)
-        self._choose_stretch(sorted(summed, key=lambda label: -abs(a.strides[label])), _STRETCH_BYTES // itemsize)
-
-        self.b_contiguous = b.strides[self.columns[-1]] == 1
-        spacing = b.strides[self.terms[-1]] * itemsize
-        tidy = spacing % machine.vector_bytes == 0 and spacing <= 1024  # aligned, and spread over the cache's sets
-        reused = self.tiles > (8 if tidy else 2) and b.bytes > _CACHED_BYTES
-        self.packs_b = not self.b_contiguous or self.group > 1 or reused
-        across = [a.strides[label] for label in self.rows] == [1] and abs(a.strides[self.terms[-1]]) >= 64
-        self.packs_a = across and self.panels > 1 and self.tiles > 2 and a.bytes > _CACHED_BYTES
+        shapes = (pieces(self.count(self.rows), height) for height in range(tallest, 0, -1))
+        self.tiles, self.height = min(shapes, key=lambda shape: shape[0] * self._tile_cycles(shape[1]))
 
         self.work = math.prod(map(self.count, roles))
         self.parallel = self.work >= 2 * PARALLEL_WORK
         sides = self.count(self.rows), self.count(columns)
         small = self.parallel and math.prod(sides) * self.count(self.batch) <= _SPLIT_ELEMENTS
-        wanted = min(self.count(summed) // (2 * max(*sides, 128)), self.stretches, 32) if small else 1
-        self.chunks, self.chunk_stretches = pieces(
-            self.stretches, -(-self.stretches // power_of_two_below(wanted or 1))
-        )
+        chunks = power_of_two_below(min(self.count(summed) // (2 * max(*sides, 128)), 32) or 1) if small else 1
+        by_stride = sorted(summed, key=lambda label: -abs(a.strides[label]))
+        self._choose_stretch(by_stride, _STRETCH_BYTES // itemsize, chunks)
+
+        self.b_contiguous = b.strides[self.columns[-1]] == 1
+        spacing = b.strides[self.terms[-1]] * itemsize
+        tidy = spacing % machine.vector_bytes == 0 and spacing <= 1024  # aligned, and spread over the cache's sets
+        reused = self.tiles > (8 if tidy else 2) and b.bytes > _CACHED_BYTES
+        sliding = abs(spacing) < machine.vector_bytes  # as in a convolution: a copy would only take more room
+        straddles = self.group > 1 and self.run % self.lanes != 0
+        self.packs_b = not self.b_contiguous or straddles or (reused and not sliding)
+        across = [a.strides[label] for label in self.rows] == [1] and abs(a.strides[self.terms[-1]]) >= 64
+        self.packs_a = across and self.panels > 1 and self.tiles > 2 and a.bytes > _CACHED_BYTES
+
         self.cycles, self.block_tiles, self.block_panels = self._choose_block(machine.threads if self.parallel else 1)
 
     def count(self, labels: Sequence[int]) -> int:
@@ -101,11 +103,19 @@ class Tiling:
         self.panel_counts = [-(-self.lengths[label] // size) for label, size in self.panel_sizes.items()]
         self.panels = math.prod(self.panel_counts)
 
-    def _choose_stretch(self, summed: list[int], longest: int) -> None:
+    def _choose_stretch(self, summed: list[int], longest: int, chunks: int) -> None:
         at = next(n for n in range(len(summed)) if self.count(summed[n + 1 :]) <= longest)
         self.outer, self.cut, self.inner = summed[:at], summed[at], summed[at + 1 :]
-        self.cuts, self.depth = pieces(self.lengths[self.cut], longest // self.count(self.inner))
+        length, cuts = self.lengths[self.cut], pieces(self.lengths[self.cut], longest // self.count(self.inner))[0]
+        if not self.outer:
+            cuts += -cuts % chunks
+        self.cuts, self.depth = pieces(length, -(-length // cuts))
         self.stretches = self.count(self.outer) * self.cuts
+        self.chunks, self.chunk_stretches = pieces(self.stretches, -(-self.stretches // chunks))
+
+    def _tile_cycles(self, height: int) -> float:
+        """For one term: multiplying, loading or waiting for the last sum, whichever takes longest, and the loop."""
+        return max(height * self.vectors / 2, (height + self.vectors) / 2, 4) + 0.6
 
     def _choose_block(self, threads: int) -> tuple[float, int, int]:
         """The estimated cycles of the whole product, and the tiles and panels of a task, that make them fewest."""
@@ -115,7 +125,7 @@ class Tiling:
 
         def estimate(tiles: int, panels: int) -> tuple[float, int, int]:
             tasks = self.count(self.batch) * self.chunks * -(-self.tiles // tiles) * -(-self.panels // panels)
-            multiplying = tiles * panels * max(self.height * self.vectors / 2, (self.height + self.vectors) / 2, 4)
+            multiplying = tiles * panels * self._tile_cycles(self.height)
             per_term = multiplying + panels * self.vectors * pack_b + tiles * self.height * pack_a
             rounds = -(-tasks // threads) + 0.1 * (threads > 1)  # threads never finish together
             return rounds * (per_term * terms + 200), tiles, panels
