@@ -41,6 +41,11 @@ def erf_weight(x: Real) -> Real:
     return x * max(mp.erfc(x) / mp.erf(x), 1e-15 if x > 4 else 2e-7)
 
 
+def erfc_tail(s: Real) -> Real:
+    x = 3 * s / (1 - s)
+    return (mp.erfc(x) * mp.exp(x**2) * (1 + 2 * x) - 1) / s
+
+
 # The margins cover the rounding of the quotient that picks the interval.
 HALF_LN2 = mp.log(2) / 2 * 1.0002
 QUARTER_PI = {"float": mp.pi / 4 * 1.006, "double": mp.pi / 4 * 1.0002}
@@ -75,6 +80,13 @@ FITS = {
         {"float": 8, "double": 23},
         lambda kind: (0, 4 if kind == "float" else 6),
     ),
+    "ERFC": Fit(
+        "erfc(x) = exp(-x^2) (1 + s P(s - 1/2)) / (1 + 2 x), s = x / (x + 3)",
+        lambda u: erfc_tail(u + 0.5),
+        lambda u: u + 0.5,
+        {"float": 10, "double": 22},
+        lambda kind: (-0.5, (10.5 / 13.5 if kind == "float" else 27.5 / 30.5) - 0.5),
+    ),
     "LOG": Fit(
         "log(m) = s + s z P(z), s = 2 (m - 1) / (m + 1), z = s^2",
         log_tail,
@@ -102,6 +114,20 @@ FITS = {
         lambda z: z / mp.cos(mp.sqrt(z)),
         {"float": 3, "double": 6},
         lambda kind: (0, QUARTER_PI[kind] ** 2),
+    ),
+    "COT": Fit(
+        "r cot(r) = 1 + z P(z), z = r^2",
+        lambda z: (mp.sqrt(z) * mp.cot(mp.sqrt(z)) - 1) / z,
+        lambda z: mp.sqrt(z) * mp.tan(mp.sqrt(z)),
+        {"float": 4, "double": 9},
+        lambda kind: (0, QUARTER_PI[kind] ** 2),
+    ),
+    "ATAN": Fit(
+        "atan(t) = t + t z P(z), z = t^2",
+        lambda z: (mp.atan(mp.sqrt(z)) / mp.sqrt(z) - 1) / z,
+        lambda z: z * mp.sqrt(z) / mp.atan(mp.sqrt(z)),
+        {"float": 8, "double": 19},
+        lambda kind: (0, 1),
     ),
 }
 

@@ -14,8 +14,8 @@ from pullback.backends.cpu.builder import Function, Module
 
 MAX_ULP = 4
 DTYPES = {"float": np.float32, "double": np.float64}
-KERNELS = ["exp", "exp2", "expm1", "tanh", "erf", "log", "log2", "log10", "log1p", "pow", "sin", "cos"]
-FROM_LIBM = sorted(maths.FUNCTIONS - set(KERNELS))
+FROM_LIBM = ["fmod", "lgamma"]
+KERNELS = sorted(maths.FUNCTIONS - set(FROM_LIBM))
 BINARY = {"pow", "atan2", "hypot", "fmod"}
 NUMPY_NAMES = {"pow": "power"} | {name: "arc" + name[1:] for name in maths.FUNCTIONS if name.startswith("a")}
 LONG_DOUBLE_IS_LONG = np.finfo(np.longdouble).nmant > 60
@@ -66,8 +66,15 @@ def long_erf(x):
 
 
 def long_erfc(x):
-    with mpmath.workdps(25):
-        return np.array([np.longdouble(str(mpmath.erfc(float(v)))) for v in np.clip(x, -30, 30)])
+    """From 1 on, by Laplace's continued fraction. The square is split so that its large part is exact."""
+    size = np.clip(abs(x), 1, 30)
+    fraction = size
+    for n in range(300, 0, -1):
+        fraction = size + n / 2 / fraction
+    head = np.round(size * 1024) / 1024
+    gaussian = np.exp(-head * head) * np.exp((head - size) * (head + size))
+    tail = np.where(np.isinf(x), 0, gaussian / fraction / np.sqrt(4 * np.arctan(x.dtype.type(1))))
+    return np.where(abs(x) < 1, 1 - long_erf(x), np.where(x < 0, 2 - tail, tail))
 
 
 def long_lgamma(x):
@@ -132,16 +139,24 @@ def near(rng, dtype, centres, size):
 
 def unary_samples(rng, name, dtype, size):
     info = np.finfo(dtype)
-    if name in ("sin", "cos"):
+    if name in ("sin", "cos", "tan"):
         turns = np.round(np.exp2(rng.uniform(0, 42 if dtype == np.float64 else 18, size)))
         multiples = turns * np.arctan(np.longdouble(1))
         hard = [multiples, -2 * multiples, near(rng, dtype, multiples, size)]
     elif name.startswith("log"):
         centres = [1, math.sqrt(0.5), math.sqrt(2), 2 * math.sqrt(2), info.smallest_normal, info.max / 2]
         hard = [near(rng, dtype, centres, 2 * size) - (name == "log1p"), near(rng, dtype, [-1], size)]
+    elif name == "erfc":
+        end = math.sqrt(-math.log(info.smallest_subnormal))
+        hard = [rng.uniform(0, end, 2 * size), near(rng, dtype, [end], size)]
+    elif name.startswith("a") or name == "cbrt":
+        centres = np.array([math.sqrt(0.5), 1, math.sqrt(2), 2.0**60, math.sqrt(info.max)])
+        hard = [near(rng, dtype, [*centres, *-centres], 2 * size), np.exp2(rng.uniform(-12, 70, size))]
     else:
         step = 1 if name == "exp2" else math.log(2)
         edges = np.array([info.maxexp, info.minexp, info.minexp - info.nmant - 1, -2 * info.maxexp]) * step
+        if name in ("sinh", "cosh"):
+            edges = np.array([1, 1, -1]) * (info.maxexp + 1) * step
         joins = np.arange(-8, 9) * step / 4
         hard = [near(rng, dtype, edges, size), near(rng, dtype, joins, size), rng.uniform(*edges[[2, 0]], size)]
     ordinary = [rng.uniform(-1, 1, size), rng.uniform(-8, 8, size), near(rng, dtype, [-1, 1], size) - 1]
@@ -149,7 +164,7 @@ def unary_samples(rng, name, dtype, size):
     return [np.concatenate([special_values(dtype), log_uniform(rng, dtype, size), denormal, *ordinary, *hard])]
 
 
-def binary_samples(rng, dtype, size):
+def binary_samples(rng, name, dtype, size):
     info = np.finfo(dtype)
     pairs = [
         [grid.ravel() for grid in np.meshgrid(special_values(dtype), special_values(dtype))],
@@ -157,17 +172,22 @@ def binary_samples(rng, dtype, size):
         [rng.uniform(-10, 10, size), rng.integers(-45, 45, size)],
         [rng.uniform(0, 10, size), rng.uniform(-4, 4, size)],
     ]
-    # Exponents that spread the powers over the whole range, which magnifies the logarithm's error the most.
-    for bases in abs(log_uniform(rng, dtype, size)), near(rng, dtype, [1, math.sqrt(0.5), math.sqrt(2)], 2 * size):
-        binades = rng.uniform(info.minexp - info.nmant - 3, info.maxexp + 2, len(bases))
-        pairs.append([bases, binades / np.log2(bases)])
+    if name == "pow":
+        # Exponents that spread the powers over the whole range, which magnifies the logarithm's error the most.
+        for bases in abs(log_uniform(rng, dtype, size)), near(rng, dtype, [1, 0.5**0.5, 2**0.5], 2 * size):
+            binades = rng.uniform(info.minexp - info.nmant - 3, info.maxexp + 2, len(bases))
+            pairs.append([bases, binades / np.log2(bases)])
+    else:
+        # Operands of like size, so that both matter.
+        for sizes in log_uniform(rng, dtype, size), info.smallest_normal, info.max:
+            pairs.append(rng.uniform(-1, 1, (2, size)) * sizes)
     return [np.concatenate(column) for column in zip(*pairs, strict=True)]
 
 
 def samples(name, kind, size, seed=0):
     rng, dtype = np.random.default_rng(seed), DTYPES[kind]
     with np.errstate(all="ignore"):
-        columns = binary_samples(rng, dtype, size) if name in BINARY else unary_samples(rng, name, dtype, size)
+        columns = (binary_samples if name in BINARY else unary_samples)(rng, name, dtype, size)
         return [column.astype(dtype) for column in columns]
 
 
@@ -196,7 +216,7 @@ def test_libm_function_is_accurate(name, kind):
 
 
 @each_kind
-@pytest.mark.parametrize("name", [*KERNELS, "atan2"])
+@pytest.mark.parametrize("name", [*KERNELS, "fmod"])
 def test_result_depends_on_neither_neighbours_nor_lane_count(name, kind):
     arguments = samples(name, kind, 500)
     expected = evaluate(name, kind, arguments, lanes=1)
@@ -221,10 +241,22 @@ def test_familiar_values_are_exact(kind):
         ("expm1", [-50, -np.inf], [-1, -1]),
         ("tanh", [25, np.inf, -np.inf], [1, 1, -1]),
         ("erf", [7, np.inf, -np.inf], [1, 1, -1]),
+        ("erfc", [0, 30, np.inf, -7, -np.inf], [1, 0, 0, 2, 2]),
+        ("cosh", [0, 1e-10], [1, 1]),
+        ("cbrt", np.arange(-255, 256) ** 3, range(-255, 256)),
+        ("atan", [1, np.inf], DTYPES[kind]([math.pi / 4, math.pi / 2])),
+        ("asin", [1, -1], DTYPES[kind]([math.pi / 2, -math.pi / 2])),
+        ("acos", [1, 0, -1], DTYPES[kind]([0, math.pi / 2, math.pi])),
         ("cos", [0, 1e-10, math.pi], [1, 1, -1]),
         ("sin", [math.pi / 2, -math.pi / 2], [1, -1]),
     ]:
         np.testing.assert_array_equal(evaluate(name, kind, [x]), expected, err_msg=name)
+
+
+@each_kind
+def test_pythagorean_triples_are_exact(kind):
+    m, n = np.tril_indices(40)
+    np.testing.assert_array_equal(evaluate("hypot", kind, [m * m - n * n, 2 * m * n]), m * m + n * n)
 
 
 @each_kind
@@ -250,7 +282,7 @@ def test_bounded_functions_keep_their_bounds_and_symmetry(name, kind):
 @pytest.mark.parametrize("target", [llvm.AARCH64, llvm.AVX512], ids=["aarch64", "avx512"])
 @each_kind
 def test_compiles_for_other_cpus(kind, target):
-    assert llvm.compile_objects([loop_module([*KERNELS, "tan"], kind, 8)], target)[0]
+    assert llvm.compile_objects([loop_module([*KERNELS, "fmod"], kind, 8)], target)[0]
 
 
 def test_sin_and_cos_share_their_arithmetic():

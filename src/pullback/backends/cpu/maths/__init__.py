@@ -2,9 +2,9 @@
 
 Each kernel is within 4 ULP of the true value for every input, denormals and special values included, and a lane's
 result depends on nothing but that lane's operands. Kernels reduce the argument and evaluate a polynomial: there are no
-tables, at most one division, and no operation that AVX2 or NEON lacks.
+tables, few divisions, and no operation that AVX2 or NEON lacks.
 
-Read `floats` first, then `exponential`, `logarithm`, `power` and `trigonometric`. What has no kernel goes to `libm`.
+Read `floats` first, then `exponential`, `logarithm`, `power`, `roots` and `trigonometric`. The rest goes to `libm`.
 """
 
 from __future__ import annotations
@@ -13,26 +13,36 @@ from collections.abc import Callable
 from functools import partial
 
 from pullback.backends.cpu.builder import Value
-from pullback.backends.cpu.maths import exponential, libm, logarithm, power, trigonometric
+from pullback.backends.cpu.maths import exponential, libm, logarithm, power, roots, trigonometric
 from pullback.backends.cpu.maths.floats import FORMATS, call_helper
 
 _KERNELS: dict[str, Callable[..., Value]] = {
     "exp": exponential.exp,
     "exp2": exponential.exp2,
     "expm1": exponential.expm1,
+    "sinh": exponential.sinh,
+    "cosh": exponential.cosh,
     "tanh": exponential.tanh,
     "erf": exponential.erf,
+    "erfc": exponential.erfc,
     "log": logarithm.log,
     "log2": logarithm.log2,
     "log10": logarithm.log10,
     "log1p": logarithm.log1p,
+    "asinh": logarithm.asinh,
+    "acosh": logarithm.acosh,
+    "atanh": logarithm.atanh,
     "pow": power.power,
+    "hypot": roots.hypot,
+    "cbrt": roots.cbrt,
+    "tan": trigonometric.tan,
+    "asin": trigonometric.asin,
+    "acos": trigonometric.acos,
+    "atan": trigonometric.atan,
+    "atan2": trigonometric.atan2,
 }
 _PAIRED = ("sin", "cos")
-_FROM_LIBM = frozenset(
-    {"tan", "asin", "acos", "atan", "atan2", "sinh", "cosh", "asinh", "acosh", "atanh"}
-    | {"cbrt", "hypot", "erfc", "fmod", "lgamma"}
-)
+_FROM_LIBM = frozenset({"fmod", "lgamma"})
 
 FUNCTIONS: frozenset[str] = _FROM_LIBM.union(_KERNELS, _PAIRED)
 

@@ -1,4 +1,4 @@
-"""exp and the functions made from it: exp2, expm1, tanh and erf.
+"""exp and the functions made from it: exp2, expm1, sinh, cosh, tanh, erf and erfc.
 
 All write their argument as n log(2) + r, with n an integer and |r| <= log(2) / 2. Adding the format's `rounder` finds
 n. The sum, called `rounded`, has n plus an exponent bias in its low bits, so one shift makes a power of two of it.
@@ -16,6 +16,7 @@ from pullback.backends.cpu.maths.floats import (
     at_most,
     copy_sign,
     from_bits,
+    fused,
     multiply_add,
     polynomial,
     shift_down,
@@ -30,6 +31,9 @@ LN2_PIECES = {"float": split_constant(LN2, 16, 24), "double": split_constant(LN2
 _TANH_LIMIT = {"float": 10.0, "double": 20.0}
 _ERF_LIMIT = {"float": 4.0, "double": 6.0}
 _EXPM1_LIMIT = -40.0
+_ERFC_LIMIT = {"float": 10.5, "double": 27.5}  # and this one to 0 or 2
+
+_TINY = 2.0**-60  # below this, expm1(x) and sinh(x) round to x, which halving could spoil
 
 
 def exp(x: Value) -> Value:
@@ -51,7 +55,16 @@ def expm1(x: Value) -> Value:
     rounded, n = nearest_multiple(clamped, float(LN2), form.bias - 1)
     power = _power_of_two(rounded)
     half = multiply_add(power, _reduced_expm1(_remainder(clamped, n)), power - 0.5)
-    return x.function.select(absolute(x) < 2.0**-60, x, half + half)
+    return x.function.select(absolute(x) < _TINY, x, half + half)
+
+
+def sinh(x: Value) -> Value:
+    size = absolute(x)
+    return x.function.select(size < _TINY, x, copy_sign(_hyperbolic(size, -1), x))
+
+
+def cosh(x: Value) -> Value:
+    return _hyperbolic(absolute(x), 1)
 
 
 def tanh(x: Value) -> Value:
@@ -78,6 +91,28 @@ def erf(x: Value) -> Value:
     return copy_sign(multiply_add(power, _reduced_expm1(r), power - 1), x)
 
 
+def erfc(x: Value) -> Value:
+    """exp(-x^2) / (1 + 2 |x|) is within a third of erfc|x|, so the errors of the correction count for little."""
+    size = at_most(absolute(x), _ERFC_LIMIT[x.kind])
+    exponent = size * -size
+    gaussian = exp_of_pair(exponent, fused(size, -size, -exponent))
+    s = size / (size + 3)
+    correction = s * polynomial(s - 0.5, coefficients.ERFC[x.kind])
+    tail = multiply_add(gaussian, correction, gaussian) / multiply_add(size, 2, 1)
+    return x.function.select(x < 0, 2 - tail, tail)
+
+
+def exp_of_pair(x: Value, x_low: Value) -> Value:
+    """exp(x + x_low) to within 1 ULP, for an x that `clamp_exponent` would not change."""
+    rounded, n = nearest_multiple(x, float(LN2), 2 * FORMATS[x.kind].bias)
+    ln2, ln2_low = LN2_PIECES[x.kind]
+    r_high, r_low = multiply_add(n, -ln2, x), multiply_add(n, -ln2_low, x_low)
+    r = r_high + r_low
+    head = r_high + 1
+    head_low = (1 - head) + r_high + r_low
+    return scale(head + multiply_add(r * r, polynomial(r, coefficients.EXPM1[x.kind]), head_low), rounded)
+
+
 def clamp_exponent(x: Value, step: float) -> Value:
     """Limits x / step to what `scale` takes.
 
@@ -100,6 +135,19 @@ def scale(x: Value, rounded: Value) -> Value:
     bits = to_bits(rounded)
     half = shift_down(bits, 1)
     return x * from_bits(half << places) * from_bits((bits - half) << places)
+
+
+def _hyperbolic(x: Value, sign: int) -> Value:
+    """(exp(x) + sign exp(-x)) / 2 for x >= 0, by the addition theorem. As in expm1, half of it is computed first."""
+    bias, terms = FORMATS[x.kind].bias, coefficients.EXPM1[x.kind]
+    x = at_most(x, (bias + 2.25) * float(LN2))
+    rounded, n = nearest_multiple(x, float(LN2), bias - 2)
+    r, rising = _remainder(x, n), _power_of_two(rounded)
+    z, falling = r * r, sign / 16 / rising
+    sinh_r, cosh_r_less_1 = multiply_add(r * z, polynomial(z, terms[1::2]), r), z * polynomial(z, terms[::2])
+    value, slope = rising + falling, rising - falling
+    half = value + multiply_add(slope, sinh_r, value * cosh_r_less_1)
+    return half + half
 
 
 def _power_of_two(rounded: Value) -> Value:

@@ -54,6 +54,16 @@ def call_helper(
     return caller.call(symbol, structure or kind, 1 if structure else lanes, operands, pure=True)
 
 
+def replace_rare(rare: Value, usual: Sequence[Value], replacements: Callable[[], Sequence[Value]]) -> list[Value]:
+    """The `usual` values, with their replacements in the `rare` lanes. Those are computed only if there is such a lane."""
+    function = rare.function
+    direct = function.block
+    with function.when(function.any(rare), rare=True):
+        mixed = [function.select(rare, *choices) for choices in zip(replacements(), usual, strict=True)]
+        detour = function.block
+    return [function.phi((a, direct), (b, detour)) for a, b in zip(usual, mixed, strict=True)]
+
+
 def to_bits(x: Value) -> Value:
     return x.function.cast("bitcast", x, FORMATS[x.kind].integer)
 
@@ -69,6 +79,10 @@ def shift_down(bits: Value, places: int) -> Value:
 
 def absolute(x: Value) -> Value:
     return x.function.intrinsic("fabs", x)
+
+
+def square_root(x: Value) -> Value:
+    return x.function.intrinsic("sqrt", x)
 
 
 def copy_sign(magnitude: Value, sign: Value) -> Value:

@@ -1,4 +1,4 @@
-"""log, log2, log10 and log1p.
+"""log, log2, log10, log1p, and the inverse hyperbolic functions, which are made from log1p.
 
 All write their argument as m 2^k, with sqrt(1/2) <= m < sqrt(2), and sum the odd series of log(m) in
 s = 2 (m - 1) / (m + 1). The one division saves more than half of the terms.
@@ -14,12 +14,16 @@ from pullback.backends.cpu.maths import coefficients
 from pullback.backends.cpu.maths.floats import (
     FORMATS,
     LN2,
+    absolute,
+    at_least,
     copy_sign,
     from_bits,
     multiply_add,
     polynomial,
+    replace_rare,
     shift_down,
     split_constant,
+    square_root,
     to_bits,
 )
 
@@ -56,22 +60,42 @@ def log1p(x: Value) -> Value:
     return _with_special_values(total, copy_sign(result, x))
 
 
-def decompose(x: Value) -> tuple[Value, Value]:
+def asinh(x: Value) -> Value:
+    size, square = absolute(x), x * x
+    return copy_sign(_inverse_hyperbolic(size, size + square / (square_root(square + 1) + 1)), x)
+
+
+def acosh(x: Value) -> Value:
+    excess = at_least(x, 0) - 1  # so that the root is NaN for every x below 1
+    return _inverse_hyperbolic(x, excess + square_root(multiply_add(excess, excess, excess + excess)))
+
+
+def atanh(x: Value) -> Value:
+    size = absolute(x)
+    return copy_sign(log1p((size + size) / (1 - size)) * 0.5, x)
+
+
+def _inverse_hyperbolic(x: Value, argument: Value) -> Value:
+    """log1p(argument), or its limit log(2 x) where x^2 comes near to overflowing."""
+    huge = x > 2.0**60
+    result = log1p(x.function.select(huge, x, argument))
+    return x.function.select(huge, result + float(LN2), result)
+
+
+def decompose(x: Value) -> list[Value]:
     """m and k for any x. Where log(x) is infinite or NaN, k is that value and m is still in range.
 
     What is not a positive normal number takes a short detour, which spares all other inputs ten instructions.
     """
-    function, form = x.function, FORMATS[x.kind]
-    m, k = _decompose_normal(x)
+    form = FORMATS[x.kind]
     smallest, infinity = 1 << form.fraction_bits, (2 * form.bias + 1) << form.fraction_bits
-    unusual = function.compare("uge", to_bits(x) - smallest, infinity - smallest)
-    direct = function.block
-    with function.when(function.any(unusual), rare=True):
-        scaled_m, scaled_k = _decompose_normal(x * 2.0**form.fraction_bits)
-        any_m = function.select(unusual, scaled_m, m)
-        any_k = function.select(unusual, _with_special_values(x, scaled_k - form.fraction_bits), k)
-        detour = function.block
-    return function.phi((m, direct), (any_m, detour)), function.phi((k, direct), (any_k, detour))
+
+    def rescaled() -> tuple[Value, Value]:
+        m, k = _decompose_normal(x * 2.0**form.fraction_bits)
+        return m, _with_special_values(x, k - form.fraction_bits)
+
+    unusual = x.function.compare("uge", to_bits(x) - smallest, infinity - smallest)
+    return replace_rare(unusual, _decompose_normal(x), rescaled)
 
 
 def _decompose_normal(x: Value) -> tuple[Value, Value]:

@@ -12,7 +12,7 @@ from fractions import Fraction
 
 from pullback.backends.cpu.builder import Value
 from pullback.backends.cpu.maths import coefficients
-from pullback.backends.cpu.maths.exponential import LN2_PIECES, clamp_exponent, nearest_multiple, scale
+from pullback.backends.cpu.maths.exponential import LN2_PIECES, clamp_exponent, exp_of_pair, nearest_multiple, scale
 from pullback.backends.cpu.maths.floats import (
     FORMATS,
     LN2,
@@ -61,7 +61,7 @@ def _double_power(x: Value, y: Value) -> Value:
     product_low = multiply_add(y, log_low, fused(y, log, -product))
     exponent = clamp_exponent(product, float(LN2))
     # The low part of a product that was clamped may be huge or NaN.
-    return _exp_of_pair(exponent, x.function.select(exponent.equals(product), product_low, 0))
+    return exp_of_pair(exponent, x.function.select(exponent.equals(product), product_low, 0))
 
 
 def _log_pair(x: Value) -> tuple[Value, Value]:
@@ -89,13 +89,3 @@ def _add_product(a: Value, b: Value, larger: Value | float) -> tuple[Value, Valu
     """larger + a b as a pair, where the product is under half of `larger` in magnitude."""
     total = fused(a, b, larger)
     return total, fused(a, b, larger - total)
-
-
-def _exp_of_pair(x: Value, x_low: Value) -> Value:
-    rounded, n = nearest_multiple(x, float(LN2), 2 * FORMATS["double"].bias)
-    ln2, ln2_low = LN2_PIECES["double"]
-    r_high, r_low = multiply_add(n, -ln2, x), multiply_add(n, -ln2_low, x_low)
-    r = r_high + r_low
-    head = r_high + 1
-    head_low = (1 - head) + r_high + r_low
-    return scale(head + multiply_add(r * r, polynomial(r, coefficients.EXPM1["double"]), head_low), rounded)

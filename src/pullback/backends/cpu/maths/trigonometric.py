@@ -1,7 +1,8 @@
-"""sin and cos.
+"""sin, cos, tan and their inverses.
 
-With x = n pi/2 + r, each is plus or minus sin(r) or cos(r), and a vector needs all of these. So one function returns
-both: the builder shares the call between a value and its derivative, and LLVM drops the half that is not used.
+With x = n pi/2 + r, sin(x) and cos(x) are plus or minus sin(r) or cos(r), and a vector needs all of these. So one
+function returns both: the builder shares the call between a value and its derivative, and LLVM drops the half that is
+not used. Each inverse is the angle of a point, found from the arctangent of its smaller coordinate over its larger.
 """
 
 from __future__ import annotations
@@ -15,10 +16,14 @@ from pullback.backends.cpu.maths.floats import (
     FORMATS,
     absolute,
     call_helper,
+    copy_sign,
     from_bits,
     fused,
+    multiply_add,
     polynomial,
+    replace_rare,
     split_constant,
+    square_root,
     to_bits,
 )
 
@@ -37,36 +42,73 @@ def pair_type(x: Value) -> str:
 
 def sin_and_cos(x: Value) -> Value:
     """The structure {sin(x), cos(x)}."""
-    function = x.function
-    sine, cosine = _moderate(x)
-    huge = absolute(x) > _LIMIT[x.kind]
-    direct = function.block
-    with function.when(function.any(huge), rare=True):
-        any_sine = function.select(huge, _from_libm("sin", x), sine)
-        any_cosine = function.select(huge, _from_libm("cos", x), cosine)
-        detour = function.block
-    sine = function.phi((sine, direct), (any_sine, detour))
-    cosine = function.phi((cosine, direct), (any_cosine, detour))
-    pair = pair_type(x)
+    function, pair = x.function, pair_type(x)
+    r, quarter_turn, half_turn = _reduce(x)
+    sine = r * polynomial(r * r, (1, *coefficients.SIN[x.kind]))
+    cosine = polynomial(r * r, (1, *coefficients.COS[x.kind]))
+    sine, cosine = _unless_huge(
+        x,
+        sin=_flip_sign(function.select(quarter_turn < 0, cosine, sine), half_turn),
+        cos=_flip_sign(function.select(quarter_turn < 0, sine, cosine), half_turn ^ quarter_turn),
+    )
     first = function.pure(pair, 1, f"insertvalue {pair} poison, {sine}, 0")
     return function.pure(pair, 1, f"insertvalue {first}, {cosine}, 1")
 
 
-def _moderate(x: Value) -> tuple[Value, Value]:
-    """sin(x) and cos(x) for |x| up to `_LIMIT`."""
-    select, form = x.function.select, FORMATS[x.kind]
+def tan(x: Value) -> Value:
+    """With q = r cot(r), this is r / q for even n and -q / r for odd n."""
+    select = x.function.select
+    r, quarter_turn, _ = _reduce(x)
+    q = polynomial(r * r, (1, *coefficients.COT[x.kind]))
+    return _unless_huge(x, tan=select(quarter_turn < 0, q, r) / select(quarter_turn < 0, -r, q))[0]
+
+
+def atan(x: Value) -> Value:
+    return copy_sign(_acute_angle(*x.function.unify(absolute(x), 1)), x)
+
+
+def atan2(y: Value, x: Value) -> Value:
+    select = x.function.select
+    rise, run = absolute(y), absolute(x)
+    # The diagonal includes 0 / 0 and infinity / infinity.
+    angle = select(rise.equals(run), select(rise.equals(0), rise, math.pi / 4), _acute_angle(rise, run))
+    return copy_sign(select(to_bits(x) < 0, math.pi - angle, angle), y)
+
+
+def asin(x: Value) -> Value:
+    return copy_sign(_acute_angle(absolute(x), _other_leg(x)), x)
+
+
+def acos(x: Value) -> Value:
+    angle = _acute_angle(_other_leg(x), absolute(x))
+    return x.function.select(x < 0, math.pi - angle, angle)
+
+
+def _acute_angle(rise: Value, run: Value) -> Value:
+    select, steep = rise.function.select, rise > run
+    t = select(steep, run, rise) / select(steep, rise, run)
+    angle = multiply_add(t * t * t, polynomial(t * t, coefficients.ATAN[t.kind]), t)
+    return select(steep, math.pi / 2 - angle, angle)
+
+
+def _other_leg(x: Value) -> Value:
+    return square_root(fused(x, -x, 1))
+
+
+def _reduce(x: Value) -> tuple[Value, Value, Value]:
+    """r, and the two low bits of n, each moved to the place of the sign. For |x| up to `_LIMIT`."""
+    form = FORMATS[x.kind]
     rounded = fused(x, 2 / math.pi, form.rounder)
     r = x
     for piece in _HALF_PI_PIECES[x.kind]:
         r = fused(rounded - form.rounder, -piece, r)
-    sine = r * polynomial(r * r, (1, *coefficients.SIN[x.kind]))
-    cosine = polynomial(r * r, (1, *coefficients.COS[x.kind]))
-    # The two low bits of n, each moved to the place of the sign.
-    quarter_turn, half_turn = (to_bits(rounded) << (form.width - place) for place in (1, 2))
-    return (
-        _flip_sign(select(quarter_turn < 0, cosine, sine), half_turn),
-        _flip_sign(select(quarter_turn < 0, sine, cosine), half_turn ^ quarter_turn),
-    )
+    return r, to_bits(rounded) << (form.width - 1), to_bits(rounded) << (form.width - 2)
+
+
+def _unless_huge(x: Value, **results: Value) -> list[Value]:
+    """These results, or beyond `_LIMIT` those of the C functions with their names."""
+    huge = absolute(x) > _LIMIT[x.kind]
+    return replace_rare(huge, list(results.values()), lambda: [_from_libm(name, x) for name in results])
 
 
 def _flip_sign(x: Value, bits: Value) -> Value:
