@@ -179,8 +179,8 @@ def binary_samples(rng, name, dtype, size):
             pairs.append([bases, binades / np.log2(bases)])
     else:
         # Operands of like size, so that both matter.
-        for sizes in log_uniform(rng, dtype, size), info.smallest_normal, info.max:
-            pairs.append(rng.uniform(-1, 1, (2, size)) * sizes)
+        scales = log_uniform(rng, dtype, size), info.smallest_normal, info.max
+        pairs += [rng.uniform(-1, 1, (2, size)) * scale for scale in scales]
     return [np.concatenate(column) for column in zip(*pairs, strict=True)]
 
 

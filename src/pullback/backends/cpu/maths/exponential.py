@@ -18,6 +18,7 @@ from pullback.backends.cpu.maths.floats import (
     from_bits,
     fused,
     multiply_add,
+    one_plus,
     polynomial,
     shift_down,
     split_constant,
@@ -39,13 +40,13 @@ _TINY = 2.0**-60  # below this, expm1(x) and sinh(x) round to x, which halving c
 def exp(x: Value) -> Value:
     x = clamp_exponent(x, float(LN2))
     rounded, n = nearest_multiple(x, float(LN2), 2 * FORMATS[x.kind].bias)
-    return scale(polynomial(_remainder(x, n), (1, *coefficients.EXP[x.kind])), rounded)
+    return _scaled_exp(_remainder(x, n), rounded)
 
 
 def exp2(x: Value) -> Value:
     x = clamp_exponent(x, 1)
     rounded, n = nearest_multiple(x, 1, 2 * FORMATS[x.kind].bias)
-    return scale(polynomial((x - n) * float(LN2), (1, *coefficients.EXP[x.kind])), rounded)
+    return _scaled_exp((x - n) * float(LN2), rounded)
 
 
 def expm1(x: Value) -> Value:
@@ -76,7 +77,7 @@ def tanh(x: Value) -> Value:
     size = at_most(absolute(x), _TANH_LIMIT[x.kind])
     rounded, n = nearest_multiple(size, float(LN2 / 2), FORMATS[x.kind].bias - 1)
     r = multiply_add(n, float(-LN2 / 2), size)
-    q = polynomial(r * r, (1, *coefficients.COTH[x.kind]))
+    q = one_plus(r * r, coefficients.COTH[x.kind])
     a = _power_of_two(rounded) - 0.5
     return copy_sign(multiply_add(a, q + r, r) / multiply_add(a, q + r, q), x)
 
@@ -130,11 +131,23 @@ def nearest_multiple(x: Value, step: float, bias: int) -> tuple[Value, Value]:
 
 
 def scale(x: Value, rounded: Value) -> Value:
-    """x 2^n, where `rounded` has twice the format's bias. Two factors reach the denormals and infinity."""
-    places = FORMATS[x.kind].fraction_bits
+    """x 2^n, where `rounded` has twice the format's bias."""
+    first, second = _factors(rounded)
+    return x * first * second
+
+
+def _scaled_exp(r: Value, rounded: Value) -> Value:
+    """`scale` of exp(r), with the first factor applied while the polynomial is being computed."""
+    first, second = _factors(rounded)
+    return multiply_add(r * first, polynomial(r, coefficients.EXP[r.kind]), first) * second
+
+
+def _factors(rounded: Value) -> tuple[Value, Value]:
+    """2^n as two factors, which reach the denormals and infinity."""
+    places = FORMATS[rounded.kind].fraction_bits
     bits = to_bits(rounded)
     half = shift_down(bits, 1)
-    return x * from_bits(half << places) * from_bits((bits - half) << places)
+    return from_bits(half << places), from_bits((bits - half) << places)
 
 
 def _hyperbolic(x: Value, sign: int) -> Value:

@@ -55,7 +55,7 @@ def call_helper(
 
 
 def replace_rare(rare: Value, usual: Sequence[Value], replacements: Callable[[], Sequence[Value]]) -> list[Value]:
-    """The `usual` values, with their replacements in the `rare` lanes. Those are computed only if there is such a lane."""
+    """The `usual` values, but in the `rare` lanes their replacements, computed only if there is such a lane."""
     function = rare.function
     direct = function.block
     with function.when(function.any(rare), rare=True):
@@ -109,20 +109,21 @@ def fused(a: Value, b: Operand, c: Operand) -> Value:
 
 
 def polynomial(x: Value, coefficients: Sequence[float]) -> Value:
-    """The polynomial with these coefficients, lowest power first.
+    """The polynomial with these coefficients, lowest power first, by Estrin's scheme: low(x) + x^k high(x).
 
-    A long one is evaluated in x^2 with linear coefficients, which halves the chain of dependent operations for one more
-    product. The constant term, which dominates, is always added last, so that the sum is rounded at full size once.
+    The chain of dependent operations, which limits throughput as well as latency, grows with the logarithm of the
+    degree. `low` is as short as that chain allows, so that the terms which dominate are rounded least often.
     """
-    terms = x.function.unify(x, *coefficients)[1:]
-    if len(terms) <= 5:
-        return _horner(x, terms)
-    pairs = [_horner(x, terms[i : i + 2]) for i in range(1, len(terms), 2)]
-    return multiply_add(_horner(x * x, pairs), x, terms[0])
+    count = len(coefficients)
+    if count == 1:
+        return x.function.constant(x.kind, coefficients[0], x.lanes)
+    longest_high = 1 << ((count - 1).bit_length() - 1)
+    k, power = 1, x
+    while count - k > longest_high:
+        k, power = 2 * k, power * power
+    return multiply_add(polynomial(x, coefficients[k:]), power, polynomial(x, coefficients[:k]))
 
 
-def _horner(x: Value, terms: Sequence[Value]) -> Value:
-    total = terms[-1]
-    for term in reversed(terms[:-1]):
-        total = multiply_add(total, x, term)
-    return total
+def one_plus(x: Value, coefficients: Sequence[float]) -> Value:
+    """1 + x P(x), rounded at full size only once."""
+    return multiply_add(polynomial(x, coefficients), x, 1)

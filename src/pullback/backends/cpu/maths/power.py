@@ -21,7 +21,9 @@ from pullback.backends.cpu.maths.floats import (
     fused,
     multiply_add,
     polynomial,
+    replace_rare,
     split_constant,
+    to_bits,
 )
 from pullback.backends.cpu.maths.logarithm import decompose
 
@@ -29,11 +31,16 @@ _TWELFTH, _TWELFTH_LOW = split_constant(Fraction(1, 12), 53, 53)
 
 
 def power(x: Value, y: Value) -> Value:
-    select = x.function.select
     size = absolute(x)
     result = _float_power(size, y) if x.kind == "float" else _double_power(size, y)
+    unusual = (to_bits(x) < 0) | result.differs(result)
+    return replace_rare(unusual, [result], lambda: [_with_special_cases(x, y, result)])[0]
+
+
+def _with_special_cases(x: Value, y: Value, result: Value) -> Value:
+    select = x.function.select
     # These are the cases in which y log|x| can be 0 times infinity or NaN.
-    result = select(y.equals(0) | size.equals(1), 1, result)
+    result = select(y.equals(0) | absolute(x).equals(1), 1, result)
     fractional = _is_fractional(y)
     result = select(_is_fractional(y * 0.5) & ~fractional, copy_sign(result, x), result)
     return select(fractional & (x < 0) & (x > -math.inf), math.nan, result)

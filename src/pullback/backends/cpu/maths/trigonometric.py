@@ -20,6 +20,7 @@ from pullback.backends.cpu.maths.floats import (
     from_bits,
     fused,
     multiply_add,
+    one_plus,
     polynomial,
     replace_rare,
     split_constant,
@@ -44,8 +45,8 @@ def sin_and_cos(x: Value) -> Value:
     """The structure {sin(x), cos(x)}."""
     function, pair = x.function, pair_type(x)
     r, quarter_turn, half_turn = _reduce(x)
-    sine = r * polynomial(r * r, (1, *coefficients.SIN[x.kind]))
-    cosine = polynomial(r * r, (1, *coefficients.COS[x.kind]))
+    sine = r * one_plus(r * r, coefficients.SIN[x.kind])
+    cosine = one_plus(r * r, coefficients.COS[x.kind])
     sine, cosine = _unless_huge(
         x,
         sin=_flip_sign(function.select(quarter_turn < 0, cosine, sine), half_turn),
@@ -59,7 +60,7 @@ def tan(x: Value) -> Value:
     """With q = r cot(r), this is r / q for even n and -q / r for odd n."""
     select = x.function.select
     r, quarter_turn, _ = _reduce(x)
-    q = polynomial(r * r, (1, *coefficients.COT[x.kind]))
+    q = one_plus(r * r, coefficients.COT[x.kind])
     return _unless_huge(x, tan=select(quarter_turn < 0, q, r) / select(quarter_turn < 0, -r, q))[0]
 
 
