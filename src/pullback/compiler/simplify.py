@@ -80,7 +80,7 @@ class _Simplifier(StagingTrace):
                 return _restage(primitive, args, params)
             finally:
                 self._restaging = False
-        if primitive in (loop, branch) or any(type_of(x).stacked for x in args):
+        if primitive in (loop, branch) or primitive.collective or any(type_of(x).stacked for x in args):
             return super().process(primitive, args, params)
         if primitive is contract and self._outside and sum(map(self.owns, args)) == 1:
             args, params = _with_rows_in_order(args, params["labels"], fixed=int(self.owns(args[0])))

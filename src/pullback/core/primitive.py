@@ -34,6 +34,7 @@ class Primitive:
     """
 
     multiple = False  # whether the result is a list of values
+    collective = False  # whether other ranks wait for it, so that it is never dropped, shared or moved
     linear = False  # whether its pullback is the same for all values of the float operands
 
     def __init__(self, name: str) -> None:

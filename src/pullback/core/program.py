@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, TypeAlias, TypeVar
@@ -44,7 +44,7 @@ class Op:
 
 @dataclass(eq=False)
 class Program:
-    """Has no effects and no free variables, and is never changed once made."""
+    """Has no free variables and no effects but its `collectives`, and is never changed once made."""
 
     inputs: Sequence[Var]
     ops: Sequence[Op]
@@ -98,14 +98,27 @@ class Program:
         """Everything that an operation reads or the program returns."""
         return {*self.outputs, *(x for op in self.ops for x in op.inputs)}
 
-    def extract(self, inputs: Sequence[Var], outputs: Sequence[Atom]) -> Program:
-        """Only the operations that compute `outputs` from `inputs`, which may be any of the variables."""
-        given = set(inputs)
+    @cached_property
+    def collectives(self) -> set[Op]:
+        """The operations that are one, or run one."""
+        return {
+            op
+            for op in self.ops
+            if op.primitive.multiple
+            and (op.primitive.collective or any(isinstance(p, Program) and p.collectives for p in op.params.values()))
+        }
+
+    def extract(self, inputs: Sequence[Var], outputs: Sequence[Atom], keep: Collection[Op] | None = None) -> Program:
+        """Only the operations that compute `outputs` from `inputs`, which may be any of the variables.
+
+        Those in `keep`, by default the collectives, stay even if they are not needed.
+        """
+        given, keep = set(inputs), self.collectives if keep is None else keep
         needed = set(outputs) - given
         ops = []
         for op in reversed(self.ops):
             used = [var in needed for var in op.outputs]
-            if any(used):
+            if any(used) or op in keep:
                 kept = op.primitive.prune(op, used)
                 if not given.isdisjoint(kept.outputs):
                     renamed = [Var(var.type) if var in given else var for var in kept.outputs]

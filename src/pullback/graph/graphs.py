@@ -72,7 +72,7 @@ class GraphTrace(NamingTrace):
     def program(self, outputs: Sequence[Value]) -> Program:
         """What computes these values, from just the inputs that they need."""
         atoms = list(map(self.atom, outputs))
-        needed = Program([], self.ops.copy(), atoms).pruned()  # copies, as other threads may be adding
+        needed = Program([], self.ops.copy(), atoms).extract([], atoms, ())  # copies, as other threads may be adding
         return Program([var for var in self._inputs.copy() if var in needed.used], needed.ops, atoms)
 
     def splice(self, program: Program, args: Sequence[Value]) -> list[Value]:

@@ -115,7 +115,7 @@ class Description:
         self._trace.names.update((var, name) for var, name in outer if name is not None)
         whole = self._trace.with_names(whole)
         starts, results = partition(whole.outputs, len(self._starts))
-        before = whole.extract(captured, starts)
+        before = whole.extract(captured, starts, ())
         if not before.used.isdisjoint(varying):
             cause = f"{_WHO}: an assignable input starts from a value that changes from trip to trip"
             raise error(ValueError, cause, "Start it from arrays outside the loop, and change it with assign.")

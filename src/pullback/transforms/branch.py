@@ -5,8 +5,10 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
+
 from pullback.core.primitive import Params, Primitive, Pullback
-from pullback.core.program import Op, Program, Var
+from pullback.core.program import Constant, Op, Program, Var
 from pullback.core.staging import StagingTrace, stage
 from pullback.core.trace import Tracer
 from pullback.core.types import Type, Value, type_of
@@ -59,14 +61,14 @@ class _Branch(Primitive):
         return _active_outputs(active, op.params)
 
     def prune(self, op: Op, used: Sequence[bool]) -> Op:
-        if all(used):
+        if used and all(used):
             return op
-        sides = {
-            side: program.extract(program.inputs, pick(program.outputs, used)) for side, program in op.params.items()
-        }
+        token = [Constant(np.True_)]  # every operation has a result, even one that is kept only for its collectives
+        sides = {side: p.extract(p.inputs, pick(p.outputs, used) or token) for side, p in op.params.items()}
+        outputs = pick(op.outputs, used) or [Var(token[0].type)]
         needed = [any(p.inputs[k] in p.used for p in sides.values()) for k in range(len(op.inputs) - 1)]
         params = {side: Program(pick(p.inputs, needed), p.ops, p.outputs) for side, p in sides.items()}
-        return Op(self, pick(op.inputs, [True, *needed]), pick(op.outputs, used), params, op.place)
+        return Op(self, pick(op.inputs, [True, *needed]), outputs, params, op.place)
 
     def jvp(self, args: Sequence[Value], tangents: Sequence[Value], params: Params) -> tuple[Any, Any]:
         outputs = _active_outputs([t is not None for t in tangents], params)

@@ -71,7 +71,11 @@ def split_reverse(program: Program, active: Sequence[bool], outputs: Sequence[bo
 
     residuals: list[Var] = []
     seen: set[Atom] = {*pick(inputs, lasting), *cotangents}
-    wanted = list(gradients)
+    # What a half needs may differ by rank, so it must not decide which collectives run. A bare one is always saved,
+    # and a loop or branch with some always repeated.
+    early = {op for op in whole.collectives if backward.isdisjoint(op.inputs)}
+    late = [op for op in whole.ops if op in whole.collectives and not (op in early and op.primitive.collective)]
+    wanted = [*gradients, *(x for op in late for x in op.primitive.prune(op, [False] * len(op.outputs)).inputs)]
     while wanted:
         var = wanted.pop()
         if var in seen or not isinstance(var, Var):
@@ -79,7 +83,7 @@ def split_reverse(program: Program, active: Sequence[bool], outputs: Sequence[bo
         seen.add(var)
         op = producers.get(var)
         may_save = var not in backward and (var in fleeting or all(lasting))
-        if op is None or (may_save and _worth_saving(op, var)):
+        if op is None or (op in early and op.primitive.collective) or (may_save and _worth_saving(op, var)):
             residuals.append(var)
         else:
             wanted.extend(op.primitive.prune(op, [x is var for x in op.outputs]).inputs)
@@ -90,6 +94,6 @@ def split_reverse(program: Program, active: Sequence[bool], outputs: Sequence[bo
 
     residuals = [var for var in residuals if not (var in producers and is_at_hand(producers[var]))]
     return Halves(
-        whole.extract(inputs, [*results, *residuals]),
-        whole.extract([*pick(inputs, lasting), *residuals, *cotangents], gradients),
+        whole.extract(inputs, [*results, *residuals], early),
+        whole.extract([*pick(inputs, lasting), *residuals, *cotangents], gradients, late),
     )
