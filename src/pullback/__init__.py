@@ -5,6 +5,7 @@ from types import ModuleType as _ModuleType
 
 from pullback import dispatch as _dispatch  # noqa: F401  (installs the protocols of NumPy on Array)
 from pullback import numpy as _numpy
+from pullback.core import launcher as _launcher  # noqa: F401
 from pullback.core.array import Array
 from pullback.fitting import minimize
 from pullback.inspection import inspect

@@ -5,6 +5,8 @@ from __future__ import annotations
 import ctypes
 import functools
 
+from pullback.backends.cpu import _runtime
+
 _capsule_name = ctypes.PYFUNCTYPE(ctypes.c_char_p, ctypes.py_object)(("PyCapsule_GetName", ctypes.pythonapi))
 _capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
     ("PyCapsule_GetPointer", ctypes.pythonapi)
@@ -13,7 +15,12 @@ _capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c
 
 @functools.cache
 def address(symbol: str) -> int:
-    """Where a LAPACK routine such as "dgetrf" is in this process. SciPy's wrappers take 32-bit integers and no GIL."""
+    """Where one of the runtime's exports, or a LAPACK routine such as "dgetrf", is in this process.
+
+    SciPy's wrappers of LAPACK take 32-bit integers and no GIL.
+    """
+    if symbol.startswith("pb_"):
+        return ctypes.cast(ctypes.CDLL(_runtime.__file__)[symbol], ctypes.c_void_p).value or 0
     from scipy.linalg import cython_lapack
 
     capsule = cython_lapack.__pyx_capi__[symbol]
