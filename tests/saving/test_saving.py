@@ -16,8 +16,8 @@ from safetensors import safe_open
 from safetensors.numpy import load_file, save_file
 
 import pullback as pb
+from pullback import load, save
 from pullback.core.types import DTYPES
-from pullback.saving import load, save
 
 # What version_1.safetensors holds. That file is never written again: every release must read it as it is.
 VERSION_1 = {
@@ -222,7 +222,7 @@ def save_past_a_size_limit(path, action):
     """The limit stops the write part of the way: with an error, as a full disk does, or with a fatal signal."""
     code = f"""
 import resource, signal, sys, numpy, safetensors.numpy
-from pullback.saving import save
+from pullback import save
 signal.signal(signal.SIGXFSZ, signal.{action})
 resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
 resource.setrlimit(resource.RLIMIT_FSIZE, (10_000, 10_000))
