@@ -4,8 +4,9 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALLED := $(VENV)/.installed
+PEERS := $(VENV)/.peers
 
-.PHONY: demo test lint
+.PHONY: demo peers test test-models lint
 
 # `make demo CSV=path` fits your own counts.
 demo: $(INSTALLED)
@@ -14,10 +15,21 @@ demo: $(INSTALLED)
 test: $(INSTALLED)
 	$(BIN)/python -m pytest -n 2
 
+# Downloads DistilGPT2, and compares the example's logits and gradients with those of transformers.
+test-models: peers
+	$(BIN)/python -m pytest -m download -s
+
 lint: $(INSTALLED)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+
+# Adds PyTorch and transformers. Until then, `make test` skips the comparisons with them.
+peers: $(PEERS)
+
+$(PEERS): $(INSTALLED)
+	$(BIN)/python -m pip install --quiet --disable-pip-version-check --editable ".[peers]"
+	touch $@
 
 $(INSTALLED): pyproject.toml setup.py $(shell find src -name "*.[ch]")
 	test -x $(BIN)/pip || $(PYTHON) -m venv $(VENV)
