@@ -19,9 +19,9 @@ from pullback.core.types import INDEX, DType, Shape, Value
 # Rough prices in simple operations; whatever is not listed costs one.
 _COSTS = {"constant": 0, "scale": 4, "divide": 4, "sqrt": 4, "power": 80, "floor_divide": 40, "remainder": 40}
 _COSTS |= dict.fromkeys(["exp", "exp2", "expm1", "log", "log2", "log10", "log1p", "tanh", "sin", "cos", "erf"], 20)
-_COSTS |= dict.fromkeys(["tan", "asin", "acos", "atan", "atan2", "sinh", "cosh", "asinh", "acosh", "atanh"], 150)
-_COSTS |= dict.fromkeys(["cbrt", "hypot", "erfc", "lgamma"], 150)
-_COSTS["threefry"] = 80
+_COSTS |= dict.fromkeys(["tan", "asin", "acos", "atan", "atan2", "sinh", "cosh", "hypot"], 30)
+_COSTS |= dict.fromkeys(["asinh", "acosh", "atanh", "cbrt", "erfc"], 50)
+_COSTS |= {"threefry": 80, "lgamma": 150}
 
 
 def cost_of(operation: str) -> int:
