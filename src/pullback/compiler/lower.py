@@ -15,6 +15,7 @@ from pullback.compiler.motion import accumulations, addends
 from pullback.compiler.operations import RULES, VIEWS, Rule, lower_elementwise
 from pullback.compiler.sums import Sum, as_update
 from pullback.compiler.tensors import Tensor, Writer, filled, known, scalar
+from pullback.compiler.versions import origins, updates_of
 from pullback.core.primitive import Primitive
 from pullback.core.program import Atom, Constant, Op, Program, Var
 from pullback.core.types import BOOL, INDEX, Type
@@ -53,7 +54,10 @@ def _lower_program(
 ) -> list[Tensor]:
     tensors: dict[Atom, Tensor] = dict(zip(program.inputs, inputs, strict=True))
     reads = _reads(program)
-    updated = {op.inputs[0] for op in program.ops if op.primitive in (scatter_add, scatter_set)}
+    versions = origins(program)
+    updated = {
+        versions[var] for op in program.ops if op.primitive not in VIEWS for var in op.outputs if var in versions
+    }
     loops = (op for op in program.ops if op.primitive is loop)
     invariants = {x for op in loops for x in Loop(**op.params).operands(op.inputs)[1]}
     terms = addends(program)
@@ -66,7 +70,7 @@ def _lower_program(
 
     def keeps(op: Op, result: Tensor) -> bool:
         size, wanted = result.type.size, reads[op.outputs[0]]
-        if op.primitive in (gather, take_window) and op.inputs[0] in updated:
+        if op.primitive in (gather, take_window) and versions.get(op.inputs[0], op.inputs[0]) in updated:
             return True  # read before the update, which can then be in place
         if op.primitive is transpose and op.outputs[0] in invariants:
             return size <= _REORDERED  # so that every trip reads it in order
@@ -145,12 +149,16 @@ def _lower_loop(writer: Writer, spec: Loop, args: Sequence[Tensor], types: Seque
 
 
 def _lower_branch(writer: Writer, op: Op, args: Sequence[Tensor]) -> list[Tensor]:
-    results = [writer.allocate(var.type) for var in op.outputs]
+    """A result that is an update of an operand starts as a copy of it, like a loop's carry, and changes in place."""
+    results, operands = [writer.allocate(var.type) for var in op.outputs], list(args[1:])
+    for result, position in updates_of(op).items():
+        operands[position] = results[result] = writer.copy(operands[position])
     blocks = []
     for side in ("yes", "no"):
         with writer.block() as block:
-            for result, value in zip(results, _lower_program(writer, op.params[side], args[1:]), strict=True):
-                writer.overwrite(result, value)
+            writer.overwrite_together(
+                list(zip(results, _lower_program(writer, op.params[side], operands), strict=True))
+            )
         blocks.append(block)
     writer.statements.append(If(args[0].at(()), *blocks))
     return results

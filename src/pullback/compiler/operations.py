@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import itertools
 import math
+from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -292,6 +293,14 @@ def _gather(writer: Writer, op: Op, x: Tensor, *tables: Tensor) -> Tensor:
     return Tensor(op.outputs[0].type, lambda indices: x.at(_positions(tables, indices)), cost, depth)
 
 
+def _storage_order(x: Tensor) -> list[int]:
+    """If `x` is a buffer with its axes permuted, the buffer's order of them: a copy in that order can be dropped."""
+    indices = domain(x.shape)[1]
+    if x.is_load and Counter(stored_as := x.at(indices).detail.indices) == Counter(indices):
+        return sorted(range(len(indices)), key=lambda d: stored_as.index(indices[d]))
+    return list(range(len(indices)))
+
+
 @lowers(indexing.scatter_add, indexing.scatter_set)
 def _scatter(writer: Writer, op: Op, x: Tensor, updates: Tensor, *tables: Tensor) -> Tensor:
     adds = op.primitive is indexing.scatter_add
@@ -300,9 +309,14 @@ def _scatter(writer: Writer, op: Op, x: Tensor, updates: Tensor, *tables: Tensor
         updates, tables = writer.as_view(updates), tuple(map(writer.as_view, tables))
     elif updates.cost > _SERIAL_COST and math.prod(x.shape[len(tables) :]) < 16:
         updates = writer.as_view(updates)
-    result = writer.copy(x.converted(dtype))
-    assert result.buffer
+    order = _storage_order(x)
+
+    def in_storage(indices: Indices) -> Indices:
+        return tuple(indices[d] for d in order)
+
+    result = Buffer(tuple(x.shape[d] for d in order), dtype)
+    writer.write(result, x.converted(dtype).view(result.shape, lambda at: [at[order.index(d)] for d in range(len(at))]))
     loops, indices = domain(updates.shape)
-    target = Access(result.buffer, _positions(tables, indices))
+    target = Access(result, in_storage(_positions(tables, indices)))
     writer.assign(target, updates.converted(dtype).at(indices), loops, "add" if adds else None)
-    return result.converted(x.dtype)
+    return (stored(result) if order == sorted(order) else stored(result).view(x.shape, in_storage)).converted(x.dtype)

@@ -28,16 +28,19 @@ from pullback.transforms.branch import branch, run_branch
 from pullback.transforms.custom_call import custom_call
 from pullback.transforms.loop import Loop, loop
 
+_MAX_CHAIN = 32
+
 
 class _Definition(NamedTuple):
     primitive: Primitive | None
     args: Sequence[Value]
+    params: Params
 
 
 def _definition(x: Value) -> _Definition:
     if isinstance(x, StagedTracer) and isinstance(x.trace, _Simplifier) and x.var in x.trace.definitions:
         return x.trace.definitions[x.var]
-    return _Definition(None, ())
+    return _Definition(None, (), {})
 
 
 def _unbroadcast(x: Value) -> Value:
@@ -45,7 +48,7 @@ def _unbroadcast(x: Value) -> Value:
     if not isinstance(x, Tracer):
         uniform = 0 < x.size <= FOLD_LIMIT and x.shape and x.tobytes() == x.flat[0].tobytes() * x.size
         return x.flat[0] if uniform else x
-    primitive, args = _definition(x)
+    primitive, args, _ = _definition(x)
     return _unbroadcast(args[0]) if primitive is sh.broadcast else x
 
 
@@ -95,7 +98,7 @@ class _Simplifier(StagingTrace):
         if key not in self._shared:
             self._shared[key] = result = super().process(primitive, args, params)
             if isinstance(result, StagedTracer):
-                self.definitions[result.var] = _Definition(primitive, args)
+                self.definitions[result.var] = _Definition(primitive, args, params)
         return self._shared[key]
 
     def inner(self, name: str) -> StagingTrace:
@@ -130,6 +133,8 @@ def _rewrite(primitive: Primitive, args: Sequence[Value], params: Params) -> Val
         if number is not None and (number == 0 or primitive not in (sh.embed, sh.reduce_sum)):
             shape = primitive.infer(type_of(args[0]), **params).shape
             return sh.broadcast_to(number, shape)
+    if primitive is sh.transpose and (inner := _definition(args[0])).primitive is sh.transpose:
+        return sh.permute(inner.args[0], [inner.params["axes"][axis] for axis in params["axes"]])
     if primitive in (argmax, argmin):
         (x,), axis = args, params["axis"]
         best = (reduce_max if primitive is argmax else reduce_min)(x, axes=(axis,))
@@ -157,10 +162,27 @@ def _scale(x: Value, y: Value) -> Value:
 def _add_terms(x: Value, y: Value) -> Value:
     if _number(y) == 0:
         return x
-    primitive, args = _definition(y)
-    if primitive is scatter_add and x.shape == y.shape and _number(args[0]) == 0:
-        return scatter_add(x, *args[1:])  # costs the rows touched, not the table
-    return None
+    return _added_in_place(x, y) if x.shape == y.shape and _is_scattered(y) else None
+
+
+def _is_scattered(y: Value) -> bool:
+    """Whether `y` is zeros with rows added to it, which should cost those rows and not the table."""
+    scattered = False
+    for _ in range(_MAX_CHAIN):
+        primitive, args, _ = _definition(y)
+        if primitive not in (scatter_add, sh.transpose):
+            break
+        y, scattered = args[0], scattered or primitive is scatter_add
+    return scattered and _number(y) == 0
+
+
+def _added_in_place(x: Value, y: Value) -> Value:
+    primitive, args, params = _definition(y)
+    if primitive is scatter_add:
+        return scatter_add(_added_in_place(x, args[0]), *args[1:], **params)
+    if primitive is sh.transpose:
+        return sh.transpose(_added_in_place(sh.permute(x, np.argsort(params["axes"]).tolist()), args[0]), **params)
+    return x
 
 
 def _divide(x: Value, y: Value) -> Value:
@@ -177,7 +199,7 @@ def _power(x: Value, y: Value) -> Value:
 
 
 def _negative(x: Value) -> Value:
-    primitive, args = _definition(x)
+    primitive, args, _ = _definition(x)
     return args[0] if primitive is ew.negative else None
 
 

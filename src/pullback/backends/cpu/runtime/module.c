@@ -190,7 +190,8 @@ static void raise_status(Executable *self, Context *context) {
     if (context->status == STACK_FULL) {
         PyErr_SetString(PyExc_MemoryError,
                         "a loop's saved states do not fit in memory.\n"
-                        "Reverse mode keeps the state of every trip: check that the loop ends.");
+                        "Reverse mode keeps the state of every trip: check that the loop ends, "
+                        "or give it checkpoints=n to keep only n states.");
     } else if (context->status == FAILED) {
         PyObject *error = PyObject_CallFunction(self->on_failure, "LL", (long long)context->failure_site,
                                                 (long long)context->failure_value);

@@ -1,0 +1,58 @@
+"""Updating part of a large array in a loop does work for that part, in both directions."""
+
+import numpy as np
+import pytest
+
+import pullback as pb
+from pullback.backends.cpu import llvm
+from pullback.backends.cpu.executable import emit
+from pullback.compiler.ir import Repeat, walk
+from pullback.jitted.function import traced_program
+
+LENGTH = 4000
+
+
+def row(i, x):
+    x[i] = pb.sin(x[i - 1]) * x[i]
+    return x
+
+
+def column(i, x):
+    x[:, i] = pb.sin(x[:, i - 1]) * x[:, i]
+    return x
+
+
+def two_elements(i, x):
+    x[i, 0] = x[i - 1, 1] * x[i, 2]
+    x[i, 1] += x[i, 0] * x[i - 1, 0]
+    return x
+
+
+def fixed_slice(i, x):
+    x[3:6] = x[0:3] * x[3:6] + 0.1
+    return x
+
+
+def updating(body):
+    return lambda x: pb.fori_loop(1, 20, body, x).sum()
+
+
+@pytest.mark.parametrize(
+    ("f", "shape"),
+    [
+        (updating(row), (LENGTH,)),
+        (updating(column), (3, LENGTH)),
+        (updating(two_elements), (LENGTH, 3)),
+        (updating(fixed_slice), (LENGTH,)),
+        (lambda x: pb.vmap(updating(row))(x).sum(), (3, LENGTH)),
+        (lambda x: pb.fori_loop(0, 20, lambda i, total: 0.5 * total + x[i] * x[i - 1], 0.0), (LENGTH,)),
+    ],
+)
+def test_a_trip_costs_the_slice(f, shape):
+    gradient, x = pb.value_and_grad(f), np.random.default_rng(0).uniform(0.2, 0.9, shape)
+    for got, expected in zip(pb.jit(gradient)(x), gradient(x), strict=True):
+        np.testing.assert_allclose(got, expected, rtol=1e-12)
+    routine = emit(traced_program(gradient, [x], {}), llvm.host_target()).routine
+    loops = [statement for statement in walk(routine.body) if isinstance(statement, Repeat)]
+    assert len(loops) == 2
+    assert all(sum(statement.work for statement in loop.body) < LENGTH / 4 for loop in loops)
