@@ -1,0 +1,67 @@
+#!/usr/bin/env python3
+"""Writes the figures of `race.py --json FILE` into docs/performance.md, as its table and chart.
+
+usage: report.py FILE
+"""
+
+import json
+import re
+import sys
+from pathlib import Path
+from statistics import geometric_mean
+
+import matplotlib.pyplot as plt
+
+DOCS = Path(__file__).parents[1] / "docs"
+
+
+def compare(name, engines):
+    ours = engines.pop("pullback")
+    peer = min(engines, key=lambda engine: engines[engine]["steady"])
+    jax = [figures for engine, figures in engines.items() if engine.startswith("jax")]
+    return {
+        "row": name,
+        "ms": ours["steady"] * 1e3,
+        "peer": peer,
+        "peer ms": engines[peer]["steady"] * 1e3,
+        "lead": engines[peer]["steady"] / ours["steady"],
+        "first ms": ours["first"] * 1e3,
+        "first lead": min(figures["first"] for figures in jax) / ours["first"],
+        "memory lead": min(figures["peak"] for figures in jax) / ours["peak"],
+    }
+
+
+def table(rows):
+    template = "| {row} | {ms:.3g} | {peer} {peer ms:.3g} | **{lead:.2f}** | {first ms:.0f} | {first lead:.2f} | {memory lead:.1f} |"
+    lead, first, memory = (geometric_mean(row[key] for row in rows) for key in ("lead", "first lead", "memory lead"))
+    return "\n".join(
+        [
+            "| row | pullback, ms | fastest peer, ms | lead | first call, ms | lead over JAX's | memory lead over JAX |",
+            "|---|--:|--:|--:|--:|--:|--:|",
+            *map(template.format_map, rows),
+            f"| geometric mean | | | **{lead:.2f}** | | {first:.2f} | {memory:.1f} |",
+        ]
+    )
+
+
+def chart(rows, path):
+    figure, axes = plt.subplots(figsize=(7, 1 + 0.22 * len(rows)), layout="constrained")
+    leads = [row["lead"] for row in rows]
+    colours = ["tab:blue" if lead >= 1 else "tab:red" for lead in leads]
+    bars = axes.barh([row["row"] for row in rows], [lead - 1 for lead in leads], left=1, color=colours)
+    axes.bar_label(bars, [f"{lead:.1f}" for lead in leads], padding=3)
+    axes.set(xscale="log", xlim=(min(0.9, *leads), 1.4 * max(leads)), ylim=(len(rows) - 0.4, -0.6))
+    axes.set_xlabel("the fastest peer's time over pullback's")
+    axes.xaxis.set_major_formatter("{x:g}")
+    figure.savefig(path, dpi=100)
+
+
+def main(file):
+    rows = [compare(*item) for item in json.loads(Path(file).read_text()).items()]
+    page = DOCS / "performance.md"
+    page.write_text(re.sub(r"(?m)^\| row \|.*(\n\|.*)*", table(rows), page.read_text(), count=1))
+    chart(rows, DOCS / "performance.png")
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
