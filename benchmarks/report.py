@@ -32,11 +32,12 @@ def compare(name, engines):
 
 
 def table(rows):
-    template = "| {row} | {ms:.3g} | {peer} {peer ms:.3g} | **{lead:.2f}** | {first ms:.0f} | {first lead:.2f} | {memory lead:.1f} |"
+    template = "| {row} | {ms:.3g} | {peer} {peer ms:.3g} | **{lead:.2f}** "
+    template += "| {first ms:.0f} | {first lead:.2f} | {memory lead:.1f} |"
     lead, first, memory = (geometric_mean(row[key] for row in rows) for key in ("lead", "first lead", "memory lead"))
     return "\n".join(
         [
-            "| row | pullback, ms | fastest peer, ms | lead | first call, ms | lead over JAX's | memory lead over JAX |",
+            "| row | pullback, ms | fastest peer, ms | lead | first call, ms | its lead | lead in memory |",
             "|---|--:|--:|--:|--:|--:|--:|",
             *map(template.format_map, rows),
             f"| geometric mean | | | **{lead:.2f}** | | {first:.2f} | {memory:.1f} |",

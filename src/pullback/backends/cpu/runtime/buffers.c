@@ -12,7 +12,7 @@
 #include <sys/mman.h>
 #include <unistd.h>
 
-enum { MAX_CACHED_BLOCKS = 256, MAX_CACHED_BYTES = 1 << 30, HUGE_BLOCK_BYTES = 4 << 20 };
+enum { MAX_CACHED_BLOCKS = 256, HUGE_BLOCK_BYTES = 4 << 20 };
 
 static size_t memory_bytes, page_bytes, cache_limit;
 
@@ -38,7 +38,7 @@ int buffers_init(void) {
         if (fscanf(container_limit, "%zu", &limit) == 1 && limit < memory_bytes) memory_bytes = limit;
         fclose(container_limit);
     }
-    cache_limit = memory_bytes / 8 < MAX_CACHED_BYTES ? memory_bytes / 8 : MAX_CACHED_BYTES;
+    cache_limit = memory_bytes / 4;
     /* Holding the lock across fork leaves the child a consistent cache. */
     return pthread_atfork(lock_cache, unlock_cache, unlock_cache) ? -1 : 0;
 }
