@@ -4,9 +4,9 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALLED := $(VENV)/.installed
-PEERS := $(VENV)/.peers
+INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check --editable
 
-.PHONY: demo peers test test-models lint
+.PHONY: bench demo peers test test-models lint
 
 # `make demo CSV=path` fits your own counts.
 demo: $(INSTALLED)
@@ -25,13 +25,18 @@ lint: $(INSTALLED)
 	$(BIN)/mypy
 
 # Adds PyTorch and transformers. Until then, `make test` skips the comparisons with them.
-peers: $(PEERS)
+peers: $(VENV)/.peers
 
-$(PEERS): $(INSTALLED)
-	$(BIN)/python -m pip install --quiet --disable-pip-version-check --editable ".[peers]"
+# `make bench ARGS=names` runs only those rows. First calls are timed, so the bytecode must be there already.
+bench: $(VENV)/.bench
+	$(BIN)/python -m compileall -q src
+	$(BIN)/python benchmarks/race.py $(ARGS)
+
+$(VENV)/.peers $(VENV)/.bench: $(VENV)/.%: $(INSTALLED)
+	$(INSTALL) ".[$*]"
 	touch $@
 
 $(INSTALLED): pyproject.toml setup.py $(shell find src -name "*.[ch]")
 	test -x $(BIN)/pip || $(PYTHON) -m venv $(VENV)
-	$(BIN)/python -m pip install --quiet --disable-pip-version-check --editable ".[dev]"
+	$(INSTALL) ".[dev]"
 	touch $@
