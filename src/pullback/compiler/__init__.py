@@ -2,5 +2,6 @@
 
 `simplify` rewrites the program; `lower` turns it into the statements of `ir`; `coalesce` removes copies;
 `fuse` gathers statements into loop nests, which `schedule` vectorises and divides among threads; and
-`memory` places what is left of the buffers. `pipeline` runs them in that order.
+`segments` cuts long code into functions. `pipeline` runs them in that order, and a back end asks `memory` to place
+what is left of the buffers.
 """

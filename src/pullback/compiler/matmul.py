@@ -153,10 +153,9 @@ class _Product:
         with self._vectors(), self._part(self.row_block, t.block_tiles, t.tiles) as (local, tile):
             row = self._let(_start(tile, t.height, t.count(t.rows))).plus(Index.of(self.i))
             digits = _digits(row, [t.lengths[label] for label in t.rows])
-            yield (
-                local,
-                dict(zip(t.rows, [self._let(d, self.i) for d in digits] if len(digits) > 1 else digits, strict=True)),
-            )
+            if len(digits) > 1:
+                digits = [self._let(digit, self.i) for digit in digits]
+            yield local, dict(zip(t.rows, digits, strict=True))
 
     @property
     def _column(self) -> Index:
@@ -293,16 +292,24 @@ def lower(writer: Writer, a: Tensor, b: Tensor, labels: Labels, lengths: Mapping
     shape = tuple(lengths[label] for label in labels[2])
     last = next(label for label in reversed(labels[2]) if lengths[label] > 1)
 
-    def product(a: _Factor, b: _Factor, rows: list[int], columns: list[int]) -> _Product:
-        itemsize = accumulator(a.tensor.dtype).itemsize
-        tiling = Tiling(a.layout, b.layout, [batch, rows, columns, summed], extents, itemsize, writer.machine)
-        return _Product(writer, a, b, tiling, merged, lengths)
+    def product(swapped: bool, threads: int) -> _Product:
+        (x, y), sides = factors[:: -1 if swapped else 1], [rows, columns][:: -1 if swapped else 1]
+        itemsize, machine = accumulator(a.dtype).itemsize, writer.machine._replace(threads=threads)
+        return _Product(
+            writer,
+            x,
+            y,
+            Tiling(x.layout, y.layout, [batch, *sides, summed], extents, itemsize, machine),
+            merged,
+            lengths,
+        )
 
-    def cycles(p: _Product) -> float:
+    def cycles(swapped: bool) -> float:
         """Whoever reads a result whose last axis is not the expected one does so an element at a time."""
+        p = product(swapped, threads=2)  # the choice shows in the order of sums, so it ignores the real number
         return p.t.cycles + (p.order[-1] != last) * math.prod(shape)
 
-    best = min(product(*factors, rows, columns), product(*factors[::-1], columns, rows), key=cycles)
+    best = product(min(False, True, key=cycles), writer.machine.threads)
     best.write()
     result = stored(best.result)
     if best.t.chunks > 1:

@@ -1,0 +1,63 @@
+"""Blocked products of every layout, with ragged tiles, panels and stretches, for several vector widths."""
+
+import platform
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+import pullback as pb
+from pullback.backends.cpu import llvm
+
+LENGTHS = [[4, 5, 7, 16, 19], [16, 17, 31, 33, 64, 77], [100, 130, 257, 300, 401], [800, 1031, 2100]]
+DTYPES = ["float32", "float32", "float64", "float16", "int32"]
+
+
+def random_product(rng):
+    """Subscripts and operands. Entries are small integers, so every order of summing gives the same result."""
+    lengths, roles = {}, []
+    sizes = [0, *rng.permutation([[0, 1, 3], [1, 1, 2], [1, 2, 2], [1, 1, 3], [0, 2, 2]][rng.integers(5)])]
+    for letters, size in zip(["a", "bc", "de", "fg"], sizes, strict=True):
+        roles.append(letters[: rng.integers(letters != "a", len(letters) + 1)])
+        total = rng.choice(LENGTHS[size]) if letters != "a" else 3
+        first = rng.integers(2, 6) if len(roles[-1]) == 2 else 1
+        lengths |= dict(zip(rng.permutation(list(roles[-1])), [-(-total // first), first], strict=False))
+    batch, rows, columns, summed = roles
+    groups = batch + rows + summed, batch + summed + columns, batch + rows + columns
+    left, right, out = ("".join(rng.permutation(list(own))) if rng.random() < 0.6 else own for own in groups)
+    dtype = rng.choice(DTYPES)
+    operands = [rng.integers(-1, 2, [lengths[label] for label in own]).astype(dtype) for own in (left, right)]
+    return f"{left},{right}->{out}", operands
+
+
+@pytest.fixture(params=["host", "wide", "narrow"])
+def target(request, monkeypatch):
+    host = llvm.host_target()
+    if request.param == "narrow":
+        features = "+neon" if platform.machine() != "x86_64" else "+sse4.2"
+        host = replace(host, cpu="generic", features=features, wide=False)
+    monkeypatch.setattr(llvm, "host_target", lambda: replace(host, wide=request.param == "wide"))
+    return request.param
+
+
+@pytest.mark.parametrize("seed", range(25))
+def test_random_product(seed, target):
+    subscripts, operands = random_product(np.random.default_rng([seed, len(target), ord(target[0])]))
+    expected = np.einsum(subscripts, *(x.astype(float) for x in operands), optimize=True).astype(operands[0].dtype)
+    got = pb.jit(lambda a, b: pb.einsum(subscripts, a, b))(*operands)
+    np.testing.assert_array_equal(got, expected, err_msg=subscripts, strict=True)
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_random_convolution(seed, target):
+    rng = np.random.default_rng([seed, ord(target[0])])
+    channels, filters, width = rng.choice([3, 16, 50]), rng.choice([5, 16, 37]), rng.choice([7, 8, 16, 28, 32, 70])
+    x, w = (rng.integers(-1, 2, shape).astype("f4") for shape in [(3, channels, 9, width), (filters, channels, 3, 3)])
+    stride = int(rng.choice([1, 1, 2]))
+
+    def both_ways(x, w):
+        y, pullback = pb.vjp(lambda x, w: pb.nn.conv2d(x, w, stride=stride, padding=1), x, w)
+        return y, *pullback(y)
+
+    for got, expected in zip(pb.jit(both_ways)(x, w), both_ways(x, w), strict=True):
+        np.testing.assert_array_equal(got, expected)
