@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.typing import NDArray
 
+from pullback.core._native import Handle
 from pullback.core.errors import error
 from pullback.core.trace import DerivativeTracer, Scope, TapeTracer, Tracer, alive, concrete, thread, untaped
 from pullback.core.types import BOOL, DTYPES, FLOAT64, INDEX, DType, Shape, Value, type_of
@@ -30,24 +31,15 @@ class Variable:
         self.grad, self.request = grad, request
 
 
-class Array(ArrayMethods):
+class Array(Handle, ArrayMethods):
     """An n-dimensional array. Make one with `pb.asarray`.
 
     An array is a handle to an immutable value: `x[i] = v` and `x += v` point it at a new value of the
     same shape and dtype, so whatever a derivative has saved can never change.
     """
 
-    __slots__ = ("__weakref__", "_born", "_flag", "_value", "_variable", "_view", "_weak")
+    __slots__ = ("__weakref__",)
     __module__ = "pullback"
-
-    def __init__(self, value: Value, weak: bool = False, view: bool = False) -> None:
-        self._value = value
-        self._weak = weak  # stands for a Python number: a scalar that takes the dtype of what it meets
-        self._view = view  # NumPy would have returned a view, so item assignment is refused
-        self._variable: Variable | None = None
-        self._flag: bool | None = False  # of a variable's gradient, whether it is fresh; or the value of a `Setting`
-        scope = thread.scope
-        self._born = 0 if scope is None else scope.stamp
 
     def _read(self) -> Value:
         scope = thread.scope

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
 
-from pullback.core.trace import Tracer, thread
+from pullback.core._native import Dispatcher
 from pullback.core.types import Value, type_of
 
 if TYPE_CHECKING:
@@ -26,7 +26,7 @@ _QUIET = contextvars.Context()
 _QUIET.run(np.seterr, all="ignore")
 
 
-class Primitive:
+class Primitive(Dispatcher):
     """Calling a primitive computes it with NumPy, or hands it to the innermost trace.
 
     Operands are values of the right dtypes: promotion and weak types end at `Array`. Parameters are
@@ -36,6 +36,7 @@ class Primitive:
     multiple = False  # whether the result is a list of values
     collective = False  # whether other ranks wait for it, so that it is never dropped, shared or moved
     linear = False  # whether its pullback is the same for all values of the float operands
+    ufunc: np.ufunc | None = None  # does all that `eagerly` does, so small operands go straight to its inner loop
 
     def __init__(self, name: str) -> None:
         self.name = name
@@ -44,18 +45,9 @@ class Primitive:
     def __repr__(self) -> str:
         return self.name
 
-    def __call__(self, *args: Value, **params: Any) -> Any:
-        top = thread.staging
-        for arg in args:
-            if isinstance(arg, Tracer):
-                trace = arg.trace
-                if trace.closed:
-                    raise trace.escaped()
-                if top is None or trace.level > top.level:
-                    top = trace
-        if top is not None:
-            return top.process(self, args, params)
-        return self.eagerly(args, params)
+    def typed(self, args: tuple[Value, ...]) -> tuple[Value, ...]:
+        """The operands, once the Python numbers among them have a dtype."""
+        return args
 
     def eagerly(self, args: Sequence[Value], params: Params) -> Any:
         try:

@@ -13,6 +13,7 @@ import threading
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, Self
 
+from pullback.core import _native
 from pullback.core.errors import Place, error, user_place
 from pullback.core.types import DType, Shape, Value
 
@@ -87,6 +88,9 @@ class Tracer:
     def known(self, use: str) -> Value:
         """The value one level down, for a `use` that has no derivative. Raises if there is none."""
         raise NotImplementedError
+
+
+_native.connect(thread, Tracer)
 
 
 class DerivativeTracer(Tracer):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import threading
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypeAlias
 
 import optree
@@ -63,15 +63,15 @@ def outline(structure: Structure) -> str:
     return str(structure).removeprefix("PyTreeSpec(").removesuffix(")").removesuffix(f", namespace='{_NAMESPACE}'")
 
 
-def to_arrays(leaves: Sequence[Any], structure: Structure, who: str, root: str, remedy: str = "") -> list[Array]:
-    """`who` and `root` name the transform and the tree, should a leaf be neither array nor number."""
+def to_arrays(leaves: Sequence[Any], who: str, name: Callable[[int], str], remedy: str = "") -> list[Array]:
+    """`who` is the transform and `name(position)` the leaf, should one be neither array nor number."""
     for position, leaf in enumerate(leaves):
         if type(leaf) is not Array and not is_array_like(leaf):
-            cause = f"{who}: {path(structure, position, root)} is a {type(leaf).__name__}, not an array or a number"
+            cause = f"{who}: {name(position)} is a {type(leaf).__name__}, not an array or a number"
             raise error(TypeError, cause, remedy)
     return [to_array(leaf) for leaf in leaves]
 
 
 def flatten_arrays(tree: Any, who: str, root: str) -> tuple[list[Array], Structure]:
     leaves, structure = flatten(tree)
-    return to_arrays(leaves, structure, who, root), structure
+    return to_arrays(leaves, who, lambda leaf: path(structure, leaf, root)), structure

@@ -85,6 +85,10 @@ def _roots(x: Any) -> Iterator[Route]:
         yield Route(type(x), ())
 
 
+def slot_names(x: Any) -> list[str]:
+    return [name for cls in type(x).__mro__ for name in vars(cls).get("__slots__", ()) if not name.startswith("__")]
+
+
 def _keys(x: Any) -> Sequence[Any]:
     if isinstance(x, list | tuple):
         return range(len(x)) if len(x) < _MAX_SLOTS // 10 else ()
@@ -96,7 +100,7 @@ def _keys(x: Any) -> Sequence[Any]:
         return [Attribute("func"), Attribute("args"), Attribute("keywords")]
     if isinstance(x, FunctionType | type | ModuleType | CellType):
         return ()
-    names = [name for cls in type(x).__mro__ for name in vars(cls).get("__slots__", ()) if not name.startswith("__")]
+    names = slot_names(x)
     with suppress(AttributeError):
         names += object.__getattribute__(x, "__dict__")
     return [Attribute(name) for name in names if isinstance(name, str)]

@@ -6,16 +6,19 @@ change. Their new values are further outputs, stored only after the whole call h
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Sequence
+from collections import Counter
+from collections.abc import Hashable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from pullback.core import tree
 from pullback.core.array import Array, Variable
+from pullback.core.errors import error
 from pullback.core.staging import StagingTrace
 from pullback.core.trace import Scope, untaped
 from pullback.core.types import Type, Value, type_of
 from pullback.jitted import routes
 from pullback.jitted.routes import Route
+from pullback.jitted.signature import Call
 
 
 class Attached(NamedTuple):
@@ -114,7 +117,7 @@ class Nesting(NamedTuple):
     structure: tree.Structure
     positions: Sequence[int]
 
-    def build(self, handles: Sequence[Array]) -> Any:
+    def build(self, handles: Sequence[Any]) -> Any:
         return self.structure.unflatten([handles[position] for position in self.positions])
 
 
@@ -138,7 +141,10 @@ class _Results:
 
     def _same(self, handle: Array) -> int:
         if handle._born < self._state.stamp:
-            return self._state.position(handle)
+            position = self._state.position(handle)
+            if (position, "_variable") in self._state.assigned:  # it may be a NumPy argument, which was not copied
+                handle._write(handle._read())
+            return position
         if id(handle) not in self._variables:
             position = self._variables[id(handle)] = self._copy(handle)
             self.assign(position, "_variable", handle._variable)
@@ -169,19 +175,23 @@ class Traced:
     A position counts through the arguments and the handles `outside` or, if negative, through those made.
     """
 
-    def __init__(
-        self,
-        run: Callable[[list[Array]], Any],
-        arguments: Sequence[Array],
-        starts: Sequence[Any],
-        shared: Collection[int] = (),
-    ) -> None:
-        """The function sees copies of the argument handles, but for the `shared` ones, which have another name too."""
-        found = routes.search(starts)
+    def __init__(self, call: Call, met: Mapping[int, int]) -> None:
+        """The function sees copies of the argument handles, but for those that are known to have another name too.
+
+        `met` counts, by id, the names that an earlier trace found. A variable with a route, as from an optimiser,
+        is expected to be used through it.
+        """
+        arguments, found = call.arguments, routes.search([call.function, *call.static.values()])
+        ways: dict[int, list[Route]] = {}
+        for route, along in found:
+            if along:
+                ways.setdefault(id(along[-1]), []).append(route)
+        shared = {id(x): x for x in arguments if met.get(id(x), 0) > 1 or (x._variable and id(x) in ways)}
         stand_ins = [x if id(x) in shared else Array(x._value, x._weak, x._view) for x in arguments]
         with StagingTrace("jit") as trace, _State(trace, arguments, stand_ins) as state:
             try:
-                result = run(stand_ins)
+                args, kwargs = call.rebuild(stand_ins)
+                result = call.function(*args, **kwargs)
             finally:
                 rebound = _rebound(found)
                 for slot, old, _ in rebound:
@@ -199,20 +209,18 @@ class Traced:
         self.read = list(state.inputs)
         self.weak = [x._weak for x in results.made]
         self.assumed, self.assigned = state.assumed, results.facts
-        self.changes_state = bool(self.written or state.assigned)
-        self.aliased: dict[tuple[int, ...], list[Traced]] = {}  # versions for calls in which handles coincide
-        ways: dict[int, list[Route]] = {}
-        for route, along in found:
-            if along:
-                ways.setdefault(id(along[-1]), []).append(route)
+        self.shortcuts: dict[Hashable, Any] = {}
+        others = [x for x in shared.values() if id(x) in ways or met[id(x)] > sum(x is y for y in arguments)]
         self.outside = []
-        for position, x in list(enumerate(state.handles))[len(arguments) :]:
+        for position, x in enumerate([*state.handles[len(arguments) :], *others], len(arguments)):
             owner, paths = state.owners.get(position), ways.get(id(x), ())
             held = x if owner is None and not paths else None
             self.outside.append(Outside(owner, paths, held, type_of(x._value), x._weak))
+        # For each handle the first position that has it, unless it makes no difference which coincide.
+        self.aliases = aliases([*state.handles, *others]) if shared or state.written or state.assigned else None
 
-    def handles(self, arguments: list[Array]) -> list[Array] | None:
-        """The arguments, then the outside handles as they are now; None if the function must be traced again."""
+    def find(self, arguments: list[Array]) -> list[Array] | None:
+        """The arguments, then the outside handles as they are now; None if those are not as the trace found them."""
         handles = list(arguments)
         for outside in self.outside:
             if (handle := outside.find(handles)) is None:
@@ -227,14 +235,38 @@ class Traced:
                 return None
         return handles
 
+    def handles(self, arguments: list[Array]) -> list[Array] | None:
+        """The same, if the program serves them."""
+        handles = self.find(arguments)
+        return handles if handles is None or self.aliases is None or self.aliases == aliases(handles) else None
+
     def deliver(self, outputs: Sequence[Value], handles: Sequence[Array]) -> Any:
         """Stores the new state and returns the result."""
-        everything = [*handles, *reversed(list(map(Array, outputs, self.weak)))]
         for position, value in zip(self.written, outputs[len(self.weak) :], strict=True):
             handles[position]._write(value)
+        return self.finish([*handles, *reversed(list(map(Array, outputs, self.weak)))])
+
+    def finish(self, everything: Sequence[Array]) -> Any:
         for position, name, fact in self.assigned:
             stored = Variable(everything[fact.grad], fact.request) if isinstance(fact, Attached) else fact
             everything[position]._set(name, stored)
         for slot, nesting in self.rebinds:
             slot.rebind(nesting.build(everything))
         return self.result.build(everything)
+
+
+def aliases(handles: Sequence[Array]) -> tuple[int, ...]:
+    first: dict[int, int] = {}
+    return tuple([first.setdefault(id(x), position) for position, x in enumerate(handles)])
+
+
+def trace(call: Call) -> tuple[Traced, list[Array]]:
+    """Which handles coincide is known only once the function has run, and may call for a second run."""
+    traced = Traced(call, {})
+    if (handles := traced.handles(call.arguments)) is None:
+        traced = Traced(call, Counter(map(id, traced.find(call.arguments) or ())))
+        handles = traced.handles(call.arguments)
+    if handles is None:
+        cause = "jit: the arrays that the function uses from outside change while it is being traced"
+        raise error(RuntimeError, cause, "Pass them as arguments.")
+    return traced, handles

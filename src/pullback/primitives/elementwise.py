@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from pullback.core._native import guarded_product
 from pullback.core.errors import error
 from pullback.core.primitive import Params, Primitive, Pullback
 from pullback.core.program import Op
@@ -33,18 +34,12 @@ class Elementwise(Primitive):
         super().__init__(name)
         self.compute, self.kinds, self.result = compute, kinds, result
         self.partials = [partials] if callable(partials) else partials
+        if isinstance(compute, np.ufunc) and type(self).eagerly is Primitive.eagerly:
+            self.ufunc = compute
 
-    def __call__(self, *args: Value, **params: Any) -> Any:
-        for arg in args:
-            if type(arg) is float or type(arg) is int:
-                scalar = self.common_dtype(args).type
-                args = tuple(scalar(x) if type(x) in (float, int) else x for x in args)
-                break
-        return Primitive.__call__(self, *args, **params)
-
-    def common_dtype(self, args: Sequence[Value]) -> DType:
-        dtype: DType = next(x.dtype for x in reversed(args) if type(x) not in (float, int))
-        return dtype
+    def typed(self, args: tuple[Value, ...]) -> tuple[Value, ...]:
+        scalar = [x for x in args if type(x) not in (float, int)][-1].dtype.type
+        return tuple([scalar(x) if type(x) in (float, int) else x for x in args])
 
     def infer(self, *types: Type, **params: Any) -> Type:
         shape = types[0].shape
@@ -94,11 +89,7 @@ def _chain(derivative: Value, partial: Value) -> Value:
 
 
 def _guarded_product(a: Value, b: Value) -> Value:
-    product = np.multiply(a, b)
-    undefined = np.isnan(product)
-    if np.count_nonzero(undefined):
-        return np.where(undefined & ((a == 0) | (b == 0)), 0, product)
-    return product
+    return guarded_product(a, b).astype(a.dtype, copy=False)
 
 
 class _Convert(Elementwise):
@@ -153,6 +144,7 @@ negative = Elementwise("negative", np.negative, lambda out, x: -1, _NUMBER)
 multiply = Elementwise("multiply", np.multiply, _PRODUCT_RULE, _ANY)
 # The zero rule: a product that is 0 when either factor is, even if the other is infinite or NaN.
 scale = Elementwise("scale", _guarded_product, _PRODUCT_RULE)
+scale.ufunc = guarded_product
 divide = Elementwise("divide", np.divide, (lambda out, x, y: 1 / y, lambda out, x, y: -(out / y)))
 floor_divide = Elementwise("floor_divide", np.floor_divide, kinds=_NUMBER)
 remainder = Elementwise(

@@ -1,0 +1,36 @@
+"""What runs for every operation or call. The sources are in `native/`; start at `native.h`."""
+
+from typing import Any
+
+import numpy as np
+
+from pullback.core.array import Variable
+from pullback.core.types import Value
+
+guarded_product: np.ufunc
+"""`a * b` in float32 or float64, but 0 where that is NaN and a factor is 0."""
+
+def connect(thread: object, tracer: type, /) -> None:
+    """Hands over the per-thread state and the base class of tracers, before anything else here is used."""
+
+class Handle:
+    _value: Value
+    _weak: bool  # stands for a Python number: a scalar that takes the dtype of what it meets
+    _view: bool  # NumPy would have returned a view, so item assignment is refused
+    _variable: Variable | None
+    _flag: bool | None  # of a variable's gradient, whether it is fresh; or the value of a `Setting`
+    _born: int  # the stamp of the scope that it was made in, or 0
+
+    def __init__(self, value: Value, weak: bool = False, view: bool = False) -> None: ...
+
+class Dispatcher:
+    def __call__(self, *args: Value, **params: Any) -> Any:
+        """If there is a Python number among the operands, they become `self.typed(args)`.
+
+        The highest of their traces and the staging one gets `process(self, args, params)`; a closed one raises.
+        With no trace the result is `self.eagerly(args, params)`, or that of `self.ufunc` on simple operands.
+        """
+
+class Shortcuts:
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        """Outside all transforms, takes the first of `self.__shortcuts__` that matches; else `self._call(args, kwargs)`."""

@@ -1,0 +1,59 @@
+/* The parts of core that run for every operation or call, and that Python cannot do in a microsecond.
+ *
+ * Reading order (core/_native.pyi says what each does):
+ *   handle.c    the fields of an Array
+ *   dispatch.c  calling a primitive
+ *   loops.c     NumPy's inner loops without the ufunc machinery, and the guarded product
+ *   shortcut.c  calling a compiled function with arguments like those of an earlier call
+ *   module.c    the Python module
+ */
+#ifndef PULLBACK_NATIVE_H
+#define PULLBACK_NATIVE_H
+
+#include <Python.h>
+
+#include <stdbool.h>
+
+#define NPY_NO_DEPRECATED_API NPY_2_0_API_VERSION
+#define NPY_TARGET_VERSION NPY_2_0_API_VERSION
+#define PY_ARRAY_UNIQUE_SYMBOL pullback_array_api
+#define PY_UFUNC_UNIQUE_SYMBOL pullback_ufunc_api
+#ifndef IMPORT_NUMPY
+#define NO_IMPORT_ARRAY
+#define NO_IMPORT_UFUNC
+#endif
+#include <numpy/arrayobject.h>
+#include <numpy/ufuncobject.h>
+
+typedef struct {
+    PyObject_HEAD
+    PyObject *value, *weak, *view, *variable, *flag, *born;
+    size_t mark; /* scratch, for telling whether a call meets a handle twice */
+} Handle;
+
+#define NAMES(X) \
+    X(__shortcuts__) X(_call) X(_value) X(closed) X(eagerly) X(level) X(process) X(scope) X(staging) X(stamp) \
+    X(escaped) X(trace) X(training) X(typed) X(ufunc)
+#define DECLARE(name) PyObject *name;
+extern struct Names { NAMES(DECLARE) } names;
+
+extern PyObject *thread;          /* core.trace.thread */
+extern PyTypeObject *tracer_type; /* core.trace.Tracer */
+extern PyTypeObject *handle_type;
+extern PyType_Spec handle_spec, dispatcher_spec, shortcuts_spec;
+
+/* Steals the reference to `value`. */
+static inline void replace(PyObject **place, PyObject *value) {
+    PyObject *old = *place;
+    *place = value;
+    Py_XDECREF(old);
+}
+
+/* A handle that is born outside every scope. Steals the reference to `value`. */
+PyObject *new_handle(PyTypeObject *cls, PyObject *value, PyObject *weak);
+
+/* The ufunc's result, or NULL. Without an exception, that means that the operands are not simple enough. */
+PyObject *call_loop(PyUFuncObject *ufunc, PyObject *operands);
+PyObject *new_guarded_product(void);
+
+#endif

@@ -1,0 +1,181 @@
+"""Describes a call that Python has handled, so that `core/native/shortcut.c` can repeat it on arguments like these.
+
+A pattern may refuse a call that the program would serve, which costs only time. It never accepts any other.
+"""
+
+from __future__ import annotations
+
+import enum
+from collections.abc import Callable, Hashable, Sequence
+from types import MethodType
+from typing import Any, NamedTuple
+
+from pullback.core.array import Array
+from pullback.core.setting import Setting
+from pullback.core.types import Value
+from pullback.jitted import routes
+from pullback.jitted.call import native
+from pullback.jitted.signature import Call
+from pullback.jitted.tracing import Attached, Traced
+
+
+class _Test(enum.IntEnum):
+    ANY = 0
+    SIZED = 1  # the operand is the length
+    SAME = 2  # the object itself
+    EQUAL = 3  # an object and its hash
+    ARRAY = 4  # a shape, a dtype and whether it is weak; NumPy values and numbers get a handle
+
+
+class _Pattern(NamedTuple):
+    test: _Test = _Test.ANY
+    slot: int = -1  # where the object goes; if another is there already, it does not match
+    type: type | None = None
+    operand: Any = None
+    items: tuple[tuple[Any, _Pattern], ...] = ()
+    attributes: tuple[tuple[str, _Pattern], ...] = ()
+
+
+class Shortcut(NamedTuple):
+    """Its slots hold the call's handles, then other objects that it meets, and from the end the handles it makes."""
+
+    training: bool
+    args: _Pattern
+    kwargs: _Pattern | None
+    outside: _Pattern  # for `roots`
+    roots: tuple[Any, ...]
+    slots: int
+    distinct: int  # this many of the first slots must hold different handles
+    array_class: type[Array]
+    run: Callable[..., Sequence[Value]]
+    read: tuple[int, ...]
+    weak: tuple[bool, ...]
+    written: tuple[int, ...]
+    flags: tuple[tuple[int, Any], ...]
+    result: Any  # nested slots
+    finish: Callable[[Any], Any] | None  # from that to what the call returns
+
+
+class _Marker:
+    def __init__(self, position: int) -> None:
+        self.position = position
+
+
+def _constant(x: Any) -> _Pattern:
+    if not isinstance(x, Hashable) or (isinstance(x, float) and not x):  # 0.0 equals -0.0
+        return _Pattern(_Test.SAME, operand=x)
+    return _Pattern(_Test.EQUAL, type=type(x), operand=(x, hash(x)))
+
+
+class _Patterns:
+    def __init__(self, traced: Traced, handles: Sequence[Array]) -> None:
+        self._handles = handles
+        numbers: dict[int, int] = {}
+        self.slots = [numbers.setdefault(id(x), len(numbers)) for x in handles]  # by position
+        self.count = len(numbers)
+        self.objects: dict[int, int] = {}  # the slots of modules and the like, by id
+        self.placed: set[int] = set()  # the positions that have a pattern
+        self._facts: dict[int, list[tuple[str, Any]]] = {}
+        for position, name, value in traced.assumed:
+            self._facts.setdefault(position, []).append((name, value))
+
+    def _array(self, position: int, cls: type) -> _Pattern:
+        x, facts = self._handles[position], self._facts.pop(position, ())
+        self.placed.add(position)
+        attributes = tuple((name, self._fact(value)) for name, value in facts)
+        return _Pattern(_Test.ARRAY, self.slots[position], cls, (x.shape, x.dtype, x._weak), (), attributes)
+
+    def _fact(self, value: Attached | bool | None) -> _Pattern:
+        if not isinstance(value, Attached):
+            return _Pattern(_Test.SAME, operand=value)
+        return _Pattern(attributes=(("grad", self._array(value.grad, Array)), ("request", _constant(value.request))))
+
+    def argument(self, x: Any, marked: Any) -> _Pattern:
+        """`marked` is the copy of `x` that its tree structure rebuilds around markers. What they share is constant."""
+        if type(marked) is _Marker:
+            return self._array(marked.position, type(x))
+        if type(x) is type(marked) and (isinstance(x, tuple) or type(x) in (list, dict)):
+            items = tuple(
+                (key, self.argument(x[key], marked[key])) for key in (x if type(x) is dict else range(len(x)))
+            )
+            return _Pattern(_Test.SIZED, -1, type(x), len(x), items)
+        if x is marked or isinstance(x, int | float | str):
+            return _constant(x)
+        if type(x) is Setting:
+            return _Pattern(
+                type=Setting, attributes=(("_handle", _Pattern(attributes=(("_flag", self._fact(x.get())),))),)
+            )
+        if type(x) is not type(marked) or isinstance(x, list | dict | Array):
+            raise LookupError
+        if id(x) in self.objects:
+            return _Pattern(slot=self.objects[id(x)])
+        slot = self.objects[id(x)] = self.count + len(self.objects)
+        names = ["__self__", "__func__"] if type(x) is MethodType else routes.slot_names(x)
+        names += ["__dict__"] * (type(x) is not MethodType and hasattr(x, "__dict__"))
+        parts = tuple((name, self.argument(getattr(x, name), getattr(marked, name))) for name in names)
+        if not parts:
+            raise LookupError
+        return _Pattern(_Test.ANY, slot, type(x), attributes=parts)
+
+    def reached(self, ends: Sequence[tuple[Sequence[Any], int]]) -> _Pattern:
+        """For an object from which each sequence of keys leads to the handle at its position."""
+        onward: dict[Any, list[tuple[Sequence[Any], int]]] = {}
+        for keys, position in ends:
+            if not keys:
+                return self._array(position, type(self._handles[position]))
+            onward.setdefault(keys[0], []).append((keys[1:], position))
+        parts = [(key, self.reached(rest)) for key, rest in onward.items()]
+        return _Pattern(
+            items=tuple((key, part) for key, part in parts if type(key) is not routes.Attribute),
+            attributes=tuple((key.name, part) for key, part in parts if type(key) is routes.Attribute),
+        )
+
+    def complete(self) -> bool:
+        return len(self.placed) == len(self._handles)
+
+
+def _is_plain(template: Any) -> bool:
+    if type(template) in (tuple, list, dict):
+        return all(map(_is_plain, template.values() if type(template) is dict else template))
+    return template is None or type(template) is int
+
+
+def describe(traced: Traced, handles: Sequence[Array], call: Call) -> Shortcut | None:
+    """None if an argument cannot be seen into."""
+    patterns, count = _Patterns(traced, handles), len(call.arguments)
+    try:
+        args, kwargs = map(patterns.argument, (call.args, call.kwargs), call.rebuild(list(map(_Marker, range(count)))))
+    except (LookupError, AttributeError, TypeError):
+        return None
+    roots: dict[int, Any] = {}
+    ends: dict[int, list[tuple[Sequence[Any], int]]] = {}
+    for position, outside in enumerate(traced.outside, count):
+        for root, keys in outside.routes if outside.handle is None else [routes.Route(outside.handle, ())]:
+            roots[id(root)] = root
+            ends.setdefault(id(root), []).append((keys, position))
+    from_roots = _Pattern(items=tuple(enumerate(map(patterns.reached, ends.values()))))
+    if not patterns.complete():
+        return None
+    size = patterns.count + len(patterns.objects) + len(traced.weak)
+    slots = [*patterns.slots, *range(size - len(traced.weak), size)]  # by position, negative ones too
+    result, finish = traced.result.build(slots), None
+    flags = tuple((slots[position], value) for position, name, value in traced.assigned if name == "_flag")
+    if traced.rebinds or len(flags) < len(traced.assigned) or not _is_plain(result):
+        result, finish = slots, traced.finish
+    return Shortcut(
+        call.signature.training,
+        args,
+        kwargs if call.kwargs else None,
+        from_roots,
+        tuple(roots.values()),
+        size,
+        patterns.count if traced.aliases is not None or patterns.objects else 0,
+        Array,
+        native(traced.program),
+        tuple(slots[position] for position in traced.read),
+        tuple(traced.weak),
+        tuple(slots[position] for position in traced.written),
+        flags,
+        result,
+        finish,
+    )

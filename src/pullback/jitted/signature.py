@@ -1,0 +1,121 @@
+"""Takes a call of a compiled function apart into arrays and a signature, and says how two signatures differ."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable, Collection, Hashable, Sequence
+from contextlib import suppress
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from pullback.core import tree
+from pullback.core.array import Array
+from pullback.core.errors import error
+from pullback.core.trace import Tracer, thread
+from pullback.core.types import DTYPES, DType, Shape, Type
+
+
+class Signature(NamedTuple):
+    structure: tree.Structure  # of `(args, kwargs)`, with None for static arguments
+    types: tuple[tuple[Shape, DType, bool], ...]  # of the leaves, with whether each is weak
+    static: tuple[tuple[int | str, Hashable], ...]
+    training: bool
+    recording: bool
+
+
+def _static_key(value: Any) -> Hashable:
+    """Tells apart values that are equal but act differently: 1, 1.0 and True, or 0.0 and -0.0."""
+    if isinstance(value, tuple):
+        return type(value), *map(_static_key, value)
+    try:
+        hash(value)
+    except TypeError:
+        cause = f"jit: a static argument must be hashable, but one is a {type(value).__name__}"
+        raise error(TypeError, cause, "Use a tuple for a list, and pass arrays as ordinary arguments.") from None
+    key: tuple[Any, Any] = type(value), repr(value) if isinstance(value, float | np.floating) else value
+    return key
+
+
+class Call:
+    def __init__(
+        self,
+        function: Callable[..., Any],
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+        positions: Collection[int],
+        names: Collection[str],
+    ) -> None:
+        """The arguments at `positions` and `names` are static."""
+        self.function, self.args, self.kwargs = function, args, kwargs
+        self.static: dict[int | str, Any] = {}
+        if positions or names:
+            self.static |= {n: x for n, x in enumerate(args) if n in positions or n - len(args) in positions}
+            self.static |= {name: x for name, x in kwargs.items() if name in names}
+            args = tuple(None if n in self.static else x for n, x in enumerate(args))
+            kwargs = {name: None if name in names else x for name, x in kwargs.items()}
+        self.leaves, self._structure = tree.flatten((args, kwargs))
+        self.arguments = self._as_arrays()
+        self.signature = Signature(
+            self._structure,
+            tuple([(x._value.shape, x._value.dtype, x._weak) for x in self.arguments]),
+            tuple([(where, _static_key(x)) for where, x in self.static.items()]),
+            bool(thread.training),
+            bool(thread.tapes),
+        )
+
+    def _as_arrays(self) -> list[Array]:
+        leaves = self.leaves
+        if thread.scope is None and thread.staging is None:
+            # Only a derivative could keep NumPy's memory past the call, so here it needs no copy.
+            if not any(isinstance(x, Array) and isinstance(x._read(), Tracer) for x in leaves):
+                leaves = [Array(x) if type(x) is np.ndarray and x.dtype in DTYPES else x for x in leaves]
+        remedy = "Name it in static_argnums or static_argnames if it is a setting."
+        return tree.to_arrays(leaves, "jit", self.name, remedy)
+
+    def rebuild(self, leaves: Sequence[Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        """`(args, kwargs)` around other leaves."""
+        both: Any = self._structure.unflatten(leaves)
+        args = tuple(self.static.get(n, x) for n, x in enumerate(both[0]))
+        return args, {name: self.static.get(name, x) for name, x in both[1].items()}
+
+    def parameter(self, where: int | str) -> str:
+        with suppress(ValueError, TypeError):  # some callables have no signature
+            for position, p in enumerate(inspect.signature(self.function).parameters.values()):
+                if position == where and p.kind <= p.POSITIONAL_OR_KEYWORD:
+                    return p.name
+        return where if isinstance(where, str) else f"args[{where}]"
+
+    def name(self, leaf: int) -> str:
+        """How the function would spell that leaf: `params["w"]`."""
+        accessor = self._structure.accessors()[leaf]
+        return accessor[2:].codify(self.parameter(accessor[1].entry)).replace("'", '"')
+
+
+def _arguments(structure: tree.Structure) -> dict[Any, tree.Structure]:
+    return {
+        key: part for group in structure.children() for key, part in zip(group.entries(), group.children(), strict=True)
+    }
+
+
+def difference(old: Signature, call: Call) -> str:
+    """Why the call needs another program than one with the `old` signature, and what to do about it."""
+    new = call.signature
+    for where, _ in set(new.static) - set(old.static):
+        return (
+            f"the static argument {call.parameter(where)} keeps changing (it is now {call.static[where]!r}). "
+            "Pass a number as an ordinary argument, and reuse a function or object instead of making a new one."
+        )
+    if old.structure != new.structure:
+        before = _arguments(old.structure)
+        changed = [
+            call.parameter(where) for where, part in _arguments(new.structure).items() if before.get(where) != part
+        ]
+        return (
+            f"the nesting of {changed[0] if changed else 'its arguments'} keeps changing. Keep lengths and keys fixed."
+        )
+    for leaf, (was, now) in enumerate(zip(old.types, new.types, strict=True)):
+        if was != now:
+            first, second = ("a Python number" if weak else Type(shape, dtype) for shape, dtype, weak in (was, now))
+            return f"{call.name(leaf)} keeps changing (last from {first} to {second}). Pad it to a few fixed shapes."
+    return "an array, gradient or mode that it uses from outside keeps changing. Keep their shapes and dtypes fixed."
