@@ -33,4 +33,4 @@ class Dispatcher:
 
 class Shortcuts:
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        """Outside all transforms, takes the first of `self.__shortcuts__` that matches; else `self._call(args, kwargs)`."""
+        """Outside all scopes, takes the first matching one of `self.__shortcuts__`; else `self._call(args, kwargs)`."""

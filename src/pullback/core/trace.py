@@ -112,7 +112,9 @@ class TapeTracer(DerivativeTracer):
 
     __slots__ = ("source",)
 
-    source: Any
+    def __init__(self, trace: Trace, primal: Value, source: Any) -> None:
+        self.trace, self.primal, self.source = trace, primal, source
+        self.shape, self.dtype, self.stacked = primal.shape, primal.dtype, getattr(primal, "stacked", False)
 
 
 def untaped(value: Value, keep: Sequence[Trace] = ()) -> Value:

@@ -35,7 +35,7 @@ class Type(NamedTuple):
 
 
 def type_of(value: Value) -> Type:
-    return Type(value.shape, value.dtype, getattr(value, "stacked", False))
+    return tuple.__new__(Type, (value.shape, value.dtype, getattr(value, "stacked", False)))  # skips a Python frame
 
 
 def is_float(dtype: DType) -> bool:

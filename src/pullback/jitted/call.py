@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from pullback.core.primitive import Params, Primitive, Pullback
@@ -12,17 +12,11 @@ from pullback.core.trace import thread
 from pullback.core.types import Value, type_of
 from pullback.primitives.shape import batch_size
 from pullback.transforms.batching import batch_flat
+from pullback.transforms.compiled import native
 from pullback.transforms.forward import jvp_flat, or_zeros
 from pullback.transforms.residuals import partition, pick, split_reverse, spread
 
-
-def native(program: Program) -> Callable[..., Sequence[Value]]:
-    def build() -> Callable[..., Sequence[Value]]:
-        from pullback.backends.cpu.executable import compile_program  # LLVM is slow to import
-
-        return compile_program(program)
-
-    return program.derive("cpu", build)
+__all__ = ["compiled_call", "native"]
 
 
 class _CompiledCall(Primitive):

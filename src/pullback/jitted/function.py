@@ -62,7 +62,7 @@ class Jitted(Shortcuts):
     def __reduce__(self) -> Any:
         """As a function does, by name, if it is found under its name; else without what it has compiled."""
         name = getattr(self, "__qualname__", "")
-        module = sys.modules.get(self.__module__)
+        module: Any = sys.modules.get(self.__module__)
         if functools.reduce(lambda holder, part: getattr(holder, part, None), name.split("."), module) is self:
             return name
         return Jitted, (self._function, self._positions, self._names)

@@ -14,9 +14,9 @@ from pullback.core.array import Array
 from pullback.core.setting import Setting
 from pullback.core.types import Value
 from pullback.jitted import routes
-from pullback.jitted.call import native
 from pullback.jitted.signature import Call
 from pullback.jitted.tracing import Attached, Traced
+from pullback.transforms.compiled import native
 
 
 class _Test(enum.IntEnum):

@@ -66,10 +66,10 @@ class Call:
 
     def _as_arrays(self) -> list[Array]:
         leaves = self.leaves
-        if thread.scope is None and thread.staging is None:
-            # Only a derivative could keep NumPy's memory past the call, so here it needs no copy.
-            if not any(isinstance(x, Array) and isinstance(x._read(), Tracer) for x in leaves):
-                leaves = [Array(x) if type(x) is np.ndarray and x.dtype in DTYPES else x for x in leaves]
+        # Only a transform could keep NumPy's memory past the call; without one it needs no copy.
+        outermost = thread.scope is None and thread.staging is None
+        if outermost and not any(isinstance(x, Array) and isinstance(x._read(), Tracer) for x in leaves):
+            leaves = [Array(x) if type(x) is np.ndarray and x.dtype in DTYPES else x for x in leaves]
         remedy = "Name it in static_argnums or static_argnames if it is a setting."
         return tree.to_arrays(leaves, "jit", self.name, remedy)
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from types import MethodType
 from typing import Any
 
 import numpy as np
@@ -17,7 +18,8 @@ from pullback.primitives.kinds import Rule
 from pullback.primitives.shape import align_batched, broadcast_to, sized, unbroadcast
 
 # `partial(out, *args)` gives an array, a Python number, or booleans for a derivative that is 1 or 0.
-Partial = Callable[..., Value]
+# One that is a constant integer may be given as such.
+Partial = Callable[..., Value] | int
 
 
 class Elementwise(Primitive):
@@ -33,7 +35,8 @@ class Elementwise(Primitive):
     ) -> None:
         super().__init__(name)
         self.compute, self.kinds, self.result = compute, kinds, result
-        self.partials = [partials] if callable(partials) else partials
+        self.partials = partials if isinstance(partials, Sequence) else [partials]
+        self.linear = all(type(partial) is int for partial in self.partials)
         if isinstance(compute, np.ufunc) and type(self).eagerly is Primitive.eagerly:
             self.ufunc = compute
 
@@ -56,20 +59,17 @@ class Elementwise(Primitive):
         out, total = self(*args), None
         for partial, tangent in zip(self.partials, tangents, strict=False):
             if partial and tangent is not None:
-                term = _chain(tangent, partial(out, *args))
+                term = _chain(tangent, partial if isinstance(partial, int) else partial(out, *args))
                 total = term if total is None else add_terms(total, term)
         return out, None if total is None else broadcast_to(total, out.shape)
 
     def vjp(self, args: Sequence[Value], active: Sequence[bool], params: Params) -> tuple[Any, Pullback | None]:
-        out = self(*args)
-
-        def pullback(ct: Value) -> list[Value]:
-            return [
-                unbroadcast(_chain(ct, partial(out, *args)), x.shape) if wanted and partial else None
-                for partial, x, wanted in zip(self.partials, args, active, strict=True)
-            ]
-
-        return out, pullback if self.partials else None
+        out, shapes = self(*args), []
+        for position, wanted in enumerate(active):
+            shapes.append(args[position].shape if wanted else None)
+        # A bound method is far cheaper to make and to free than a closure.
+        saved = self.partials, shapes, () if self.linear else (out, *args)
+        return out, MethodType(_pull, saved) if self.partials else None
 
     def batch(self, args: Sequence[Value], batched: Sequence[bool], params: Params) -> tuple[Any, Any]:
         lanes = list(zip(args, batched, strict=True))
@@ -80,10 +80,23 @@ class Elementwise(Primitive):
         return [bool(self.partials)]
 
 
+def _pull(saved: tuple[Any, ...], ct: Value) -> list[Value]:
+    partials, shapes, values = saved
+    terms = []
+    for position, shape in enumerate(shapes):
+        partial, term = partials[position], None
+        if partial and shape is not None:
+            term = _chain(ct, partial if type(partial) is int else partial(*values))
+            if term.shape != shape:
+                term = unbroadcast(term, shape)
+        terms.append(term)
+    return terms
+
+
 def _chain(derivative: Value, partial: Value) -> Value:
     if type(partial) is int:
         return derivative if partial == 1 else negative(derivative) if partial == -1 else multiply(derivative, partial)
-    if partial.dtype == BOOL:
+    if partial.dtype.kind == "b":
         return where(partial, derivative, 0)
     return scale(derivative, partial)
 
@@ -132,24 +145,22 @@ def _power_by_exponent(out: Value, x: Value, y: Value) -> Value:
 _ANY, _NUMBER, _BITS = "biuf", "iuf", "biu"
 _PRODUCT_RULE = (lambda out, x, y: y, lambda out, x, y: x)
 
-convert = _Convert("convert", lambda x, dtype: x.astype(dtype), lambda out, x: 1, _ANY)
+convert = _Convert("convert", lambda x, dtype: x.astype(dtype), 1, _ANY)
 stop_gradient = Elementwise("stop_gradient", lambda x: x, kinds=_ANY)
 where = Elementwise("where", np.where, (None, lambda out, c, x, y: c, lambda out, c, x, y: bitwise_not(c)), kinds=_ANY)
 
-add = Elementwise("add", np.add, (lambda out, x, y: 1, lambda out, x, y: 1), _ANY)
+add = Elementwise("add", np.add, (1, 1), _ANY)
 # The sum of two derivatives. Unlike `add` it promises nothing about the sign of a zero, so zeros can be dropped.
 add_terms = Elementwise("add_terms", np.add, add.partials)
-subtract = Elementwise("subtract", np.subtract, (lambda out, x, y: 1, lambda out, x, y: -1), _NUMBER)
-negative = Elementwise("negative", np.negative, lambda out, x: -1, _NUMBER)
+subtract = Elementwise("subtract", np.subtract, (1, -1), _NUMBER)
+negative = Elementwise("negative", np.negative, -1, _NUMBER)
 multiply = Elementwise("multiply", np.multiply, _PRODUCT_RULE, _ANY)
 # The zero rule: a product that is 0 when either factor is, even if the other is infinite or NaN.
 scale = Elementwise("scale", _guarded_product, _PRODUCT_RULE)
 scale.ufunc = guarded_product
 divide = Elementwise("divide", np.divide, (lambda out, x, y: 1 / y, lambda out, x, y: -(out / y)))
 floor_divide = Elementwise("floor_divide", np.floor_divide, kinds=_NUMBER)
-remainder = Elementwise(
-    "remainder", np.remainder, (lambda out, x, y: 1, lambda out, x, y: -floor_divide(x, y)), _NUMBER
-)
+remainder = Elementwise("remainder", np.remainder, (1, lambda out, x, y: -floor_divide(x, y)), _NUMBER)
 power = _Power("power", np.power, (_power_by_base, _power_by_exponent), _NUMBER)
 log = Elementwise("log", np.log, lambda out, x: 1 / x)
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -174,7 +175,7 @@ class _PartialPass:
 
     def _rederive(self, step: Step) -> Any:
         """The step's pullback as a function of its recorded operands, where the saved one has their values."""
-        join, pairs = current_tape().join, list(zip(step.operands, step.sources, strict=True))
+        join, pairs = functools.partial(TapeTracer, current_tape()), list(zip(step.operands, step.sources, strict=True))
         args = [join(zeros_like(x) if isinstance(x, Type) else x, source) if source else x for x, source in pairs]
         active = [self._leads(source) and is_float(x.dtype) for x, source in pairs]
         return tape.derive(step.primitive, args, active, step.params)[1]

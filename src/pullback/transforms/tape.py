@@ -72,29 +72,32 @@ class Tape(Trace):
         super().__init__("record")
         self.level = above + 0.5
 
-    def join(self, primal: Value, source: Source) -> TapeTracer:
-        tracer = TapeTracer(self, primal)
-        tracer.source = source
-        return tracer
-
     def process(self, primitive: Primitive, args: Sequence[Value], params: Params) -> Any:
-        primals, active = list(args), [False] * len(args)
-        sources: list[Source | None] = [None] * len(args)
-        for position, x in enumerate(args):
-            if type(x) is TapeTracer and x.trace is self:
-                primals[position], sources[position], active[position] = x.primal, x.source, x.source[0].active
+        primals, active = [], []
+        sources: list[Source | None] = []
+        for x in args:
+            source = x.source if type(x) is TapeTracer and x.trace is self else None
+            sources.append(source)
+            primals.append(x.primal if source else x)
+            active.append(source[0].active if source else False)
         out, pullback = derive(primitive, primals, active, params)
         step = Step(sources, pullback or _nothing, len(out) if primitive.multiple else None)
         step.primitive, step.params, step.active, step.operands = primitive, params, pullback is not None, primals
         if primitive.linear or pullback is None:
-            pairs = zip(primals, sources, strict=True)
-            step.operands = [type_of(x) if source and is_float(x.dtype) else x for x, source in pairs]
+            step.operands = list(map(_kept, primals, sources))
         if not primitive.multiple:
-            return self.join(out, (step, 0))
+            return TapeTracer(self, out, (step, 0))
         step.outputs = list(map(type_of, out))
-        tracers = [self.join(x, (step, position)) for position, x in enumerate(out)]
-        reach = _reach_of_call(primitive, active, step.outputs, params)
-        return [x if bits or not step.active else stop_gradient(x) for x, bits in zip(tracers, reach, strict=True)]
+        return _results(self, step, out, _reach_of_call(primitive, active, step.outputs, params))
+
+
+def _kept(operand: Value, source: Source | None) -> Value:
+    return type_of(operand) if source and operand.dtype.kind == "f" else operand
+
+
+def _results(tape: Tape, step: Step, outs: Sequence[Value], reach: Sequence[int]) -> list[Value]:
+    tracers = [TapeTracer(tape, x, (step, position)) for position, x in enumerate(outs)]
+    return [x if bits or not step.active else stop_gradient(x) for x, bits in zip(tracers, reach, strict=True)]
 
 
 def derive(
@@ -107,12 +110,15 @@ def derive(
     if primitive.multiple:
         reach = _reach_of_call(primitive, active, list(map(type_of, out)), params)
         return out, functools.partial(_pull_reached, pullback or _nothing, reach) if any(reach) else None
-    if not is_float(out.dtype):
+    if out.dtype.kind != "f":
         return out, None
     if pullback is None:  # piecewise constant, as `floor` is
-        types = list(map(type_of, args))
-        return out, lambda ct: [zeros_like(x) if wanted else None for x, wanted in zip(types, active, strict=True)]
+        return out, functools.partial(_zeros, list(map(type_of, args)), active)
     return out, pullback
+
+
+def _zeros(types: Sequence[Type], active: Sequence[bool], cotangent: Value) -> list[Value]:
+    return [zeros_like(x) if wanted else None for x, wanted in zip(types, active, strict=True)]
 
 
 def _transposed_jvp(
@@ -200,10 +206,10 @@ class Recording(_Mode):
         variable = handle._get_in(self.parent, "_variable")
         if variable is None:
             foreign = self.tape is not _OUTERMOST and handle._get_in(self.parent, "_recorded")
-            return self.tape.join(value, (Leaf(None), 0)) if foreign else value
+            return TapeTracer(self.tape, value, (Leaf(None), 0)) if foreign else value
         view = self.views.get(variable)
         if view is None or view.primal is not value:
-            view = self.views[variable] = self.tape.join(value, (Leaf(variable), 0))
+            view = self.views[variable] = TapeTracer(self.tape, value, (Leaf(variable), 0))
         return view
 
     def write(self, handle: Array, value: Value) -> None:
