@@ -1,17 +1,29 @@
 """What runs for every operation or call. The sources are in `native/`; start at `native.h`."""
 
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
 from pullback.core.array import Variable
+from pullback.core.primitive import Params, Primitive
+from pullback.core.trace import Trace
 from pullback.core.types import Value
 
 guarded_product: np.ufunc
 """`a * b` in float32 or float64, but 0 where that is NaN and a factor is 0."""
 
-def connect(thread: object, tracer: type, /) -> None:
+def connect_traces(thread: object, tracer: type, /) -> None:
     """Hands over the per-thread state and the base class of tracers, before anything else here is used."""
+
+def connect_steps(tracer: type, step: type, orders: Iterator[int], /) -> None:
+    """Hands over the classes and the counter that `record_elementwise` uses."""
+
+def record_elementwise(trace: Trace, primitive: Primitive, args: Sequence[Value], params: Params, pull: Any, /) -> Any:
+    """The tracer of a new step whose pullback is `pull`, bound as in `Elementwise.vjp`; or None, having done nothing."""
+
+def holds_alone(handle: Handle, /) -> bool:
+    """Whether nothing else refers to the handle's NumPy array or its memory, directly or behind a derivative tracer."""
 
 class Handle:
     _value: Value

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.typing import NDArray
 
-from pullback.core._native import Handle
+from pullback.core._native import Handle, holds_alone
 from pullback.core.errors import error
 from pullback.core.trace import DerivativeTracer, Scope, TapeTracer, Tracer, alive, concrete, thread, untaped
 from pullback.core.types import BOOL, DTYPES, FLOAT64, INDEX, DType, Shape, Value, type_of
@@ -42,12 +42,23 @@ class Array(Handle, ArrayMethods):
     __module__ = "pullback"
 
     def _read(self) -> Value:
-        scope = thread.scope
-        value = self._value if scope is None or self._born >= scope.horizon else scope.read(self)
+        scope, value = thread.scope, self._value
+        if scope is not None and self._born < scope.horizon:
+            if type(value) is TapeTracer and value.trace is scope.recording and self._born >= scope.stamp:
+                return value  # as below, but this is most of the reads under `record`
+            value = scope.read(self)
         return untaped(value, thread.tapes) if type(value) is TapeTracer else value
 
     def _write(self, value: Value) -> None:
         self._write_in(thread.scope, value)
+
+    def _expendable(self) -> bool:
+        """Whether the NumPy array that this handle reads as may be overwritten, as part of writing to the handle."""
+        scope, value = thread.scope, self._value
+        direct = thread.staging is None and (scope is None or self._born >= scope.stamp) and self._read() is value
+        plain = direct and (isinstance(value, DerivativeTracer) or not isinstance(value, Tracer))
+        del value
+        return plain and holds_alone(self)
 
     def _read_in(self, scope: Scope | None) -> Value:
         return self._value if scope is None or self._born >= scope.horizon else scope.read(self)

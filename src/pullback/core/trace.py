@@ -30,6 +30,7 @@ class _Thread(threading.local):
     scope: Scope | None = None
     tapes: tuple[Trace, ...] = ()  # those that are recording
     training = False
+    expendable: Value = None  # the array that an assignment is replacing, if nothing else holds it
     rederiving = False  # a recorded step is running again, so that its derivative is recorded too
     place: Place | None = None  # while a program is replayed, the line that its current operation came from
 
@@ -90,7 +91,7 @@ class Tracer:
         raise NotImplementedError
 
 
-_native.connect(thread, Tracer)
+_native.connect_traces(thread, Tracer)
 
 
 class DerivativeTracer(Tracer):
@@ -107,14 +108,18 @@ class DerivativeTracer(Tracer):
         return self.primal
 
 
-class TapeTracer(DerivativeTracer):
-    """A recorded value. It outlives its recording, and counts as its `primal` while its tape is not recording."""
-
+class ReverseTracer(DerivativeTracer):
     __slots__ = ("source",)
 
     def __init__(self, trace: Trace, primal: Value, source: Any) -> None:
-        self.trace, self.primal, self.source = trace, primal, source
-        self.shape, self.dtype, self.stacked = primal.shape, primal.dtype, getattr(primal, "stacked", False)
+        super().__init__(trace, primal)
+        self.source = source  # the step that made it, and which of that step's results it is
+
+
+class TapeTracer(ReverseTracer):
+    """A recorded value. It outlives its recording, and counts as its `primal` while its tape is not recording."""
+
+    __slots__ = ()
 
 
 def untaped(value: Value, keep: Sequence[Trace] = ()) -> Value:
@@ -138,6 +143,8 @@ def concrete(value: Value, use: str) -> Value:
 
 class Scope:
     """Sees each read and write of a handle that is older than itself. By default it passes them outwards."""
+
+    recording: Trace | None = None  # the tape whose values it passes on as they are
 
     def __init__(self) -> None:
         self.stamp = next(_clock)  # the date of birth of the handles made inside it

@@ -12,7 +12,7 @@ from pullback.core.array import Array, supported, to_array
 from pullback.core.errors import error
 from pullback.core.trace import Tracer
 from pullback.core.types import DTYPES, INDEX, DType, Value
-from pullback.numpy.arguments import to_dtype
+from pullback.numpy.arguments import check_device, to_dtype
 from pullback.primitives.elementwise import cast
 from pullback.primitives.shape import concatenate, reshape_to
 
@@ -88,8 +88,11 @@ def stack_values(values: Sequence[Value], axis: int) -> Value:
     return join([reshape_to(value, (*shape[:axis], 1, *shape[axis:])) for value in values], axis)
 
 
-def asarray(a: ArrayLike, dtype: DTypeLike | None = None, *, copy: bool | None = None) -> Array:
+def asarray(
+    a: ArrayLike, dtype: DTypeLike | None = None, *, copy: bool | None = None, device: str | None = None
+) -> Array:
     """`a` as an array. NumPy input is copied, unless `copy=False` asks to share its memory."""
+    check_device(device)
     wanted = None if dtype is None else to_dtype(dtype)
     if isinstance(a, Array) and (wanted is None or wanted == a.dtype):
         if not copy:
@@ -105,16 +108,24 @@ def asarray(a: ArrayLike, dtype: DTypeLike | None = None, *, copy: bool | None =
     return Array(np.asarray(a).view())
 
 
-def array(object: ArrayLike, dtype: DTypeLike | None = None, *, copy: bool | None = True, ndmin: int = 0) -> Array:
+def array(
+    object: ArrayLike,
+    dtype: DTypeLike | None = None,
+    *,
+    copy: bool | None = True,
+    ndmin: int = 0,
+    device: str | None = None,
+) -> Array:
     """A new array with the elements of `object`, and at least `ndmin` axes."""
-    result = asarray(object, dtype, copy=copy)
+    result = asarray(object, dtype, copy=copy, device=device)
     if result.ndim >= ndmin:
         return result
     return Array(reshape_to(result._read(), (1,) * (ndmin - result.ndim) + result.shape), view=result is object)
 
 
-def astype(x: ArrayLike, dtype: DTypeLike | None, /, *, copy: bool = True) -> Array:
+def astype(x: ArrayLike, dtype: DTypeLike | None, /, *, copy: bool = True, device: str | None = None) -> Array:
     """`x` cast to `dtype`. With `copy=False`, an array that already has it is returned itself."""
+    check_device(device)
     wanted = to_dtype(dtype)
     if isinstance(x, Array) and x.dtype != wanted:
         return Array(cast(x._read(), wanted))

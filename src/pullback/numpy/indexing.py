@@ -14,9 +14,11 @@ from typing import Any, NamedTuple, SupportsIndex
 import numpy as np
 from numpy.typing import ArrayLike
 
+from pullback.core.accumulator import SMALL, is_eager
 from pullback.core.array import Array
 from pullback.core.errors import error, user_place
-from pullback.core.types import BOOL, INDEX, Shape, Value, type_of
+from pullback.core.trace import Tracer, thread
+from pullback.core.types import BOOL, INDEX, Shape, Value, is_float, type_of
 from pullback.numpy.arguments import check_option, is_traced, known, refuse_out
 from pullback.numpy.conversion import read
 from pullback.numpy.reductions import along
@@ -129,9 +131,11 @@ def _parse(items: list[Any], shape: Shape) -> _Selection:
             sliced += len(spans)
         else:
             advanced.append((position, len(lengths), sliced))
-            if type(item) is int:
-                if not -source[axis] <= item < source[axis]:
+            if type(item) is int and not -source[axis] <= item < source[axis]:
+                if not thread.staging or abs(item) >= 2**63:
                     raise out_of_range(item, source[axis], user_place())
+                item = np.int64(item)  # an error only if this code runs
+            if type(item) is int:
                 picks.append(item % source[axis])
                 continue
             if item.dtype == BOOL:
@@ -163,6 +167,11 @@ def _spread(x: Value, axis: int, shape: Shape) -> Value:
     return broadcast_to(reshape_to(x, x.shape + (1,) * (len(shape) - 1 - axis)) if x.ndim else x, shape)
 
 
+def _is_small_part(selection: _Selection) -> bool:
+    size = math.prod(selection.source)
+    return size > SMALL and 16 * math.prod(selection.shape) <= size
+
+
 def _layout(selection: _Selection) -> tuple[list[int], list[Value], list[int], Shape]:
     """The order to put the axes of `x` in, indices for the leading ones, and the order and shape of the result.
 
@@ -171,6 +180,9 @@ def _layout(selection: _Selection) -> tuple[list[int], list[Value], list[int], S
     picks, block = selection.picks, selection.block or ()
     ranges = [axis for axis, pick in enumerate(picks) if type(pick) is range]
     whole = [axis for axis in ranges if picks[axis] == range(selection.source[axis])]
+    if thread.staging is None and _is_small_part(selection):  # a transposed table could not be updated in place
+        last = max(axis for axis in range(len(picks)) if axis not in whole)
+        whole = [axis for axis in whole if axis > last]
     partial = [axis for axis in ranges if axis not in whole]
     indexed = [axis for axis in range(len(picks)) if axis not in whole]
     grid = block + tuple(len(picks[axis]) for axis in partial)
@@ -198,6 +210,8 @@ def getitem(array: Array, key: Any) -> Array:
         window = tuple([(pick, 1) if type(pick) is int else (pick.start, pick.step) for pick in selection.picks])
         if counts != x.shape or any(step != 1 for _, step in window):
             x = take_window(x, window=window, shape=counts)
+            if thread.staging is None and _is_small_part(selection):
+                x = ops.convert(x, dtype=x.dtype)  # a copy, as a view would stop assignments from working in place
         return Array(reshape_to(x, selection.shape), view=True)
     axes, indices, order, _ = _layout(selection)
     result = permute(gather(permute(reshape_to(x, selection.source), axes), *indices), order)
@@ -225,6 +239,24 @@ def _masked_fill(x: Value, items: list[Any], value: Value) -> Value | None:
     return ops.where(_spread(mask, axis + mask.ndim - 1, x.shape), reshape_to(value, ()), x)
 
 
+def _untraced(values: Sequence[Value], like: Value) -> bool:
+    """Whether no trace but that of `like` has any of the values."""
+    return is_eager(*(x.primal if isinstance(like, Tracer) and like.trace.owns(x) else x for x in values))
+
+
+def write_at(array: Array, updates: Value, indices: Sequence[Value], unique: bool = False) -> None:
+    """Assigns at checked indices into the leading axes, in place if nothing else holds the old value."""
+    expendable, table = array._expendable(), array._read()
+    # A tape keeps a table that is a constant to it, or that has no derivative.
+    if expendable and _untraced([updates, *indices], table) and (is_eager(table) or is_float(table.dtype)):
+        thread.expendable = table.primal if isinstance(table, Tracer) else table
+    try:
+        result = scatter_set(table, updates, *indices, unique=unique)
+    finally:
+        thread.expendable = None
+    array._write(result)
+
+
 def setitem(array: Array, key: Any, value: ArrayLike) -> None:
     if array._view:
         raise error(
@@ -234,17 +266,22 @@ def setitem(array: Array, key: Any, value: ArrayLike) -> None:
         )
     if array._weak:
         raise error(TypeError, "this scalar stands for a Python number and cannot be assigned to", "Use pb.array(x).")
-    x, items, new = array._read(), _items(key), read(value, array.dtype)
-    result = _masked_fill(x, items, new)
-    if result is None:
-        selection = _parse(items, x.shape)
-        axes, indices, order, shape = _layout(selection)
-        result = reshape_to(_fitted(new, selection.shape), shape)
-        if indices:
-            table = permute(reshape_to(x, selection.source), axes)
-            table = scatter_set(table, permute(result, _inverse(order)), *indices)
-            result = reshape_to(permute(table, _inverse(axes)), x.shape)
-    array._write(result)
+    items, new = _items(key), read(value, array.dtype)
+    if (result := _masked_fill(array._read(), items, new)) is not None:
+        array._write(result)
+        return
+    selection = _parse(items, array.shape)
+    axes, indices, order, shape = _layout(selection)
+    updates, unique = permute(reshape_to(_fitted(new, selection.shape), shape), _inverse(order)), not selection.block
+    if not indices:
+        array._write(reshape_to(updates, array.shape))
+    elif axes == sorted(axes) and selection.source == array.shape:
+        write_at(array, updates, indices, unique)
+    else:
+        table = scatter_set(
+            permute(reshape_to(array._read(), selection.source), axes), updates, *indices, unique=unique
+        )
+        array._write(reshape_to(permute(table, _inverse(axes)), array.shape))
 
 
 def gather_along(x: Value, indices: Value, axis: int) -> Value:

@@ -10,8 +10,23 @@ from numpy.typing import ArrayLike
 
 from pullback.core.array import Array
 from pullback.core.errors import error
+from pullback.core.trace import Tracer
 from pullback.core.types import Type
-from pullback.numpy import conversion, elementwise, indexing, joining, logic, matrices, products, reductions, shapes
+from pullback.numpy import (
+    conversion,
+    elementwise,
+    indexing,
+    joining,
+    logic,
+    matrices,
+    products,
+    reductions,
+    selection,
+    shapes,
+    sorting,
+)
+from pullback.numpy.arguments import check_device
+from pullback.numpy.promotion import category, loop_dtype, operand
 from pullback.transforms import variables
 
 Function = Callable[..., Any]
@@ -44,16 +59,26 @@ _COMPARISONS: dict[str, Function] = {
     "ge": logic.greater_equal,
 }
 
+_OVERWRITING: dict[Function, np.ufunc] = {
+    elementwise.add: np.add,
+    elementwise.subtract: np.subtract,
+    elementwise.multiply: np.multiply,
+    elementwise.divide: np.divide,
+}
+_LARGE = 4096  # elements: below this a new array is quicker than the checks
+
 # The functions whose arguments after the first are those of NumPy's method of the same name.
 _FUNCTIONS = {
     conversion: "astype copy",
-    elementwise: "clip round",
+    elementwise: "clip conj conjugate round",
     indexing: "take",
     joining: "repeat",
     matrices: "diagonal trace",
     products: "dot",
     reductions: "all any argmax argmin cumprod cumsum max mean min prod std sum var",
+    selection: "nonzero",
     shapes: "ravel squeeze swapaxes",
+    sorting: "argsort searchsorted",
     variables: "attach_grad backward detach",
 }
 
@@ -66,10 +91,28 @@ def _reflected(function: Function) -> Function:
     return lambda self, other: function(other, self) if isinstance(other, _OPERANDS) else NotImplemented
 
 
+def _overwrite(self: Array, other: Any, ufunc: np.ufunc) -> bool:
+    """Updates a large untraced array in its own memory, if nothing else holds that."""
+    if type(self._value) is not np.ndarray or self._value.size < _LARGE or not isinstance(other, Array | float | int):
+        return False
+    other = operand(other)
+    if self.dtype.kind == "b" or loop_dtype(ufunc, self.dtype, category(other)) != self.dtype:
+        return False
+    value = conversion.read(other, self.dtype)
+    fits = all(n in (1, m) for n, m in zip(value.shape[::-1], self.shape[::-1], strict=False))
+    if isinstance(value, Tracer) or value.ndim > self.ndim or not fits or not self._expendable():
+        return False
+    with np.errstate(all="ignore"):
+        ufunc(self._value, value, out=self._value)
+    return True
+
+
 def _in_place(function: Function) -> Function:
     def update(self: Array, other: Any) -> Any:
         if not isinstance(other, _OPERANDS):
             return NotImplemented
+        if function in _OVERWRITING and _overwrite(self, other, _OVERWRITING[function]):
+            return self
         result = function(self, other)
         if self._weak:
             return result
@@ -114,13 +157,24 @@ def fill(self: Array, value: ArrayLike) -> None:
     indexing.setitem(self, ..., value)
 
 
+def sort(self: Array, axis: int = -1, kind: str | None = None, *, stable: bool | None = None) -> None:
+    """Sorts the array in place."""
+    indexing.setitem(self, ..., sorting.sort(self, axis, kind, stable=stable))
+
+
+def to_device(self: Array, device: str, /, *, stream: None = None) -> Array:
+    """The array on that device, which must be "cpu"."""
+    check_device(device)
+    return self
+
+
 def members() -> dict[str, Any]:
     return {
         **{f"__{name}__": _forward(function) for name, function in (_ARITHMETIC | _COMPARISONS).items()},
         **{f"__r{name}__": _reflected(function) for name, function in _ARITHMETIC.items()},
         **{f"__i{name}__": _in_place(function) for name, function in _ARITHMETIC.items()},
         **{name: getattr(module, name) for module, names in _FUNCTIONS.items() for name in names.split()},
-        **{method.__name__: method for method in (reshape, transpose, flatten, fill)},
+        **{method.__name__: method for method in (reshape, transpose, flatten, fill, sort, to_device)},
         "__divmod__": _forward(elementwise.divmod),
         "__rdivmod__": _reflected(elementwise.divmod),
         "__neg__": elementwise.negative,
@@ -136,6 +190,11 @@ def members() -> dict[str, Any]:
         "__array_priority__": 100.0,  # NumPy's operators defer to ours, while its functions still convert
         "T": property(shapes.transpose),
         "mT": property(shapes.matrix_transpose),
+        "device": property(lambda self: "cpu"),
+        "real": property(elementwise.real),
+        "imag": property(elementwise.imag),
+        "itemsize": property(lambda self: self.dtype.itemsize),
+        "nbytes": property(lambda self: self.size * self.dtype.itemsize),
         "grad": property(variables.get_grad, variables.set_grad),
         "fresh_grad": property(variables.get_fresh_grad, variables.set_fresh_grad),
     }

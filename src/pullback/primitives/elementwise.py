@@ -37,6 +37,8 @@ class Elementwise(Primitive):
         self.compute, self.kinds, self.result = compute, kinds, result
         self.partials = partials if isinstance(partials, Sequence) else [partials]
         self.linear = all(type(partial) is int for partial in self.partials)
+        if self.partials and type(self).vjp is Elementwise.vjp:
+            self.pull = _pull
         if isinstance(compute, np.ufunc) and type(self).eagerly is Primitive.eagerly:
             self.ufunc = compute
 
@@ -64,11 +66,8 @@ class Elementwise(Primitive):
         return out, None if total is None else broadcast_to(total, out.shape)
 
     def vjp(self, args: Sequence[Value], active: Sequence[bool], params: Params) -> tuple[Any, Pullback | None]:
-        out, shapes = self(*args), []
-        for position, wanted in enumerate(active):
-            shapes.append(args[position].shape if wanted else None)
-        # A bound method is far cheaper to make and to free than a closure.
-        saved = self.partials, shapes, () if self.linear else (out, *args)
+        out, shapes = self(*args), [x.shape if wanted else None for x, wanted in zip(args, active, strict=True)]
+        saved = (self, shapes, None, ()) if self.linear else (self, shapes, out, args)
         return out, MethodType(_pull, saved) if self.partials else None
 
     def batch(self, args: Sequence[Value], batched: Sequence[bool], params: Params) -> tuple[Any, Any]:
@@ -81,15 +80,22 @@ class Elementwise(Primitive):
 
 
 def _pull(saved: tuple[Any, ...], ct: Value) -> list[Value]:
-    partials, shapes, values = saved
-    terms = []
-    for position, shape in enumerate(shapes):
-        partial, term = partials[position], None
-        if partial and shape is not None:
-            term = _chain(ct, partial if type(partial) is int else partial(*values))
+    """The pullback, once bound to what was saved: that is far cheaper to make and to free than a closure."""
+    primitive, shapes, out, args = saved
+    terms, position = [], 0
+    for partial in primitive.partials:
+        shape, term = shapes[position], None
+        if shape is not None and partial:
+            if type(partial) is int:
+                term = ct if partial == 1 else _chain(ct, partial)
+            elif type(factor := partial(out, *args)) is np.ndarray and factor.dtype is ct.dtype:
+                term = scale(ct, factor)
+            else:
+                term = _chain(ct, factor)
             if term.shape != shape:
                 term = unbroadcast(term, shape)
         terms.append(term)
+        position += 1  # noqa: SIM113
     return terms
 
 

@@ -12,12 +12,15 @@ from typing import Any
 
 import numpy as np
 
+from pullback.core.accumulator import SMALL, Accumulator, is_eager
 from pullback.core.errors import Place, error
 from pullback.core.primitive import Params, Pullback
-from pullback.core.types import INDEX, Shape, Type, Value, accumulator
+from pullback.core.trace import thread
+from pullback.core.types import INDEX, Shape, Value, accumulator, type_of
 from pullback.primitives.elementwise import Elementwise, equal, where
 from pullback.primitives.kinds import Declared, Linear
 from pullback.primitives.shape import (
+    _slices,
     align_batched,
     all_batched,
     broadcast_to,
@@ -26,6 +29,7 @@ from pullback.primitives.shape import (
     move_axis,
     reshape_to,
     sized,
+    take_window,
     zeros_like,
 )
 
@@ -68,6 +72,8 @@ gather: Linear = Linear(
     _batch_gather,
     transpose=lambda ct, x, *indices: scatter_add(zeros_like(x), ct, *indices),
 )
+gather.part = lambda *indices: indices
+take_window.part = _slices
 
 
 def _scatter_add(x: Value, updates: Value, *indices: Value) -> Value:
@@ -76,8 +82,8 @@ def _scatter_add(x: Value, updates: Value, *indices: Value) -> Value:
     return out.astype(x.dtype, copy=False)
 
 
-def _scatter_set(x: Value, updates: Value, *indices: Value) -> Value:
-    out = np.array(x, order="C")
+def _scatter_set(x: Value, updates: Value, *indices: Value, unique: bool = False) -> Value:
+    out = x if x is thread.expendable else np.array(x, order="C")
     flat = [np.ravel(index) for index in indices]  # NumPy writes one-dimensional indices in order
     out[tuple(flat)] = np.ascontiguousarray(updates).reshape(len(flat[0]), *x.shape[len(indices) :])
     return out
@@ -86,42 +92,55 @@ def _scatter_set(x: Value, updates: Value, *indices: Value) -> Value:
 def _last_writes(table: Shape, indices: Sequence[Value], ndim: int) -> Value:
     """Whether each update is the last one to its position, with `ndim` axes."""
     shape = indices[0].shape
+    if is_eager(*indices):  # sorting needs no table
+        backwards = np.ravel_multi_index(indices, table).ravel()[::-1]
+        last = np.zeros(len(backwards), bool)
+        last[np.unique(backwards, return_index=True)[1]] = True
+        return last[::-1].reshape(shape + (1,) * (ndim - len(shape)))
     order = reshape_to(iota(count=math.prod(shape)), shape)
     winners = gather(scatter_set(full(table, 0, INDEX), order, *indices), *indices)
     return reshape_to(equal(winners, order), shape + (1,) * (ndim - len(shape)))
 
 
 class _Scatter(Declared):
-    """`(x, updates, *indices)`: `x` with the updates added, or written in row-major order."""
+    """`(x, updates, *indices)`: `x` with the updates added, or written in row-major order.
+
+    For `scatter_set`, `unique=True` promises that no position comes twice, which makes reverse mode cheaper.
+    """
 
     linear = True
 
     def __init__(self, name: str, compute: Any) -> None:
-        super().__init__(name, compute, lambda x, *_: x, self._batch_scatter)
+        super().__init__(name, compute, lambda x, *_, **params: x, self._batch_scatter)
 
-    def _batch_scatter(self, args: Sequence[Value], batched: Sequence[bool]) -> Value:
+    def _batch_scatter(self, args: Sequence[Value], batched: Sequence[bool], **params: Any) -> Value:
         x, updates, *indices = all_batched(args, batched)
         if any(batched[2:]):
-            return self(x, updates, *_with_lanes(indices))
+            return self(x, updates, *_with_lanes(indices), **params)
         axis = len(indices)
-        return move_axis(self(move_axis(x, 0, axis), move_axis(updates, 0, args[2].ndim), *args[2:]), axis, 0)
+        table = self(move_axis(x, 0, axis), move_axis(updates, 0, args[2].ndim), *args[2:], **params)
+        return move_axis(table, axis, 0)
 
     def jvp(self, args: Sequence[Value], tangents: Sequence[Value], params: Params) -> tuple[Any, Any]:
         linear = [zeros_like(x) if t is None else t for x, t in zip(args[:2], tangents, strict=False)]
-        return self(*args), self(*linear, *args[2:])
+        return self(*args, **params), self(*linear, *args[2:], **params)
 
     def vjp(self, args: Sequence[Value], active: Sequence[bool], params: Params) -> tuple[Any, Pullback]:
-        updates, indices = Type(args[1].shape, args[1].dtype), args[2:]
+        table, updates, indices = type_of(args[0]), type_of(args[1]), args[2:]
 
         def pullback(ct: Value) -> list[Value]:
             written = gather(ct, *indices) if active[1] else None
             if self is scatter_add:
                 return [ct, written]
-            if written is not None and math.prod(indices[0].shape) > 1:
+            if written is not None and not params.get("unique") and math.prod(indices[0].shape) > 1:
                 written = where(_last_writes(ct.shape[: len(indices)], indices, written.ndim), written, 0)
-            return [self(ct, zeros_like(updates), *indices) if active[0] else None, written]
+            if not active[0]:
+                return [None, written]
+            if table.size > SMALL and is_eager(ct, *indices):  # `written` is a copy, as `ct` may be overwritten
+                return [Accumulator(table, ct, tuple(indices)), None if written is None else written.copy()]
+            return [self(ct, zeros_like(updates), *indices, **params), written]
 
-        return self(*args), pullback
+        return self(*args, **params), pullback
 
 
 scatter_add: Declared = _Scatter("scatter_add", _scatter_add)

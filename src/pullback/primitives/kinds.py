@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from pullback.core.accumulator import SMALL, Accumulator, is_eager
 from pullback.core.primitive import Params, Primitive, Pullback
 from pullback.core.types import Value, type_of
 
@@ -42,6 +43,7 @@ class Linear(Declared):
     """
 
     linear = True
+    part: Rule | None = None  # `part(*indices, **params)`: a NumPy index, if the result is `operand[that]`
 
     def __init__(self, name: str, compute: Rule, infer: Rule, batch: Rule, transpose: Rule) -> None:
         super().__init__(name, compute, infer, batch)
@@ -53,4 +55,10 @@ class Linear(Declared):
 
     def vjp(self, args: Sequence[Value], active: Sequence[bool], params: Params) -> tuple[Any, Pullback]:
         operand, indices = type_of(args[0]), args[1:]
-        return self(*args, **params), lambda ct: [self._transpose(ct, operand, *indices, **params)]
+
+        def pullback(ct: Value) -> list[Value]:
+            if self.part and operand.size > SMALL and is_eager(ct, *indices):
+                return [Accumulator(operand).add_at(self.part(*indices, **params), ct)]
+            return [self._transpose(ct, operand, *indices, **params)]
+
+        return self(*args, **params), pullback

@@ -15,8 +15,8 @@ from pullback.core.types import Type, Value, is_float, type_of
 from pullback.primitives.elementwise import add_terms, cast, scale
 from pullback.primitives.shape import broadcast_to, full, zeros_like
 from pullback.transforms import tape
-from pullback.transforms.reverse import Node, Source, backpropagate
-from pullback.transforms.tape import Leaf, Recording, Step, current_tape
+from pullback.transforms.reverse import Node, Source, Step, backpropagate
+from pullback.transforms.tape import Leaf, Recording, current_tape
 
 
 def arrays_of(given: Any, who: str, name: str) -> list[Array]:
@@ -94,9 +94,10 @@ def _forget_views() -> None:
 
 
 def _consume(step: Step, cotangent: Any) -> Sequence[Value]:
+    """Runs the step's pullback and frees what it saved."""
     pullback: Any = step.pullback
     if step.active:
-        step.release()
+        step.pullback, step.sources, step.operands = tape.released, (), ()
     cotangents: Sequence[Value] = pullback(cotangent)
     return cotangents
 
@@ -162,14 +163,15 @@ class _PartialPass:
 
     def _pull(self, step: Step, cotangent: Any) -> Sequence[Value]:
         for position, ct in enumerate(cotangent if step.results else [cotangent]):
-            self._collect((step, position), ct)
+            if (step, position) in self.totals:  # a copy, as the pass may go on to overwrite it
+                self._collect((step, position), ct.copy() if isinstance(ct, np.ndarray) else ct)
         if step not in self._leading:
             return ()
         pullback: Any = step.pullback
         if self._create and pullback is not tape.released and _depends_on_record(step):
             pullback = self._rederive(step)
         if not self._retain:
-            step.release()
+            step.pullback, step.sources, step.operands = tape.released, (), ()
         cotangents: Sequence[Value] = pullback(cotangent)
         return cotangents
 

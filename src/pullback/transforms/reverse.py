@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
-import heapq
 import itertools
 from collections.abc import Callable, Sequence
+from heapq import heappop, heappush
 from typing import Any
 
 import numpy as np
 
+from pullback.core._native import connect_steps, record_elementwise
+from pullback.core.accumulator import Accumulator, is_eager
 from pullback.core.primitive import Params, Primitive, Pullback
-from pullback.core.trace import DerivativeTracer, Trace
-from pullback.core.types import Value, is_float
+from pullback.core.trace import ReverseTracer, Trace
+from pullback.core.types import Type, Value, is_float
 from pullback.primitives.elementwise import add_terms
 from pullback.transforms.forward import FlatFunction, or_zeros
 
@@ -21,24 +23,30 @@ _steps = itertools.count(0, -1)
 class Node:
     """One recorded step, or an input if it has no pullback. A later step has a lower `order`."""
 
-    __slots__ = ("order", "pullback", "results", "sources")
+    __slots__ = ("active", "order", "pullback", "results", "sources")
 
     def __init__(self, sources: Sequence[Source | None], pullback: Pullback | None, results: int | None = None) -> None:
         self.order = next(_steps)
         self.sources = sources  # where each operand came from
         self.pullback = pullback
         self.results = results  # how many, if the primitive returns a list
+        self.active = True  # whether it has a derivative; only a tape records steps that have none
+
+
+class Step(Node):
+    """Also keeps what it takes to run the primitive again, which a tape does for a higher derivative or a symbol."""
+
+    __slots__ = ("operands", "outputs", "params", "primitive")
+
+    primitive: Primitive
+    params: Params
+    operands: Sequence[Value]  # perhaps only the type of a recorded one that the pullback does not depend on
+    outputs: Sequence[Type]  # if the primitive returns a list
 
 
 Source = tuple[Node, int]  # a step and which of its results
 
-
-class ReverseTracer(DerivativeTracer):
-    __slots__ = ("source",)
-
-    def __init__(self, trace: Trace, primal: Value, source: Source) -> None:
-        super().__init__(trace, primal)
-        self.source = source
+connect_steps(ReverseTracer, Step, _steps)
 
 
 class ReverseTrace(Trace):
@@ -53,6 +61,8 @@ class ReverseTrace(Trace):
         return primals, sources
 
     def process(self, primitive: Primitive, args: Sequence[Value], params: Params) -> Any:
+        if primitive.pull and (tracer := record_elementwise(self, primitive, args, params, primitive.pull)):
+            return tracer
         primals, sources = self.split(args)
         recorded = primitive.vjp(primals, [source is not None for source in sources], params)
         if recorded is None:
@@ -86,29 +96,49 @@ def backpropagate(
 
     If there is a `pull`, `pull(step, cotangent)` stands in for each step's pullback.
     """
-    waiting: dict[int, tuple[Node, list[Value]]] = {}
+    waiting: dict[int, list[Any]] = {}  # by order: the sum so far for each of a node's results, then the node
     queue: list[int] = []
     reached: dict[Node, Value] = {}
+    owned = None  # the cotangent that the latest step was given, if this pass alone holds it
     with np.errstate(all="ignore"):
         while True:
-            for source, ct in zip(sources, cotangents, strict=False):  # a pullback may omit trailing indices
-                if source is None or ct is None:
+            position = -1
+            for ct in cotangents:
+                position += 1
+                if ct is None or (source := sources[position]) is None:
                     continue
-                node, position = source
-                if node.order not in waiting:
-                    waiting[node.order] = node, [None] * (node.results or 1)
-                    heapq.heappush(queue, node.order)
-                sums = waiting[node.order][1]
-                sums[position] = ct if sums[position] is None else add_terms(sums[position], ct)
+                node, result = source
+                if (sums := waiting.get(node.order)) is None:
+                    sums = waiting[node.order] = [None] * node.results + [node] if node.results else [None, node]
+                    heappush(queue, node.order)
+                if type(ct) is Accumulator and ct.base is owned is not None:
+                    ct.owned = True
+                sums[result] = ct if sums[result] is None else _add(sums[result], ct)
             if not queue:
                 return reached
-            node, sums = waiting.pop(heapq.heappop(queue))
-            sources = node.sources
-            ct = sums if node.results else sums[0]
+            sums = waiting.pop(heappop(queue))
+            node, ct, owned = sums.pop(), sums[0], None
+            if node.results:
+                ct = list(map(_dense, sums))
+            elif type(ct) is Accumulator:
+                ct = owned = ct.total()
+            sources, cotangents = node.sources, ()
             if node.pullback is None:
                 reached[node] = ct
             else:
                 cotangents = node.pullback(ct) if pull is None else pull(node, ct)
+
+
+def _dense(ct: Value) -> Value:
+    return ct.total() if type(ct) is Accumulator else ct
+
+
+def _add(a: Value, b: Value) -> Value:
+    if type(a) is not Accumulator and type(b) is not Accumulator:
+        return add_terms(a, b)
+    if not is_eager(a, b):
+        return add_terms(_dense(a), _dense(b))
+    return a.add(b) if type(a) is Accumulator else b.add(a)
 
 
 FlatPullback = Callable[[Sequence[Value]], list[Value]]

@@ -15,6 +15,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
+from pullback.core._native import record_elementwise
 from pullback.core.array import Array, Variable
 from pullback.core.errors import error, user_place
 from pullback.core.primitive import Params, Primitive, Pullback
@@ -23,36 +24,17 @@ from pullback.core.trace import Scope, TapeTracer, Trace, Tracer, thread, untape
 from pullback.core.types import Type, Value, is_float, type_of
 from pullback.primitives.elementwise import stop_gradient
 from pullback.primitives.shape import zeros_like
-from pullback.transforms.reverse import Node, Source, vjp_flat
+from pullback.transforms.reverse import Node, Source, Step, vjp_flat
 
 
 class Leaf(Node):
     """A variable or, if that is None, an array that was recorded outside the trace that this tape belongs to."""
 
     __slots__ = ("variable",)
-    active = True
 
     def __init__(self, variable: Variable | None) -> None:
         super().__init__((), None)
         self.variable = variable
-
-
-class Step(Node):
-    """Keeps what it takes to run a primitive again, for a higher derivative or a symbol.
-
-    Steps without a derivative, such as comparisons, are recorded too, or a symbol would take them for constants.
-    """
-
-    __slots__ = ("active", "operands", "outputs", "params", "primitive")
-
-    primitive: Primitive
-    params: Params
-    operands: Sequence[Value]  # only the type of a recorded one that the pullback does not depend on
-    outputs: Sequence[Type]  # if the primitive returns a list
-    active: bool  # whether it has a derivative
-
-    def release(self) -> None:
-        self.pullback, self.sources, self.operands = released, (), ()
 
 
 def released(cotangent: Any = None) -> Sequence[Value]:
@@ -68,11 +50,15 @@ def _nothing(cotangent: Any) -> Sequence[Value]:
 
 
 class Tape(Trace):
+    """Records steps without a derivative too, such as comparisons, or a symbol would take them for constants."""
+
     def __init__(self, above: float) -> None:
         super().__init__("record")
         self.level = above + 0.5
 
     def process(self, primitive: Primitive, args: Sequence[Value], params: Params) -> Any:
+        if primitive.pull and (tracer := record_elementwise(self, primitive, args, params, primitive.pull)):
+            return tracer
         primals, active = [], []
         sources: list[Source | None] = []
         for x in args:
@@ -193,7 +179,7 @@ class _Mode(Scope):
 class Recording(_Mode):
     def __init__(self, tape: Tape) -> None:
         super().__init__(tape)
-        around = thread.scope
+        self.recording, around = tape, thread.scope
         # What each variable reads as, for as long as its handle holds that value.
         self.views: dict[Variable, TapeTracer] = {}
         if isinstance(around, Recording) and around.tape is tape:

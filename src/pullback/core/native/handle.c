@@ -22,17 +22,18 @@ PyObject *new_handle(PyTypeObject *cls, PyObject *value, PyObject *weak) {
     self->view = Py_NewRef(Py_False);
     self->variable = Py_NewRef(Py_None);
     self->flag = Py_NewRef(Py_False);
-    self->born = PyLong_FromLong(0);
+    self->born = Py_NewRef(zero);
     return (PyObject *)self;
 }
 
 static int handle_init(Handle *self, PyObject *arguments, PyObject *keywords) {
     static char *parameters[] = {"value", "weak", "view", NULL};
-    PyObject *value;
+    PyObject *value = !keywords && PyTuple_Size(arguments) == 1 ? PyTuple_GetItem(arguments, 0) : NULL;
     int weak = 0, view = 0;
-    if (!PyArg_ParseTupleAndKeywords(arguments, keywords, "O|pp:Array", parameters, &value, &weak, &view)) return -1;
+    if (!value && !PyArg_ParseTupleAndKeywords(arguments, keywords, "O|pp:Array", parameters, &value, &weak, &view))
+        return -1;
     PyObject *scope = PyObject_GetAttr(thread, names.scope);
-    PyObject *born = !scope ? NULL : scope == Py_None ? PyLong_FromLong(0) : PyObject_GetAttr(scope, names.stamp);
+    PyObject *born = !scope ? NULL : scope == Py_None ? Py_NewRef(zero) : PyObject_GetAttr(scope, names.stamp);
     Py_XDECREF(scope);
     if (!born) return -1;
     replace(&self->born, born);
@@ -40,6 +41,17 @@ static int handle_init(Handle *self, PyObject *arguments, PyObject *keywords) {
     replace(&self->weak, PyBool_FromLong(weak));
     replace(&self->view, PyBool_FromLong(view));
     return 0;
+}
+
+PyObject *holds_alone(PyObject *Py_UNUSED(module), PyObject *handle) {
+    PyObject *value = PyObject_TypeCheck(handle, handle_type) ? ((Handle *)handle)->value : NULL;
+    if (value && Py_REFCNT(value) == 1 && PyObject_TypeCheck(value, tracer_type)) {
+        if (!(value = PyObject_GetAttr(value, names.primal))) return NULL;
+        Py_DECREF(value); /* the tracer keeps it */
+    }
+    int flags = NPY_ARRAY_OWNDATA | NPY_ARRAY_CARRAY;
+    return PyBool_FromLong(value && Py_REFCNT(value) == 1 && PyArray_CheckExact(value) &&
+                           PyArray_CHKFLAGS((PyArrayObject *)value, flags));
 }
 
 static int handle_traverse(Handle *self, visitproc visit, void *arg) {

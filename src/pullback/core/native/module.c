@@ -2,7 +2,7 @@
 #include "native.h"
 
 struct Names names;
-PyObject *thread;
+PyObject *thread, *zero;
 PyTypeObject *tracer_type;
 
 static PyObject *connect_traces(PyObject *Py_UNUSED(module), PyObject *arguments) {
@@ -15,13 +15,20 @@ static PyModuleDef definition = {
     PyModuleDef_HEAD_INIT,
     .m_name = "pullback.core._native",
     .m_size = -1,
-    .m_methods = (PyMethodDef[]){{"connect", connect_traces, METH_VARARGS, NULL}, {NULL, NULL, 0, NULL}},
+    .m_methods = (PyMethodDef[]){
+        {"connect_traces", connect_traces, METH_VARARGS, NULL},
+        {"connect_steps", connect_steps, METH_VARARGS, NULL},
+        {"record_elementwise", (PyCFunction)(void (*)(void))record_elementwise, METH_FASTCALL, NULL},
+        {"holds_alone", holds_alone, METH_O, NULL},
+        {NULL, NULL, 0, NULL},
+    },
 };
 
 PyMODINIT_FUNC PyInit__native(void) {
     if (PyArray_ImportNumPyAPI() < 0 || PyUFunc_ImportUFuncAPI() < 0) return NULL;
 #define INTERN(name) if (!(names.name = PyUnicode_InternFromString(#name))) return NULL;
     NAMES(INTERN)
+    zero = PyLong_FromLong(0);
     if (!(handle_type = (PyTypeObject *)PyType_FromSpec(&handle_spec))) return NULL;
     PyObject *module = PyModule_Create(&definition);
     if (module && (PyModule_AddType(module, handle_type) < 0 ||

@@ -4,6 +4,7 @@
  *   handle.c    the fields of an Array
  *   dispatch.c  calling a primitive
  *   loops.c     NumPy's inner loops without the ufunc machinery, and the guarded product
+ *   step.c      recording an elementwise primitive in reverse mode
  *   shortcut.c  calling a compiled function with arguments like those of an earlier call
  *   module.c    the Python module
  */
@@ -33,13 +34,14 @@ typedef struct {
 
 #define NAMES(X) \
     X(__shortcuts__) X(_call) X(_value) X(closed) X(eagerly) X(level) X(process) X(scope) X(staging) X(stamp) \
-    X(escaped) X(trace) X(training) X(typed) X(ufunc)
+    X(escaped) X(trace) X(training) X(typed) X(ufunc) X(linear) X(shape) X(dtype) X(primal)
 #define DECLARE(name) PyObject *name;
 extern struct Names { NAMES(DECLARE) } names;
 
 extern PyObject *thread;          /* core.trace.thread */
 extern PyTypeObject *tracer_type; /* core.trace.Tracer */
 extern PyTypeObject *handle_type;
+extern PyObject *zero;
 extern PyType_Spec handle_spec, dispatcher_spec, shortcuts_spec;
 
 /* Steals the reference to `value`. */
@@ -51,9 +53,13 @@ static inline void replace(PyObject **place, PyObject *value) {
 
 /* A handle that is born outside every scope. Steals the reference to `value`. */
 PyObject *new_handle(PyTypeObject *cls, PyObject *value, PyObject *weak);
+PyObject *holds_alone(PyObject *module, PyObject *handle);
 
 /* The ufunc's result, or NULL. Without an exception, that means that the operands are not simple enough. */
 PyObject *call_loop(PyUFuncObject *ufunc, PyObject *operands);
 PyObject *new_guarded_product(void);
+
+PyObject *connect_steps(PyObject *module, PyObject *arguments);
+PyObject *record_elementwise(PyObject *module, PyObject *const *arguments, Py_ssize_t count);
 
 #endif
