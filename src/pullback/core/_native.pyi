@@ -1,13 +1,11 @@
 """What runs for every operation or call. The sources are in `native/`; start at `native.h`."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 
 from pullback.core.array import Variable
-from pullback.core.primitive import Params, Primitive
-from pullback.core.trace import Trace
 from pullback.core.types import Value
 
 guarded_product: np.ufunc
@@ -17,10 +15,7 @@ def connect_traces(thread: object, tracer: type, /) -> None:
     """Hands over the per-thread state and the base class of tracers, before anything else here is used."""
 
 def connect_steps(tracer: type, step: type, orders: Iterator[int], /) -> None:
-    """Hands over the classes and the counter that `record_elementwise` uses."""
-
-def record_elementwise(trace: Trace, primitive: Primitive, args: Sequence[Value], params: Params, pull: Any, /) -> Any:
-    """The tracer of a new step whose pullback is `pull`, bound as in `Elementwise.vjp`; or None, having done nothing."""
+    """Hands over the classes and the counter with which `Dispatcher` records steps."""
 
 def holds_alone(handle: Handle, /) -> bool:
     """Whether nothing else refers to the handle's NumPy array or its memory, directly or behind a derivative tracer."""
@@ -40,6 +35,7 @@ class Dispatcher:
         """If there is a Python number among the operands, they become `self.typed(args)`.
 
         The highest of their traces and the staging one gets `process(self, args, params)`; a closed one raises.
+        For a reverse trace, a primitive with a `pull` is recorded here instead, as `Elementwise.vjp` would have it.
         With no trace the result is `self.eagerly(args, params)`, or that of `self.ufunc` on simple operands.
         """
 

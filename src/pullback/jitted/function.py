@@ -72,7 +72,8 @@ class Jitted(Shortcuts):
         traced, handles = self._lookup(call)
         values = [*traced.captured, *(handles[position]._read() for position in traced.read)]
         outputs = compiled_call(*values, program=traced.program)
-        if thread.scope is None and thread.staging is None and not any(isinstance(x, Tracer) for x in values):
+        outermost = thread.scope is None and thread.staging is None
+        if outermost and traced.repeatable and not any(isinstance(x, Tracer) for x in values):
             self._remember(call, traced, handles)
         return traced.deliver(outputs, handles)
 
@@ -82,7 +83,7 @@ class Jitted(Shortcuts):
             if (handles := traced.handles(call.arguments)) is not None:
                 return traced, handles
         traced, handles = trace(call)
-        if not traced.captured:  # tracers of an enclosing transform will not outlive it
+        if traced.repeatable:
             self.__cache[call.signature] = [traced, *versions][:MAX_VERSIONS]
             for oldest in list(self.__cache)[:-MAX_SIGNATURES]:
                 self.__cache.pop(oldest, None)

@@ -14,12 +14,17 @@ from contextlib import suppress
 from types import CellType, CodeType, FunctionType, MethodType, ModuleType
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from pullback.core.array import Array
 from pullback.core.errors import is_ours
 
 _MAX_SLOTS = 20_000
 _MAX_DEPTH = 12
 _LIBRARIES = tuple({sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")})
+_ENDS = (type(None), int, float, str, np.ndarray, np.generic)
+
+ABSENT = object()
 
 
 class Attribute(NamedTuple):
@@ -35,19 +40,21 @@ class Route(NamedTuple):
     keys: tuple[Any, ...]
 
     def follow(self) -> Any:
-        """What is there now, or None."""
+        """What is there now, or `ABSENT`."""
         found = self.root
         try:
             for key in self.keys:
                 found = _get(found, key)
         except (LookupError, AttributeError, TypeError, ValueError):
-            return None
+            return ABSENT
         return found
 
     def rebind(self, value: Any) -> None:
         holder, key = Route(self.root, self.keys[:-1]).follow(), self.keys[-1]
         if type(key) is Attribute:
-            object.__setattr__(holder, key.name, value)
+            object.__delattr__(holder, key.name) if value is ABSENT else object.__setattr__(holder, key.name, value)
+        elif value is ABSENT:
+            del holder[key]
         else:
             holder[key] = value
 
@@ -106,27 +113,43 @@ def _keys(x: Any) -> Sequence[Any]:
     return [Attribute(name) for name in names if isinstance(name, str)]
 
 
-def search(starts: Sequence[Any]) -> list[tuple[Route, tuple[Any, ...]]]:
-    """Each route to an array, with the objects along it: one for each key, the array last."""
-    found = []
-    queue: deque[tuple[Route, tuple[Any, ...]]] = deque((Route(x, ()), ()) for x in starts)
-    expanded: set[int] = set()
-    for _ in range(_MAX_SLOTS):
-        if not queue:
-            break
-        route, before = queue.popleft()
-        x = route.follow()
-        along = (*before, x) if route.keys else ()
-        if isinstance(x, Array):
-            found.append((route, along))
-        elif (
-            x is not None
-            and not isinstance(x, int | float | str)
-            and not any(x is outer for outer in (*before, route.root)[: len(route.keys)])
-        ):
-            if id(x) not in expanded:
-                expanded.add(id(x))
-                queue.extend((root, ()) for root in _roots(x))
-            if len(route.keys) < _MAX_DEPTH:
-                queue.extend((Route(route.root, (*route.keys, key)), along) for key in _keys(x))
-    return found
+class Search:
+    """Looks, breadth first, at everything that some functions and objects lead to."""
+
+    def __init__(self, starts: Sequence[Any]) -> None:
+        self._starts = starts
+        self.arrays: list[tuple[Route, tuple[Any, ...]]] = []  # each with the objects along it, one for each key
+        self._contents: dict[tuple[int, Any], Any] = {}  # by the id of the holder, and the key
+        queue: deque[tuple[Route, tuple[Any, ...]]] = deque((Route(x, ()), ()) for x in starts)
+        expanded: set[int] = set()
+        for _ in range(_MAX_SLOTS):
+            if not queue:
+                break
+            route, before = queue.popleft()
+            x, along = route.root, before
+            if route.keys:
+                holder = before[-1] if before else route.root
+                x = self._contents[id(holder), route.keys[-1]] = Route(holder, route.keys[-1:]).follow()
+                along = (*before, x)
+            if isinstance(x, Array):
+                self.arrays += [(route, along)] * bool(along)
+            elif not isinstance(x, _ENDS) and not any(x is outer for outer in (route.root, *before)[: len(along)]):
+                if id(x) not in expanded:
+                    expanded.add(id(x))
+                    queue.extend((root, ()) for root in _roots(x))
+                if len(route.keys) < _MAX_DEPTH:
+                    queue.extend((Route(route.root, (*route.keys, key)), along) for key in _keys(x))
+        self._complete = not queue
+
+    def changes(self) -> list[tuple[Route, Any, Any]]:
+        """The slots that have since been rebound on the way to an array, each with the old and the new content."""
+        changed = {}
+        for route, along in self.arrays + (Search(self._starts).arrays if self._complete else []):
+            for depth, holder in enumerate((route.root, *along[:-1])):
+                key = route.keys[depth]
+                old, new = self._contents.get((id(holder), key), ABSENT), Route(holder, (key,)).follow()
+                if new is not old:
+                    if not isinstance(holder, list | tuple) or (old is not ABSENT and new is not ABSENT):
+                        changed[id(holder), key] = Route(route.root, route.keys[: depth + 1]), old, new
+                    break
+        return [change for change in changed.values() if change[0].follow() is change[2]]

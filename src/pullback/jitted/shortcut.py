@@ -10,6 +10,8 @@ from collections.abc import Callable, Hashable, Sequence
 from types import MethodType
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from pullback.core.array import Array
 from pullback.core.setting import Setting
 from pullback.core.types import Value
@@ -62,7 +64,7 @@ class _Marker:
 
 
 def _constant(x: Any) -> _Pattern:
-    if not isinstance(x, Hashable) or (isinstance(x, float) and not x):  # 0.0 equals -0.0
+    if not isinstance(x, Hashable) or (isinstance(x, float | np.floating) and not x):  # 0.0 equals -0.0
         return _Pattern(_Test.SAME, operand=x)
     return _Pattern(_Test.EQUAL, type=type(x), operand=(x, hash(x)))
 
@@ -77,7 +79,8 @@ class _Patterns:
         self.placed: set[int] = set()  # the positions that have a pattern
         self._facts: dict[int, list[tuple[str, Any]]] = {}
         for position, name, value in traced.assumed:
-            self._facts.setdefault(position, []).append((name, value))
+            if value or name != "_recorded":  # no NumPy value is
+                self._facts.setdefault(position, []).append((name, value))
 
     def _array(self, position: int, cls: type) -> _Pattern:
         x, facts = self._handles[position], self._facts.pop(position, ())

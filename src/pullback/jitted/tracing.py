@@ -7,7 +7,7 @@ change. Their new values are further outputs, stored only after the whole call h
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Collection, Hashable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from pullback.core import tree
@@ -60,6 +60,10 @@ class _State(Scope):
         if id(handle) not in self.positions:
             self._add(handle)
         return self.positions[id(handle)]
+
+    def could_bind(self, arrays: Sequence[Array], reachable: Collection[int]) -> bool:
+        """Whether the function can have had these arrays. If not, another thread has bound them."""
+        return all(x._born >= self.stamp or id(x) in self.positions or id(x) in reachable for x in arrays)
 
     def read(self, handle: Array) -> Value:
         position = self.position(handle)
@@ -156,16 +160,13 @@ class _Results:
         self.facts.append(Fact(position, name, portable))
 
 
-def _rebound(found: Sequence[tuple[Route, Sequence[Any]]]) -> list[tuple[Route, Any, Any]]:
-    """The slots on the way to an array that hold something else now: each with the old and the new content."""
-    changed = {}
-    for route, along in found:
-        for depth, old in enumerate(along):
-            slot = Route(route.root, route.keys[: depth + 1])
-            if (new := slot.follow()) is not old:
-                changed[id(along[depth - 1] if depth else route.root), slot.keys[-1]] = slot, old, new
-                break
-    return list(changed.values())
+def _arrays(nested: Any) -> list[Array]:
+    return [leaf for leaf in tree.flatten(nested)[0] if isinstance(leaf, Array)]
+
+
+def _same_nesting(old: Any, new: Any) -> bool:
+    leaves, structure = tree.flatten(old)
+    return structure == tree.flatten(new)[1] and all(isinstance(leaf, Array) for leaf in leaves)
 
 
 class Traced:
@@ -181,11 +182,10 @@ class Traced:
         `met` counts, by id, the names that an earlier trace found. A variable with a route, as from an optimiser,
         is expected to be used through it.
         """
-        arguments, found = call.arguments, routes.search([call.function, *call.static.values()])
+        arguments, found = call.arguments, routes.Search([call.function, *call.static.values()])
         ways: dict[int, list[Route]] = {}
-        for route, along in found:
-            if along:
-                ways.setdefault(id(along[-1]), []).append(route)
+        for route, along in found.arrays:
+            ways.setdefault(id(along[-1]), []).append(route)
         shared = {id(x): x for x in arguments if met.get(id(x), 0) > 1 or (x._variable and id(x) in ways)}
         stand_ins = [x if id(x) in shared else Array(x._value, x._weak, x._view) for x in arguments]
         with StagingTrace("jit") as trace, _State(trace, arguments, stand_ins) as state:
@@ -193,19 +193,22 @@ class Traced:
                 args, kwargs = call.rebuild(stand_ins)
                 result = call.function(*args, **kwargs)
             finally:
-                rebound = _rebound(found)
+                rebound = [change for change in found.changes() if state.could_bind(_arrays(change[2]), ways)]
                 for slot, old, _ in rebound:
                     slot.rebind(old)
             results = _Results(state)
             self.result = results.nesting(result, "result")
             self.rebinds = [
-                (slot, results.nesting(new, "the new value of an outside name")) for slot, _, new in rebound
+                (slot, None if new is routes.ABSENT else results.nesting(new, "the new value of an outside name"))
+                for slot, _, new in rebound
             ]
             for (position, name), fact in state.assigned.items():
                 results.assign(position, name, fact)
             self.written = list(state.written)
             outputs = [x._read() for x in (*results.made, *(state.handles[position] for position in self.written))]
             self.program, self.captured = trace.finish(outputs), trace.captured
+        # A call that makes state, as for a lazy start, differs from the next; and captured tracers will die.
+        self.repeatable = not self.captured and all(_same_nesting(old, new) for _, old, new in rebound)
         self.read = list(state.inputs)
         self.weak = [x._weak for x in results.made]
         self.assumed, self.assigned = state.assumed, results.facts
@@ -251,7 +254,7 @@ class Traced:
             stored = Variable(everything[fact.grad], fact.request) if isinstance(fact, Attached) else fact
             everything[position]._set(name, stored)
         for slot, nesting in self.rebinds:
-            slot.rebind(nesting.build(everything))
+            slot.rebind(nesting.build(everything) if nesting else routes.ABSENT)
         return self.result.build(everything)
 
 

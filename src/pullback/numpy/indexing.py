@@ -17,7 +17,7 @@ from numpy.typing import ArrayLike
 from pullback.core.accumulator import SMALL, is_eager
 from pullback.core.array import Array
 from pullback.core.errors import error, user_place
-from pullback.core.trace import Tracer, thread
+from pullback.core.trace import DerivativeTracer, Tracer, thread
 from pullback.core.types import BOOL, INDEX, Shape, Value, is_float, type_of
 from pullback.numpy.arguments import check_option, is_traced, known, refuse_out
 from pullback.numpy.conversion import read
@@ -249,7 +249,7 @@ def write_at(array: Array, updates: Value, indices: Sequence[Value], unique: boo
     expendable, table = array._expendable(), array._read()
     # A tape keeps a table that is a constant to it, or that has no derivative.
     if expendable and _untraced([updates, *indices], table) and (is_eager(table) or is_float(table.dtype)):
-        thread.expendable = table.primal if isinstance(table, Tracer) else table
+        thread.expendable = table.primal if isinstance(table, DerivativeTracer) else table
     try:
         result = scatter_set(table, updates, *indices, unique=unique)
     finally:

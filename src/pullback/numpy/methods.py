@@ -70,7 +70,7 @@ _LARGE = 4096  # elements: below this a new array is quicker than the checks
 # The functions whose arguments after the first are those of NumPy's method of the same name.
 _FUNCTIONS = {
     conversion: "astype copy",
-    elementwise: "clip conj conjugate round",
+    elementwise: "clip conjugate round",
     indexing: "take",
     joining: "repeat",
     matrices: "diagonal trace",
@@ -190,6 +190,7 @@ def members() -> dict[str, Any]:
         "__array_priority__": 100.0,  # NumPy's operators defer to ours, while its functions still convert
         "T": property(shapes.transpose),
         "mT": property(shapes.matrix_transpose),
+        "conj": elementwise.conjugate,
         "device": property(lambda self: "cpu"),
         "real": property(elementwise.real),
         "imag": property(elementwise.imag),

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from pullback.core._native import connect_steps, record_elementwise
+from pullback.core._native import connect_steps
 from pullback.core.accumulator import Accumulator, is_eager
 from pullback.core.primitive import Params, Primitive, Pullback
 from pullback.core.trace import ReverseTracer, Trace
@@ -61,8 +61,6 @@ class ReverseTrace(Trace):
         return primals, sources
 
     def process(self, primitive: Primitive, args: Sequence[Value], params: Params) -> Any:
-        if primitive.pull and (tracer := record_elementwise(self, primitive, args, params, primitive.pull)):
-            return tracer
         primals, sources = self.split(args)
         recorded = primitive.vjp(primals, [source is not None for source in sources], params)
         if recorded is None:

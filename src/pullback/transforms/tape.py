@@ -15,7 +15,6 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
-from pullback.core._native import record_elementwise
 from pullback.core.array import Array, Variable
 from pullback.core.errors import error, user_place
 from pullback.core.primitive import Params, Primitive, Pullback
@@ -57,8 +56,6 @@ class Tape(Trace):
         self.level = above + 0.5
 
     def process(self, primitive: Primitive, args: Sequence[Value], params: Params) -> Any:
-        if primitive.pull and (tracer := record_elementwise(self, primitive, args, params, primitive.pull)):
-            return tracer
         primals, active = [], []
         sources: list[Source | None] = []
         for x in args:

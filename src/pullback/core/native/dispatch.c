@@ -40,7 +40,8 @@ static PyObject *dispatch(PyObject *self, PyObject *operands, PyObject *keywords
     }
     if (!result && !PyErr_Occurred()) {
         PyObject *params = keywords ? Py_NewRef(keywords) : PyDict_New();
-        if (params)
+        if (params && top != Py_None) result = record_step(top, self, operands, params);
+        if (!result && !PyErr_Occurred())
             result = top == Py_None ? PyObject_CallMethodObjArgs(self, names.eagerly, operands, params, NULL)
                                     : PyObject_CallMethodObjArgs(top, names.process, self, operands, params, NULL);
         Py_XDECREF(params);

@@ -18,7 +18,6 @@ static PyModuleDef definition = {
     .m_methods = (PyMethodDef[]){
         {"connect_traces", connect_traces, METH_VARARGS, NULL},
         {"connect_steps", connect_steps, METH_VARARGS, NULL},
-        {"record_elementwise", (PyCFunction)(void (*)(void))record_elementwise, METH_FASTCALL, NULL},
         {"holds_alone", holds_alone, METH_O, NULL},
         {NULL, NULL, 0, NULL},
     },

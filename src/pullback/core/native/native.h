@@ -34,7 +34,7 @@ typedef struct {
 
 #define NAMES(X) \
     X(__shortcuts__) X(_call) X(_value) X(closed) X(eagerly) X(level) X(process) X(scope) X(staging) X(stamp) \
-    X(escaped) X(trace) X(training) X(typed) X(ufunc) X(linear) X(shape) X(dtype) X(primal)
+    X(escaped) X(trace) X(training) X(typed) X(ufunc) X(linear) X(shape) X(dtype) X(primal) X(pull)
 #define DECLARE(name) PyObject *name;
 extern struct Names { NAMES(DECLARE) } names;
 
@@ -60,6 +60,7 @@ PyObject *call_loop(PyUFuncObject *ufunc, PyObject *operands);
 PyObject *new_guarded_product(void);
 
 PyObject *connect_steps(PyObject *module, PyObject *arguments);
-PyObject *record_elementwise(PyObject *module, PyObject *const *arguments, Py_ssize_t count);
+/* The new step's tracer, or NULL. Without an exception, that means that the trace's `process` must do it. */
+PyObject *record_step(PyObject *trace, PyObject *primitive, PyObject *args, PyObject *params);
 
 #endif

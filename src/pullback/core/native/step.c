@@ -16,7 +16,7 @@ enum { KEPT_ELEMENTS = 256 };
 static struct { TRACER_SLOTS(OFFSET) STEP_SLOTS(OFFSET) } at;
 #define SLOT(object, name) (*(PyObject **)((char *)(object) + at.name))
 
-static PyTypeObject *step_type;
+static PyTypeObject *reverse_tracer_type, *step_type;
 static PyObject *orders;
 
 static Py_ssize_t offset_of(PyTypeObject *cls, const char *name) {
@@ -28,14 +28,18 @@ static Py_ssize_t offset_of(PyTypeObject *cls, const char *name) {
 }
 
 PyObject *connect_steps(PyObject *Py_UNUSED(module), PyObject *arguments) {
-    PyTypeObject *tracer;
-    if (!PyArg_ParseTuple(arguments, "O!O!O", &PyType_Type, &tracer, &PyType_Type, &step_type, &orders)) return NULL;
+    if (!PyArg_ParseTuple(arguments, "O!O!O", &PyType_Type, &reverse_tracer_type, &PyType_Type, &step_type, &orders))
+        return NULL;
     Py_INCREF(arguments); /* keeps them for good */
-#define FIND_IN_TRACER(name) if (!(at.name = offset_of(tracer, #name))) return NULL;
+#define FIND_IN_TRACER(name) if (!(at.name = offset_of(reverse_tracer_type, #name))) return NULL;
 #define FIND_IN_STEP(name) if (!(at.name = offset_of(step_type, #name))) return NULL;
     TRACER_SLOTS(FIND_IN_TRACER)
     STEP_SLOTS(FIND_IN_STEP)
     Py_RETURN_NONE;
+}
+
+static bool owns(PyObject *trace, PyObject *x) {
+    return !PyArray_CheckExact(x) && PyObject_TypeCheck(x, reverse_tracer_type) && SLOT(x, trace) == trace;
 }
 
 /* Fills three new tuples. Returns one of the trace's tracers, or NULL if the step is not for this file. */
@@ -43,7 +47,7 @@ static PyObject *split(PyObject *trace, PyObject *args, bool linear, PyObject *p
     PyObject *found = NULL;
     for (Py_ssize_t index = 0, count = PyTuple_Size(args); index < count; index++) {
         PyObject *x = PyTuple_GetItem(args, index), *primal = x, *source = Py_None, *shape = Py_None;
-        if (PyObject_TypeCheck(x, tracer_type) && SLOT(x, trace) == trace) {
+        if (owns(trace, x)) {
             primal = SLOT(x, primal), source = SLOT(x, source);
             if (SLOT(PyTuple_GetItem(source, 0), active) == Py_True) found = x, shape = SLOT(x, shape);
         }
@@ -69,17 +73,12 @@ static PyObject *new_tracer(PyObject *like, PyObject *primal, PyObject *step) {
     return self;
 }
 
-PyObject *record_elementwise(PyObject *Py_UNUSED(module), PyObject *const *given, Py_ssize_t count) {
-    if (count != 5 || !PyTuple_Check(given[2])) return PyErr_Format(PyExc_TypeError, "see core/_native.pyi");
-    PyObject *trace = given[0], *primitive = given[1], *args = given[2], *params = given[3], *pull = given[4];
+static PyObject *record(PyObject *trace, PyObject *primitive, PyObject *args, PyObject *params, PyObject *pull) {
     PyObject *out = NULL, *saved = NULL, *step = NULL, *result = NULL, *like;
     PyObject *linear = PyObject_GetAttr(primitive, names.linear), *primals = PyTuple_New(PyTuple_Size(args));
     PyObject *sources = PyTuple_New(PyTuple_Size(args)), *shapes = PyTuple_New(PyTuple_Size(args));
     if (!linear || !primals || !sources || !shapes) goto done;
-    if (!(like = split(trace, args, linear == Py_True, primals, sources, shapes))) {
-        result = Py_NewRef(Py_None);
-        goto done;
-    }
+    if (!(like = split(trace, args, linear == Py_True, primals, sources, shapes))) goto done;
     if (!(out = PyObject_Call(primitive, primals, NULL))) goto done;
     if (!(saved = PyTuple_Pack(4, primitive, shapes, linear == Py_True ? Py_None : out, primals))) goto done;
     if (!(step = PyType_GenericAlloc(step_type, 0))) goto done;
@@ -95,5 +94,15 @@ PyObject *record_elementwise(PyObject *Py_UNUSED(module), PyObject *const *given
 done:
     Py_XDECREF(linear), Py_XDECREF(primals), Py_XDECREF(sources), Py_XDECREF(shapes);
     Py_XDECREF(out), Py_XDECREF(saved), Py_XDECREF(step);
+    return result;
+}
+
+PyObject *record_step(PyObject *trace, PyObject *primitive, PyObject *args, PyObject *params) {
+    bool reverse = false;
+    for (Py_ssize_t index = 0; step_type && !reverse && index < PyTuple_Size(args); index++)
+        reverse = owns(trace, PyTuple_GetItem(args, index));
+    PyObject *pull = reverse ? PyObject_GetAttr(primitive, names.pull) : NULL;
+    PyObject *result = pull && pull != Py_None ? record(trace, primitive, args, params, pull) : NULL;
+    Py_XDECREF(pull);
     return result;
 }
