@@ -12,7 +12,7 @@ from pullback.core.program import Atom, Constant, Op, Program, Var
 from pullback.core.types import Type, type_of
 from pullback.numpy.conversion import read
 from pullback.transforms import passes, tape
-from pullback.transforms.reverse import Source, Step
+from pullback.transforms.reverse import Source, Step, released
 
 
 class Symbol:
@@ -66,8 +66,8 @@ def get_symbol(y: Array | Sequence[Array]) -> Symbol:
         return results.setdefault(source, var)
 
     steps = [node for node in passes.ancestors(head.source for head in heads) if isinstance(node, Step)]
-    if any(step.pullback is tape.released for step in steps):
-        tape.released()
+    if any(step.pullback is released for step in steps):
+        released()
     inputs = [list(map(atom, step.operands, step.sources)) for step in steps]
     outputs = [atom(head, head.source) for head in heads]
     ops, place = [], user_place()

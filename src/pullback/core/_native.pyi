@@ -17,6 +17,12 @@ def connect_traces(thread: object, tracer: type, /) -> None:
 def connect_steps(tracer: type, step: type, orders: Iterator[int], /) -> None:
     """Hands over the classes and the counter with which `Dispatcher` records steps."""
 
+def walk_back(sources: Any, cotangents: Any, visit: Any, add: Any, heappush: Any, heappop: Any, /) -> None:
+    """Calls `visit(node, cotangent)` once for each node reached, latest first, to get its sources' cotangents.
+
+    A node with `results` gets a list. Cotangents of None are skipped, and the others summed by `add(a, b)`.
+    """
+
 def holds_alone(handle: Handle, /) -> bool:
     """Whether nothing else refers to the handle's NumPy array or its memory, directly or behind a derivative tracer."""
 

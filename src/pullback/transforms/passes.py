@@ -10,12 +10,13 @@ import numpy as np
 
 from pullback.core.array import Array, Variable, to_array
 from pullback.core.errors import error
+from pullback.core.primitive import Pullback
 from pullback.core.trace import TapeTracer, thread
 from pullback.core.types import Type, Value, is_float, type_of
 from pullback.primitives.elementwise import add_terms, cast, scale
 from pullback.primitives.shape import broadcast_to, full, zeros_like
 from pullback.transforms import tape
-from pullback.transforms.reverse import Node, Source, Step, backpropagate
+from pullback.transforms.reverse import Node, Source, Step, backpropagate, released
 from pullback.transforms.tape import Leaf, Recording, current_tape
 
 
@@ -93,15 +94,6 @@ def _forget_views() -> None:
         scope.views.clear()
 
 
-def _consume(step: Step, cotangent: Any) -> Sequence[Value]:
-    """Runs the step's pullback and frees what it saved."""
-    pullback: Any = step.pullback
-    if step.active:
-        step.pullback, step.sources, step.operands = tape.released, (), ()
-    cotangents: Sequence[Value] = pullback(cotangent)
-    return cotangents
-
-
 def backward(heads: Any, head_grads: Any = None, retain_graph: bool = False, train_mode: bool = True) -> None:
     """Stores in `.grad` the gradient of the heads by each variable that they were recorded from.
 
@@ -113,9 +105,7 @@ def backward(heads: Any, head_grads: Any = None, retain_graph: bool = False, tra
         _forget_views()
     with tape.unrecorded(bool(train_mode)):
         seeds = _seeds(tracers, head_grads, "backward")
-        reached: dict[Any, Value] = backpropagate(
-            [y.source for y in tracers], seeds, None if retain_graph else _consume
-        )
+        reached: dict[Any, Value] = backpropagate([y.source for y in tracers], seeds, not retain_graph)
         totals: dict[int, tuple[Array, Value]] = {}
         for leaf, ct in reached.items():
             if leaf.variable is None:
@@ -146,7 +136,7 @@ class _PartialPass:
         since = 1 if variables else max((x[0].order for x in targets if isinstance(x, tuple)), default=1)
         for node in ancestors(self._heads, since):
             if isinstance(node, Step):
-                if node.pullback is tape.released or (node.active and any(map(self._leads, node.sources))):
+                if node.pullback is released or (node.active and any(map(self._leads, node.sources))):
                     self._leading.add(node)
             elif node.variable is None and any(x.grad._born < current_tape().level for x in variables):
                 raise _crossing("grad")
@@ -161,21 +151,16 @@ class _PartialPass:
         if ct is not None and target in self.totals:
             self.totals[target] = ct if self.totals[target] is None else add_terms(self.totals[target], ct)
 
-    def _pull(self, step: Step, cotangent: Any) -> Sequence[Value]:
+    def _choose(self, step: Step, cotangent: Any) -> Pullback | None:
         for position, ct in enumerate(cotangent if step.results else [cotangent]):
             if (step, position) in self.totals:  # a copy, as the pass may go on to overwrite it
                 self._collect((step, position), ct.copy() if isinstance(ct, np.ndarray) else ct)
         if step not in self._leading:
-            return ()
-        pullback: Any = step.pullback
-        if self._create and pullback is not tape.released and _depends_on_record(step):
-            pullback = self._rederive(step)
-        if not self._retain:
-            step.pullback, step.sources, step.operands = tape.released, (), ()
-        cotangents: Sequence[Value] = pullback(cotangent)
-        return cotangents
+            return None
+        rederive = self._create and step.pullback is not released and _depends_on_record(step)
+        return self._rederive(step) if rederive else step.pullback
 
-    def _rederive(self, step: Step) -> Any:
+    def _rederive(self, step: Step) -> Pullback | None:
         """The step's pullback as a function of its recorded operands, where the saved one has their values."""
         join, pairs = functools.partial(TapeTracer, current_tape()), list(zip(step.operands, step.sources, strict=True))
         args = [join(zeros_like(x) if isinstance(x, Type) else x, source) if source else x for x, source in pairs]
@@ -185,7 +170,7 @@ class _PartialPass:
     def run(self, seeds: Sequence[Value]) -> None:
         rederiving, thread.rederiving = thread.rederiving, self._create
         try:
-            reached: dict[Any, Value] = backpropagate(self._heads, seeds, self._pull)
+            reached: dict[Any, Value] = backpropagate(self._heads, seeds, not self._retain, self._choose)
         finally:
             thread.rederiving = rederiving
         for leaf, ct in reached.items():

@@ -9,8 +9,9 @@ from typing import Any
 
 import numpy as np
 
-from pullback.core._native import connect_steps
+from pullback.core._native import connect_steps, walk_back
 from pullback.core.accumulator import Accumulator, is_eager
+from pullback.core.errors import error
 from pullback.core.primitive import Params, Primitive, Pullback
 from pullback.core.trace import ReverseTracer, Trace
 from pullback.core.types import Type, Value, is_float
@@ -85,46 +86,45 @@ class ReverseTrace(Trace):
         return self.join(out, self.split([tangent])[1][0])
 
 
+def released(cotangent: Any = None) -> Sequence[Value]:
+    raise error(
+        RuntimeError,
+        "an earlier backward pass has freed this part of the recorded graph",
+        "Pass retain_graph=True to that one, or .detach() the arrays that you carry over from it.",
+    )
+
+
 def backpropagate(
     sources: Sequence[Source | None],
     cotangents: Sequence[Value],
-    pull: Callable[[Any, Any], Sequence[Value]] | None = None,
+    release: bool = False,
+    choose: Callable[[Any, Any], Pullback | None] | None = None,
 ) -> dict[Node, Value]:
     """The cotangent of every input that these cotangents reach. Visits each step once, latest first.
 
-    If there is a `pull`, `pull(step, cotangent)` stands in for each step's pullback.
+    With `release`, each step forgets what it saved. `choose(step, cotangent)` gives the pullback to use, if any.
     """
-    waiting: dict[int, list[Any]] = {}  # by order: the sum so far for each of a node's results, then the node
-    queue: list[int] = []
     reached: dict[Node, Value] = {}
-    owned = None  # the cotangent that the latest step was given, if this pass alone holds it
+
+    def visit(node: Any, ct: Any) -> Sequence[Value]:
+        pullback, owned = node.pullback, type(ct) is Accumulator
+        if owned or node.results:
+            ct = ct.total() if owned else list(map(_dense, ct))
+        if pullback is None:
+            reached[node] = ct
+            return ()
+        if choose and not (pullback := choose(node, ct)):
+            return ()
+        if release and node.active:
+            node.pullback, node.sources, node.operands = released, (), ()
+        terms: Sequence[Value] = pullback(ct)
+        if owned and terms and type(terms[0]) is Accumulator and terms[0].base is ct:
+            terms[0].owned = True
+        return terms
+
     with np.errstate(all="ignore"):
-        while True:
-            position = -1
-            for ct in cotangents:
-                position += 1
-                if ct is None or (source := sources[position]) is None:
-                    continue
-                node, result = source
-                if (sums := waiting.get(node.order)) is None:
-                    sums = waiting[node.order] = [None] * node.results + [node] if node.results else [None, node]
-                    heappush(queue, node.order)
-                if type(ct) is Accumulator and ct.base is owned is not None:
-                    ct.owned = True
-                sums[result] = ct if sums[result] is None else _add(sums[result], ct)
-            if not queue:
-                return reached
-            sums = waiting.pop(heappop(queue))
-            node, ct, owned = sums.pop(), sums[0], None
-            if node.results:
-                ct = list(map(_dense, sums))
-            elif type(ct) is Accumulator:
-                ct = owned = ct.total()
-            sources, cotangents = node.sources, ()
-            if node.pullback is None:
-                reached[node] = ct
-            else:
-                cotangents = node.pullback(ct) if pull is None else pull(node, ct)
+        walk_back(sources, cotangents, visit, _add, heappush, heappop)
+    return reached
 
 
 def _dense(ct: Value) -> Value:

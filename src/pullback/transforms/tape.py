@@ -16,7 +16,7 @@ from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 from pullback.core.array import Array, Variable
-from pullback.core.errors import error, user_place
+from pullback.core.errors import user_place
 from pullback.core.primitive import Params, Primitive, Pullback
 from pullback.core.program import Atom, Op, Program, Var
 from pullback.core.trace import Scope, TapeTracer, Trace, Tracer, thread, untaped
@@ -34,14 +34,6 @@ class Leaf(Node):
     def __init__(self, variable: Variable | None) -> None:
         super().__init__((), None)
         self.variable = variable
-
-
-def released(cotangent: Any = None) -> Sequence[Value]:
-    raise error(
-        RuntimeError,
-        "an earlier backward pass has freed this part of the recorded graph",
-        "Pass retain_graph=True to that one, or .detach() the arrays that you carry over from it.",
-    )
 
 
 def _nothing(cotangent: Any) -> Sequence[Value]:

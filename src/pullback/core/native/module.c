@@ -18,6 +18,7 @@ static PyModuleDef definition = {
     .m_methods = (PyMethodDef[]){
         {"connect_traces", connect_traces, METH_VARARGS, NULL},
         {"connect_steps", connect_steps, METH_VARARGS, NULL},
+        {"walk_back", walk_back, METH_VARARGS, NULL},
         {"holds_alone", holds_alone, METH_O, NULL},
         {NULL, NULL, 0, NULL},
     },

@@ -5,6 +5,7 @@
  *   dispatch.c  calling a primitive
  *   loops.c     NumPy's inner loops without the ufunc machinery, and the guarded product
  *   step.c      recording an elementwise primitive in reverse mode
+ *   walk.c      visiting the recorded steps, latest first
  *   shortcut.c  calling a compiled function with arguments like those of an earlier call
  *   module.c    the Python module
  */
@@ -31,6 +32,13 @@ typedef struct {
     PyObject *value, *weak, *view, *variable, *flag, *born;
     size_t mark; /* scratch, for telling whether a call meets a handle twice */
 } Handle;
+
+/* Tracers and nodes are Python classes. Their slots are reached at the offsets that Python gave them. */
+#define TRACER_SLOTS(X) X(trace) X(shape) X(dtype) X(stacked) X(primal) X(source)
+#define STEP_SLOTS(X) X(order) X(sources) X(pullback) X(results) X(active) X(primitive) X(params) X(operands)
+#define OFFSET(name) Py_ssize_t name;
+extern struct Offsets { TRACER_SLOTS(OFFSET) STEP_SLOTS(OFFSET) } at;
+#define SLOT(object, name) (*(PyObject **)((char *)(object) + at.name))
 
 #define NAMES(X) \
     X(__shortcuts__) X(_call) X(_value) X(closed) X(eagerly) X(level) X(process) X(scope) X(staging) X(stamp) \
@@ -59,6 +67,7 @@ PyObject *holds_alone(PyObject *module, PyObject *handle);
 PyObject *call_loop(PyUFuncObject *ufunc, PyObject *operands);
 PyObject *new_guarded_product(void);
 
+PyObject *walk_back(PyObject *module, PyObject *arguments);
 PyObject *connect_steps(PyObject *module, PyObject *arguments);
 /* The new step's tracer, or NULL. Without an exception, that means that the trace's `process` must do it. */
 PyObject *record_step(PyObject *trace, PyObject *primitive, PyObject *args, PyObject *params);

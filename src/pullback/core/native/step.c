@@ -1,7 +1,4 @@
-/* Records an elementwise primitive in reverse mode, as `process` would with `Elementwise.vjp`.
- *
- * Tracers and nodes are Python classes. Their slots are reached here at the offsets that Python gave them.
- */
+/* Records an elementwise primitive in reverse mode, as `process` would with `Elementwise.vjp`. */
 #include "native.h"
 
 #include <string.h>
@@ -10,12 +7,7 @@
 /* Larger operands of a linear primitive are worth the time that Python takes to leave them out of a step. */
 enum { KEPT_ELEMENTS = 256 };
 
-#define TRACER_SLOTS(X) X(trace) X(shape) X(dtype) X(stacked) X(primal) X(source)
-#define STEP_SLOTS(X) X(order) X(sources) X(pullback) X(results) X(active) X(primitive) X(params) X(operands)
-#define OFFSET(name) Py_ssize_t name;
-static struct { TRACER_SLOTS(OFFSET) STEP_SLOTS(OFFSET) } at;
-#define SLOT(object, name) (*(PyObject **)((char *)(object) + at.name))
-
+struct Offsets at;
 static PyTypeObject *reverse_tracer_type, *step_type;
 static PyObject *orders;
 
