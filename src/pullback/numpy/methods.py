@@ -26,13 +26,10 @@ from pullback.numpy import (
     sorting,
 )
 from pullback.numpy.arguments import check_device
-from pullback.numpy.promotion import category, loop_dtype, operand
+from pullback.numpy.promotion import OPERANDS, OPERATORS, category, loop_dtype, operand
 from pullback.transforms import variables
 
 Function = Callable[..., Any]
-
-# For anything else an operator returns NotImplemented, so that the other operand gets its turn.
-_OPERANDS = (Array, float, int, np.ndarray, np.generic, list, tuple, range)
 
 _ARITHMETIC: dict[str, Function] = {
     "add": elementwise.add,
@@ -84,11 +81,13 @@ _FUNCTIONS = {
 
 
 def _forward(function: Function) -> Function:
-    return lambda self, other: function(self, other) if isinstance(other, _OPERANDS) else NotImplemented
+    if function in OPERATORS:
+        return OPERATORS[function]
+    return lambda self, other: function(self, other) if isinstance(other, OPERANDS) else NotImplemented
 
 
 def _reflected(function: Function) -> Function:
-    return lambda self, other: function(other, self) if isinstance(other, _OPERANDS) else NotImplemented
+    return lambda self, other: function(other, self) if isinstance(other, OPERANDS) else NotImplemented
 
 
 def _overwrite(self: Array, other: Any, ufunc: np.ufunc) -> bool:
@@ -109,7 +108,7 @@ def _overwrite(self: Array, other: Any, ufunc: np.ufunc) -> bool:
 
 def _in_place(function: Function) -> Function:
     def update(self: Array, other: Any) -> Any:
-        if not isinstance(other, _OPERANDS):
+        if not isinstance(other, OPERANDS):
             return NotImplemented
         if function in _OVERWRITING and _overwrite(self, other, _OVERWRITING[function]):
             return self

@@ -30,6 +30,11 @@ _NUMBERS = (float, int)
 _UINT64 = np.dtype(np.uint64)
 _KEEP_BOOLS = (np.bitwise_and, np.bitwise_or, np.bitwise_xor, np.invert, np.maximum, np.minimum)
 
+# For anything else an operator returns NotImplemented, so that the other operand gets its turn.
+OPERANDS = (Array, float, int, np.ndarray, np.generic, list, tuple, range)
+# For each function that `binary` made, one that does so itself, which saves a call in every operation.
+OPERATORS: dict[Callable[..., Any], Callable[..., Any]] = {}
+
 
 class Unary(Protocol):
     def __call__(self, x: ArrayLike, /, out: None = None) -> Array: ...
@@ -140,26 +145,32 @@ def binary(ufunc: np.ufunc, rule: Rule, doc: str, general: Callable[[Any, Any], 
     direct = _unpromoted(ufunc)
     floats = {dtype: dtype.type for dtype in direct if dtype.kind == "f"}
 
-    def function(x1: Any, x2: Any, /, out: None = None) -> Array:
-        if out is not None:
-            refuse_out(out)
-        if type(x1) is Array:
-            dtype = x1._value.dtype
-            if type(x2) is Array:
-                if x2._value.dtype is dtype and dtype in direct and not (x1._weak and x2._weak):
-                    return Array(rule(x1._read(), x2._read()))
-            elif type(x2) in _NUMBERS and abs(x2) <= HALF_MAX and (make := floats.get(dtype)):
-                return Array(rule(x1._read(), make(x2)), x1._weak)
-        elif type(x2) is Array and type(x1) in _NUMBERS and abs(x1) <= HALF_MAX and (make := floats.get(x2.dtype)):
-            return Array(rule(make(x1), x2._read()), x2._weak)
-        x1, x2 = operand(x1), operand(x2)
-        if general:
-            return Array(general(x1, x2), is_weak(x1) and is_weak(x2))
-        dtype = loop_dtype(ufunc, category(x1), category(x2))
-        return Array(rule(read(x1, dtype), read(x2, dtype)), is_weak(x1) and is_weak(x2))
+    def make(is_operator: bool) -> Binary:
+        def function(x1: Any, x2: Any, /, out: None = None) -> Any:
+            if out is not None:
+                refuse_out(out)
+            if type(x1) is Array:
+                dtype = x1._value.dtype
+                if type(x2) is Array:
+                    if x2._value.dtype is dtype and dtype in direct and not (x1._weak and x2._weak):
+                        return Array(rule(x1._read(), x2._read()))
+                elif type(x2) in _NUMBERS and abs(x2) <= HALF_MAX and (cls := floats.get(dtype)):
+                    return Array(rule(x1._read(), cls(x2)), x1._weak)
+            elif type(x2) is Array and type(x1) in _NUMBERS and abs(x1) <= HALF_MAX and (cls := floats.get(x2.dtype)):
+                return Array(rule(cls(x1), x2._read()), x2._weak)
+            if is_operator and not isinstance(x2, OPERANDS):
+                return NotImplemented
+            x1, x2 = operand(x1), operand(x2)
+            if general:
+                return Array(general(x1, x2), is_weak(x1) and is_weak(x2))
+            dtype = loop_dtype(ufunc, category(x1), category(x2))
+            return Array(rule(read(x1, dtype), read(x2, dtype)), is_weak(x1) and is_weak(x2))
 
-    _named(function, ufunc, doc)
-    return function
+        _named(function, ufunc, doc)
+        return function
+
+    OPERATORS[plain := make(False)] = make(True)
+    return plain
 
 
 def comparison(ufunc: np.ufunc, rule: Rule, doc: str) -> Binary:

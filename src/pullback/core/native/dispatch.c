@@ -38,10 +38,11 @@ static PyObject *dispatch(PyObject *self, PyObject *operands, PyObject *keywords
         if (ufunc && Py_IS_TYPE(ufunc, &PyUFunc_Type)) result = call_loop((PyUFuncObject *)ufunc, operands);
         Py_XDECREF(ufunc);
     }
+    if (top != Py_None && !PyErr_Occurred() && !(keywords && PyDict_Size(keywords)))
+        result = record_step(top, self, operands);
     if (!result && !PyErr_Occurred()) {
         PyObject *params = keywords ? Py_NewRef(keywords) : PyDict_New();
-        if (params && top != Py_None) result = record_step(top, self, operands, params);
-        if (!result && !PyErr_Occurred())
+        if (params)
             result = top == Py_None ? PyObject_CallMethodObjArgs(self, names.eagerly, operands, params, NULL)
                                     : PyObject_CallMethodObjArgs(top, names.process, self, operands, params, NULL);
         Py_XDECREF(params);

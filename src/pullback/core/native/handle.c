@@ -28,9 +28,9 @@ PyObject *new_handle(PyTypeObject *cls, PyObject *value, PyObject *weak) {
 
 static int handle_init(Handle *self, PyObject *arguments, PyObject *keywords) {
     static char *parameters[] = {"value", "weak", "view", NULL};
-    PyObject *value = !keywords && PyTuple_Size(arguments) == 1 ? PyTuple_GetItem(arguments, 0) : NULL;
-    int weak = 0, view = 0;
-    if (!value && !PyArg_ParseTupleAndKeywords(arguments, keywords, "O|pp:Array", parameters, &value, &weak, &view))
+    PyObject *value, *weak = Py_False, *view = Py_False;
+    if (keywords ? !PyArg_ParseTupleAndKeywords(arguments, keywords, "O|OO:Array", parameters, &value, &weak, &view)
+                 : !PyArg_UnpackTuple(arguments, "Array", 1, 3, &value, &weak, &view))
         return -1;
     PyObject *scope = PyObject_GetAttr(thread, names.scope);
     PyObject *born = !scope ? NULL : scope == Py_None ? Py_NewRef(zero) : PyObject_GetAttr(scope, names.stamp);
@@ -38,8 +38,8 @@ static int handle_init(Handle *self, PyObject *arguments, PyObject *keywords) {
     if (!born) return -1;
     replace(&self->born, born);
     replace(&self->value, Py_NewRef(value));
-    replace(&self->weak, PyBool_FromLong(weak));
-    replace(&self->view, PyBool_FromLong(view));
+    replace(&self->weak, Py_NewRef(weak));
+    replace(&self->view, Py_NewRef(view));
     return 0;
 }
 

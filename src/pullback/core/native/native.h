@@ -70,6 +70,6 @@ PyObject *new_guarded_product(void);
 PyObject *walk_back(PyObject *module, PyObject *arguments);
 PyObject *connect_steps(PyObject *module, PyObject *arguments);
 /* The new step's tracer, or NULL. Without an exception, that means that the trace's `process` must do it. */
-PyObject *record_step(PyObject *trace, PyObject *primitive, PyObject *args, PyObject *params);
+PyObject *record_step(PyObject *trace, PyObject *primitive, PyObject *args);
 
 #endif

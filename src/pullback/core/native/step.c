@@ -9,7 +9,7 @@ enum { KEPT_ELEMENTS = 256 };
 
 struct Offsets at;
 static PyTypeObject *reverse_tracer_type, *step_type;
-static PyObject *orders;
+static PyObject *orders, *no_params;
 
 static Py_ssize_t offset_of(PyTypeObject *cls, const char *name) {
     for (; cls; cls = PyType_GetSlot(cls, Py_tp_base))
@@ -22,6 +22,7 @@ static Py_ssize_t offset_of(PyTypeObject *cls, const char *name) {
 PyObject *connect_steps(PyObject *Py_UNUSED(module), PyObject *arguments) {
     if (!PyArg_ParseTuple(arguments, "O!O!O", &PyType_Type, &reverse_tracer_type, &PyType_Type, &step_type, &orders))
         return NULL;
+    if (!(no_params = PyDict_New())) return NULL;
     Py_INCREF(arguments); /* keeps them for good */
 #define FIND_IN_TRACER(name) if (!(at.name = offset_of(reverse_tracer_type, #name))) return NULL;
 #define FIND_IN_STEP(name) if (!(at.name = offset_of(step_type, #name))) return NULL;
@@ -58,14 +59,17 @@ static PyObject *new_tracer(PyObject *like, PyObject *primal, PyObject *step) {
     SLOT(self, trace) = Py_NewRef(SLOT(like, trace));
     SLOT(self, primal) = Py_NewRef(primal);
     SLOT(self, stacked) = Py_NewRef(PyObject_TypeCheck(primal, tracer_type) ? SLOT(primal, stacked) : Py_False);
-    if (!(SLOT(self, shape) = PyObject_GetAttr(primal, names.shape)) ||
+    PyObject *other = SLOT(like, primal);
+    bool same = PyArray_CheckExact(primal) && PyArray_CheckExact(other) &&
+                PyArray_SAMESHAPE((PyArrayObject *)primal, (PyArrayObject *)other);
+    if (!(SLOT(self, shape) = same ? Py_NewRef(SLOT(like, shape)) : PyObject_GetAttr(primal, names.shape)) ||
         !(SLOT(self, dtype) = PyObject_GetAttr(primal, names.dtype)) ||
         !(SLOT(self, source) = PyTuple_Pack(2, step, zero)))
         Py_CLEAR(self);
     return self;
 }
 
-static PyObject *record(PyObject *trace, PyObject *primitive, PyObject *args, PyObject *params, PyObject *pull) {
+static PyObject *record(PyObject *trace, PyObject *primitive, PyObject *args, PyObject *pull) {
     PyObject *out = NULL, *saved = NULL, *step = NULL, *result = NULL, *like;
     PyObject *linear = PyObject_GetAttr(primitive, names.linear), *primals = PyTuple_New(PyTuple_Size(args));
     PyObject *sources = PyTuple_New(PyTuple_Size(args)), *shapes = PyTuple_New(PyTuple_Size(args));
@@ -78,7 +82,7 @@ static PyObject *record(PyObject *trace, PyObject *primitive, PyObject *args, Py
     SLOT(step, results) = Py_NewRef(Py_None);
     SLOT(step, active) = Py_NewRef(Py_True);
     SLOT(step, primitive) = Py_NewRef(primitive);
-    SLOT(step, params) = Py_NewRef(params);
+    SLOT(step, params) = Py_NewRef(no_params);
     SLOT(step, operands) = Py_NewRef(primals);
     descrgetfunc bind = (descrgetfunc)PyType_GetSlot(Py_TYPE(pull), Py_tp_descr_get);
     if ((SLOT(step, order) = PyIter_Next(orders)) && (SLOT(step, pullback) = bind(pull, saved, NULL)))
@@ -89,12 +93,12 @@ done:
     return result;
 }
 
-PyObject *record_step(PyObject *trace, PyObject *primitive, PyObject *args, PyObject *params) {
+PyObject *record_step(PyObject *trace, PyObject *primitive, PyObject *args) {
     bool reverse = false;
     for (Py_ssize_t index = 0; step_type && !reverse && index < PyTuple_Size(args); index++)
         reverse = owns(trace, PyTuple_GetItem(args, index));
     PyObject *pull = reverse ? PyObject_GetAttr(primitive, names.pull) : NULL;
-    PyObject *result = pull && pull != Py_None ? record(trace, primitive, args, params, pull) : NULL;
+    PyObject *result = pull && pull != Py_None ? record(trace, primitive, args, pull) : NULL;
     Py_XDECREF(pull);
     return result;
 }
