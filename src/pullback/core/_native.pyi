@@ -14,8 +14,8 @@ guarded_product: np.ufunc
 def connect_traces(thread: object, tracer: type, /) -> None:
     """Hands over the per-thread state and the base class of tracers, before anything else here is used."""
 
-def connect_steps(tracer: type, step: type, orders: Iterator[int], /) -> None:
-    """Hands over the classes and the counter with which `Dispatcher` records steps."""
+def connect_steps(tracer: type, step: type, orders: Iterator[int], scale: Dispatcher, /) -> None:
+    """Hands over what `Dispatcher` needs to record steps."""
 
 def walk_back(sources: Any, cotangents: Any, visit: Any, add: Any, heappush: Any, heappop: Any, /) -> None:
     """Calls `visit(node, cotangent)` once for each node reached, latest first, to get its sources' cotangents.
@@ -41,7 +41,7 @@ class Dispatcher:
         """If there is a Python number among the operands, they become `self.typed(args)`.
 
         The highest of their traces and the staging one gets `process(self, args, params)`; a closed one raises.
-        For a reverse trace, a primitive with a `pull` is recorded here instead, as `Elementwise.vjp` would have it.
+        For a reverse trace, a `chained` primitive is recorded here instead, as `Elementwise.vjp` would have it.
         With no trace the result is `self.eagerly(args, params)`, or that of `self.ufunc` on simple operands.
         """
 

@@ -36,7 +36,7 @@ class Primitive(Dispatcher):
     multiple = False  # whether the result is a list of values
     collective = False  # whether other ranks wait for it, so that it is never dropped, shared or moved
     linear = False  # whether its pullback is the same for all values of the float operands
-    pull: Any = None  # set if `vjp` is that of `Elementwise`, so that a step can be recorded without Python
+    chained = False  # whether `vjp` is that of `Elementwise`, so that a step can be recorded without Python
     ufunc: np.ufunc | None = None  # does all that `eagerly` does, so small operands go straight to its inner loop
 
     def __init__(self, name: str) -> None:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from types import MethodType
 from typing import Any
 
 import numpy as np
@@ -13,7 +12,7 @@ from pullback.core.errors import error
 from pullback.core.primitive import Params, Primitive, Pullback
 from pullback.core.program import Op
 from pullback.core.trace import thread
-from pullback.core.types import BOOL, DType, Type, Value, is_float
+from pullback.core.types import BOOL, DType, Shape, Type, Value, is_float
 from pullback.primitives.kinds import Rule
 from pullback.primitives.shape import align_batched, broadcast_to, sized, unbroadcast
 
@@ -35,10 +34,9 @@ class Elementwise(Primitive):
     ) -> None:
         super().__init__(name)
         self.compute, self.kinds, self.result = compute, kinds, result
-        self.partials = partials if isinstance(partials, Sequence) else [partials]
+        self.partials = tuple(partials) if isinstance(partials, Sequence) else (partials,)
         self.linear = all(type(partial) is int for partial in self.partials)
-        if self.partials and type(self).vjp is Elementwise.vjp:
-            self.pull = _pull
+        self.chained = bool(self.partials) and type(self).vjp is Elementwise.vjp
         if isinstance(compute, np.ufunc) and type(self).eagerly is Primitive.eagerly:
             self.ufunc = compute
 
@@ -61,14 +59,26 @@ class Elementwise(Primitive):
         out, total = self(*args), None
         for partial, tangent in zip(self.partials, tangents, strict=False):
             if partial and tangent is not None:
-                term = _chain(tangent, partial if isinstance(partial, int) else partial(out, *args))
+                term = _chain(tangent, _at(partial, (out, *args)))
                 total = term if total is None else add_terms(total, term)
         return out, None if total is None else broadcast_to(total, out.shape)
 
     def vjp(self, args: Sequence[Value], active: Sequence[bool], params: Params) -> tuple[Any, Pullback | None]:
         out, shapes = self(*args), [x.shape if wanted else None for x, wanted in zip(args, active, strict=True)]
-        saved = (self, shapes, None, ()) if self.linear else (self, shapes, out, args)
-        return out, MethodType(_pull, saved) if self.partials else None
+        saved = () if self.linear else (out, *args)
+
+        def pullback(ct: Value) -> list[Value]:
+            return [
+                None if shape is None or not partial else self.term(ct, _at(partial, saved), shape)
+                for partial, shape in zip(self.partials, shapes, strict=True)
+            ]
+
+        return out, pullback if self.partials else None
+
+    @staticmethod
+    def term(ct: Value, partial: Value, shape: Shape) -> Value:
+        """The cotangent of an operand with this partial derivative and shape."""
+        return unbroadcast(_chain(ct, partial), shape)
 
     def batch(self, args: Sequence[Value], batched: Sequence[bool], params: Params) -> tuple[Any, Any]:
         lanes = list(zip(args, batched, strict=True))
@@ -79,24 +89,8 @@ class Elementwise(Primitive):
         return [bool(self.partials)]
 
 
-def _pull(saved: tuple[Any, ...], ct: Value) -> list[Value]:
-    """The pullback, once bound to what was saved: that is far cheaper to make and to free than a closure."""
-    primitive, shapes, out, args = saved
-    terms, position = [], 0
-    for partial in primitive.partials:
-        shape, term = shapes[position], None
-        if shape is not None and partial:
-            if type(partial) is int:
-                term = ct if partial == 1 else _chain(ct, partial)
-            elif type(factor := partial(out, *args)) is np.ndarray and factor.dtype is ct.dtype:
-                term = scale(ct, factor)
-            else:
-                term = _chain(ct, factor)
-            if term.shape != shape:
-                term = unbroadcast(term, shape)
-        terms.append(term)
-        position += 1  # noqa: SIM113
-    return terms
+def _at(partial: Partial, values: Sequence[Value]) -> Value:
+    return partial if isinstance(partial, int) else partial(*values)
 
 
 def _chain(derivative: Value, partial: Value) -> Value:

@@ -15,7 +15,7 @@ from pullback.core.errors import error
 from pullback.core.primitive import Params, Primitive, Pullback
 from pullback.core.trace import ReverseTracer, Trace
 from pullback.core.types import Type, Value, is_float
-from pullback.primitives.elementwise import add_terms
+from pullback.primitives.elementwise import add_terms, scale
 from pullback.transforms.forward import FlatFunction, or_zeros
 
 _steps = itertools.count(0, -1)
@@ -47,7 +47,7 @@ class Step(Node):
 
 Source = tuple[Node, int]  # a step and which of its results
 
-connect_steps(ReverseTracer, Step, _steps)
+connect_steps(ReverseTracer, Step, _steps, scale)
 
 
 class ReverseTrace(Trace):

@@ -29,7 +29,7 @@ static PyObject *dispatch(PyObject *self, PyObject *operands, PyObject *keywords
     PyObject *top = PyObject_GetAttr(thread, names.staging), *result = NULL;
     if (!top) return NULL;
     for (Py_ssize_t index = 0, count = PyTuple_Size(operands); index < count; index++) {
-        PyObject *operand = PyTuple_GetItem(operands, index);
+        PyObject *operand = AT(operands, index);
         if (!PyArray_CheckExact(operand) && PyObject_TypeCheck(operand, tracer_type) && consider(operand, &top) < 0)
             break;
     }
@@ -53,7 +53,7 @@ static PyObject *dispatch(PyObject *self, PyObject *operands, PyObject *keywords
 
 static PyObject *dispatcher_call(PyObject *self, PyObject *arguments, PyObject *keywords) {
     for (Py_ssize_t index = 0, count = PyTuple_Size(arguments); index < count; index++) {
-        PyObject *argument = PyTuple_GetItem(arguments, index);
+        PyObject *argument = AT(arguments, index);
         if (PyFloat_CheckExact(argument) || PyLong_CheckExact(argument)) {
             PyObject *operands = PyObject_CallMethodObjArgs(self, names.typed, arguments, NULL);
             PyObject *result = operands ? dispatch(self, operands, keywords) : NULL;

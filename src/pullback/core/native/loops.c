@@ -33,7 +33,7 @@ PyObject *call_loop(PyUFuncObject *ufunc, PyObject *operands) {
     union { double real; npy_int64 integer; } scalars[MAX_OPERANDS];
     PyArrayObject *shaped = NULL; /* an operand that is not a scalar */
     for (int index = 0; index < count; index++) {
-        PyObject *operand = PyTuple_GetItem(operands, index);
+        PyObject *operand = AT(operands, index);
         int own;
         if (PyArray_CheckExact(operand)) {
             PyArrayObject *array = (PyArrayObject *)operand;

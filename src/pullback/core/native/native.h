@@ -40,9 +40,9 @@ typedef struct {
 extern struct Offsets { TRACER_SLOTS(OFFSET) STEP_SLOTS(OFFSET) } at;
 #define SLOT(object, name) (*(PyObject **)((char *)(object) + at.name))
 
-#define NAMES(X) \
-    X(__shortcuts__) X(_call) X(_value) X(closed) X(eagerly) X(level) X(process) X(scope) X(staging) X(stamp) \
-    X(escaped) X(trace) X(training) X(typed) X(ufunc) X(linear) X(shape) X(dtype) X(primal) X(pull)
+#define NAMES(X)                                                                                                     \
+    X(__shortcuts__) X(_call) X(_value) X(chained) X(closed) X(dtype) X(eagerly) X(escaped) X(level) X(linear)       \
+    X(partials) X(primal) X(process) X(scope) X(shape) X(staging) X(stamp) X(term) X(trace) X(training) X(typed) X(ufunc)
 #define DECLARE(name) PyObject *name;
 extern struct Names { NAMES(DECLARE) } names;
 
@@ -51,6 +51,15 @@ extern PyTypeObject *tracer_type; /* core.trace.Tracer */
 extern PyTypeObject *handle_type;
 extern PyObject *zero;
 extern PyType_Spec handle_spec, dispatcher_spec, shortcuts_spec;
+
+#define AT PyTuple_GetItem
+
+/* Whether the attribute is that very object. */
+static inline bool has(PyObject *object, PyObject *name, PyObject *expected) {
+    PyObject *found = PyObject_GetAttr(object, name);
+    Py_XDECREF(found);
+    return found == expected;
+}
 
 /* Steals the reference to `value`. */
 static inline void replace(PyObject **place, PyObject *value) {

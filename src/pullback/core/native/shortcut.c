@@ -8,7 +8,6 @@ enum { TEST, SLOT, TYPE, OPERAND, ITEMS, ATTRIBUTES };
 enum { TRAINING, ARGS, KWARGS, OUTSIDE, ROOTS, SLOTS, DISTINCT, CLASS, RUN, READ, WEAK, WRITTEN, FLAGS, RESULT, FINISH };
 enum { LOCAL_SLOTS = 64 };
 
-#define AT PyTuple_GetItem
 #define INTEGER_AT(tuple, index) PyLong_AsSsize_t(AT(tuple, index))
 
 typedef struct {
@@ -162,17 +161,10 @@ static PyObject *take(PyObject *shortcut, PyObject *arguments, PyObject *keyword
     return result;
 }
 
-/* Whether this attribute of the thread's state is that object. */
-static bool thread_has(PyObject *name, PyObject *expected) {
-    PyObject *found = PyObject_GetAttr(thread, name);
-    Py_XDECREF(found);
-    return found == expected;
-}
-
 static PyObject *shortcuts_call(PyObject *self, PyObject *arguments, PyObject *keywords) {
     PyObject *shortcuts = PyObject_GetAttr(self, names.__shortcuts__), *result = NULL;
-    if (shortcuts && thread_has(names.scope, Py_None) && thread_has(names.staging, Py_None)) {
-        PyObject *training = thread_has(names.training, Py_True) ? Py_True : Py_False;
+    if (shortcuts && has(thread, names.scope, Py_None) && has(thread, names.staging, Py_None)) {
+        PyObject *training = has(thread, names.training, Py_True) ? Py_True : Py_False;
         for (Py_ssize_t index = 0; !result && index < PyTuple_Size(shortcuts) && !PyErr_Occurred(); index++)
             if (AT(AT(shortcuts, index), TRAINING) == training) result = take(AT(shortcuts, index), arguments, keywords);
     }

@@ -24,8 +24,8 @@ static PyObject *sums_of(Waiting *waiting, PyObject *node) {
 }
 
 static int add_term(Waiting *waiting, PyObject *source, PyObject *term) {
-    PyObject *sums = sums_of(waiting, PyTuple_GetItem(source, 0));
-    Py_ssize_t result = PyLong_AsSsize_t(PyTuple_GetItem(source, 1));
+    PyObject *sums = sums_of(waiting, AT(source, 0));
+    Py_ssize_t result = PyLong_AsSsize_t(AT(source, 1));
     PyObject *sum = sums ? PyList_GetItem(sums, result) : NULL;
     if (sum) sum = sum == Py_None ? Py_NewRef(term) : PyObject_CallFunctionObjArgs(waiting->add, sum, term, NULL);
     return sum ? PyList_SetItem(sums, result, sum) : -1;
