@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import importlib
 import inspect
 import sys
 import warnings
@@ -36,6 +37,7 @@ class Jitted(Shortcuts):
     __slots__ = ("__cache", "__dict__", "__latest", "__shortcuts__", "__traces", "__weakref__")
 
     def __init__(self, f: Callable[..., Any], static_argnums: Iterable[int], static_argnames: Iterable[str]) -> None:
+        importlib.import_module("pullback.backends.cpu.executable")  # now, so that the first call does not wait for it
         functools.update_wrapper(self, f, updated=())
         self._function, self._positions, self._names = f, set(static_argnums), set(static_argnames)
         self.__cache: dict[Signature, list[Traced]] = {}

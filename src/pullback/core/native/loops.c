@@ -58,8 +58,9 @@ PyObject *call_loop(PyUFuncObject *ufunc, PyObject *operands) {
     }
     int loop = find_loop(ufunc, type);
     if (loop < 0 || (shaped && ((size = PyArray_SIZE(shaped)) > MAX_ELEMENTS || !size))) return NULL;
+    int result = ufunc->types[loop * ufunc->nargs + count];
     PyArrayObject *out = (PyArrayObject *)PyArray_SimpleNew(
-        shaped ? PyArray_NDIM(shaped) : 0, shaped ? PyArray_DIMS(shaped) : NULL, ufunc->types[loop * ufunc->nargs + count]);
+        shaped ? PyArray_NDIM(shaped) : 0, shaped ? PyArray_DIMS(shaped) : NULL, result);
     if (!out) return NULL;
     data[count] = PyArray_DATA(out);
     steps[count] = PyArray_ITEMSIZE(out);

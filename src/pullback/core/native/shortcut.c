@@ -5,7 +5,9 @@
 
 enum { ANY, SIZED, SAME, EQUAL, ARRAY };
 enum { TEST, SLOT, TYPE, OPERAND, ITEMS, ATTRIBUTES };
-enum { TRAINING, ARGS, KWARGS, OUTSIDE, ROOTS, SLOTS, DISTINCT, CLASS, RUN, READ, WEAK, WRITTEN, FLAGS, RESULT, FINISH };
+enum {
+    TRAINING, ARGS, KWARGS, OUTSIDE, ROOTS, SLOTS, DISTINCT, CLASS, RUN, READ, WEAK, WRITTEN, FLAGS, RESULT, FINISH
+};
 enum { LOCAL_SLOTS = 64 };
 
 #define INTEGER_AT(tuple, index) PyLong_AsSsize_t(AT(tuple, index))
@@ -31,7 +33,7 @@ static bool has_type(PyObject *value, PyObject *shape, PyArray_Descr *dtype) {
     return PyArray_DESCR(array) == dtype || PyArray_EquivTypes(PyArray_DESCR(array), dtype);
 }
 
-/* A new reference to the handle that `object` is or stands for, or NULL unless it has this shape, dtype and weakness. */
+/* A new reference to the handle that `object` is or stands for, or NULL unless it has the expected type. */
 static PyObject *as_handle(Call *call, PyObject *object, PyObject *expected) {
     PyObject *handle = NULL, *weak = AT(expected, 2), *value;
     if (PyObject_TypeCheck(object, handle_type)) {
@@ -128,7 +130,8 @@ static PyObject *deliver(Call *call, PyObject *shortcut, PyObject *outputs) {
     Py_ssize_t made = PyTuple_Size(weak);
     PyObject **last = call->slots + INTEGER_AT(shortcut, SLOTS) - 1;
     for (Py_ssize_t index = 0; index < made; index++)
-        if (!(last[-index] = new_handle(call->array_class, Py_NewRef(AT(outputs, index)), AT(weak, index)))) return NULL;
+        if (!(last[-index] = new_handle(call->array_class, Py_NewRef(AT(outputs, index)), AT(weak, index))))
+            return NULL;
     for (Py_ssize_t index = 0, count = PyTuple_Size(written); index < count; index++)
         if (PyObject_SetAttr(call->slots[INTEGER_AT(written, index)], names._value, AT(outputs, made + index)) < 0)
             return NULL;
@@ -166,7 +169,8 @@ static PyObject *shortcuts_call(PyObject *self, PyObject *arguments, PyObject *k
     if (shortcuts && has(thread, names.scope, Py_None) && has(thread, names.staging, Py_None)) {
         PyObject *training = has(thread, names.training, Py_True) ? Py_True : Py_False;
         for (Py_ssize_t index = 0; !result && index < PyTuple_Size(shortcuts) && !PyErr_Occurred(); index++)
-            if (AT(AT(shortcuts, index), TRAINING) == training) result = take(AT(shortcuts, index), arguments, keywords);
+            if (AT(AT(shortcuts, index), TRAINING) == training)
+                result = take(AT(shortcuts, index), arguments, keywords);
     }
     Py_XDECREF(shortcuts);
     if (result || PyErr_Occurred()) return result;

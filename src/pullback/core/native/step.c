@@ -20,7 +20,8 @@ static Py_ssize_t offset_of(PyTypeObject *cls, const char *name) {
 }
 
 PyObject *connect_steps(PyObject *Py_UNUSED(module), PyObject *arguments) {
-    if (!PyArg_ParseTuple(arguments, "O!O!OO", &PyType_Type, &reverse_tracer_type, &PyType_Type, &step_type, &orders, &scale))
+    if (!PyArg_ParseTuple(arguments, "O!O!OO", &PyType_Type, &reverse_tracer_type, &PyType_Type, &step_type,
+                          &orders, &scale))
         return NULL;
     if (!(no_params = PyDict_New())) return NULL;
     Py_INCREF(arguments); /* keeps them for good */
@@ -36,7 +37,8 @@ static bool owns(PyObject *trace, PyObject *x) {
 }
 
 /* Fills three new tuples. Returns one of the trace's tracers, or NULL if the step is not for this file. */
-static PyObject *split(PyObject *trace, PyObject *args, bool linear, PyObject *primals, PyObject *sources, PyObject *shapes) {
+static PyObject *split(PyObject *trace, PyObject *args, bool linear,
+                       PyObject *primals, PyObject *sources, PyObject *shapes) {
     PyObject *found = NULL;
     for (Py_ssize_t index = 0, count = PyTuple_Size(args); index < count; index++) {
         PyObject *x = AT(args, index), *primal = x, *source = Py_None, *shape = Py_None;
@@ -54,13 +56,14 @@ static PyObject *split(PyObject *trace, PyObject *args, bool linear, PyObject *p
 
 static bool are_alike(PyObject *x, PyObject *y) {
     PyArrayObject *a = (PyArrayObject *)x, *b = (PyArrayObject *)y;
-    return PyArray_CheckExact(x) && PyArray_CheckExact(y) && PyArray_DESCR(a) == PyArray_DESCR(b) && PyArray_SAMESHAPE(a, b);
+    return PyArray_CheckExact(x) && PyArray_CheckExact(y) && PyArray_DESCR(a) == PyArray_DESCR(b) &&
+           PyArray_SAMESHAPE(a, b);
 }
 
 enum { PRIMITIVE, SHAPES, OUT, PRIMALS }; /* what a step saves */
 
 static PyObject *term_of(PyObject *saved, Py_ssize_t operand, PyObject *partial, PyObject *ct) {
-    PyObject *primals = AT(saved, PRIMALS), *term;
+    PyObject *primals = AT(saved, PRIMALS), *shape = AT(AT(saved, SHAPES), operand), *term;
     bool whole = are_alike(ct, AT(primals, operand)); /* the operand was not broadcast */
     PyObject *third = PyTuple_Size(primals) > 2 ? AT(primals, 2) : NULL;
     PyObject *second = PyTuple_Size(primals) > 1 ? AT(primals, 1) : NULL;
@@ -73,7 +76,7 @@ static PyObject *term_of(PyObject *saved, Py_ssize_t operand, PyObject *partial,
     else if (whole && are_alike(ct, factor))
         term = PyObject_CallFunctionObjArgs(scale, ct, factor, NULL);
     else
-        term = PyObject_CallMethodObjArgs(AT(saved, PRIMITIVE), names.term, ct, factor, AT(AT(saved, SHAPES), operand), NULL);
+        term = PyObject_CallMethodObjArgs(AT(saved, PRIMITIVE), names.term, ct, factor, shape, NULL);
     Py_DECREF(factor);
     return term;
 }
@@ -127,7 +130,8 @@ static PyObject *record(PyObject *trace, PyObject *primitive, PyObject *args) {
     SLOT(step, primitive) = Py_NewRef(primitive);
     SLOT(step, params) = Py_NewRef(no_params);
     SLOT(step, operands) = Py_NewRef(primals);
-    if ((SLOT(step, order) = PyIter_Next(orders)) && (SLOT(step, pullback) = PyCFunction_NewEx(&pull_method, saved, NULL)))
+    if ((SLOT(step, order) = PyIter_Next(orders)) &&
+        (SLOT(step, pullback) = PyCFunction_NewEx(&pull_method, saved, NULL)))
         result = new_tracer(like, out, step);
 done:
     Py_XDECREF(primals), Py_XDECREF(sources), Py_XDECREF(shapes);

@@ -51,7 +51,8 @@ static int visit_latest(Waiting *waiting, PyObject *visit) {
     PyDict_DelItem(waiting->sums, order);
     Py_ssize_t count = PyList_Size(sums) - 1;
     PyObject *node = PyList_GetItem(sums, count), *sources = Py_NewRef(SLOT(node, sources));
-    PyObject *sum = SLOT(node, results) == Py_None ? Py_NewRef(PyList_GetItem(sums, 0)) : PyList_GetSlice(sums, 0, count);
+    bool single = SLOT(node, results) == Py_None;
+    PyObject *sum = single ? Py_NewRef(PyList_GetItem(sums, 0)) : PyList_GetSlice(sums, 0, count);
     PyObject *terms = sum ? PyObject_CallFunctionObjArgs(visit, node, sum, NULL) : NULL;
     Py_XDECREF(sum), Py_DECREF(sums), Py_DECREF(order);
     return add_terms(waiting, sources, terms);
@@ -60,7 +61,8 @@ static int visit_latest(Waiting *waiting, PyObject *visit) {
 PyObject *walk_back(PyObject *Py_UNUSED(module), PyObject *arguments) {
     PyObject *sources, *cotangents, *visit;
     Waiting waiting;
-    if (!PyArg_ParseTuple(arguments, "OOOOOO", &sources, &cotangents, &visit, &waiting.add, &waiting.push, &waiting.pop))
+    if (!PyArg_ParseTuple(arguments, "OOOOOO", &sources, &cotangents, &visit,
+                          &waiting.add, &waiting.push, &waiting.pop))
         return NULL;
     waiting.sums = PyDict_New(), waiting.queue = PyList_New(0);
     bool failed = !waiting.sums || !waiting.queue || add_terms(&waiting, Py_NewRef(sources), Py_NewRef(cotangents)) < 0;
