@@ -19,14 +19,18 @@ class Inspection:
         from pullback.compiler.listing import Listing
         from pullback.compiler.simplify import simplify
 
-        self._emitted = executable.emit(program, llvm.host_target())
+        self._program, self._emitted = program, executable.emit(program, llvm.host_target())
         listing = Listing(self._emitted.routine)
         self.program, self.kernels, self.buffers = str(simplify(program)), listing.kernels, listing.buffers
 
     def source(self, device: str = "cpu") -> str:
-        """The generated code: for "cpu", a module of LLVM IR."""
+        """The generated code: for "cpu", a module of LLVM IR; for "cuda", a file of CUDA C++, on any machine."""
+        if device == "cuda":
+            from pullback.backends.cuda.executable import emit
+
+            return emit(self._program).source
         if device != "cpu":
-            raise error(ValueError, f"there is no back end for {device!r}", 'Ask for "cpu".')
+            raise error(ValueError, f"there is no back end for {device!r}", 'Ask for "cpu" or "cuda".')
         return str(self._emitted.module)
 
     def __str__(self) -> str:

@@ -40,7 +40,7 @@ class _Read(NamedTuple):
 _Argument = str | int | _Work | _Read | Buffer
 
 
-def _flipped(x: Tensor) -> Tensor:
+def flipped(x: Tensor) -> Tensor:
     return x.view((*x.shape[:-2], x.shape[-1], x.shape[-2]), lambda at: (*at[:-2], at[-1], at[-2]))
 
 
@@ -82,7 +82,7 @@ def for_each(writer: Writer, shape: Shape) -> Iterator[Indices]:
     writer.statements += body
 
 
-def _require(writer: Writer, op: Op, holds: Expr, axes: list[Axis]) -> None:
+def require(writer: Writer, op: Op, holds: Expr, axes: list[Axis]) -> None:
     assert isinstance(op.primitive, linalg.OnMatrices)
     reason, place = op.primitive.failure, op.place
     assert reason
@@ -116,7 +116,7 @@ def _call(writer: Writer, op: Op, routine: str, *arguments: _Argument, screened:
         with writer.block() as call:
             call.append(Call(symbol, [*(_pointer(x, at) for x in arguments), info], price))
             if getattr(op.primitive, "failure", None):
-                _require(writer, op, Expr("equal", (info.load(), constant(0, _INTEGER)), BOOL), [])
+                require(writer, op, Expr("equal", (info.load(), constant(0, _INTEGER)), BOOL), [])
         if not screened:
             writer.statements += call
             return
@@ -138,7 +138,7 @@ def _shared(writer: Writer, x: Tensor) -> _Read:
 def _lu(writer: Writer, op: Op, a: Tensor) -> Sequence[Tensor]:
     if not a.type.size:
         return _empty_results(op)
-    n, factors, pivots = a.shape[-1], _copy(writer, _flipped(a)), Buffer(a.shape[:-1], linalg.PIVOT)
+    n, factors, pivots = a.shape[-1], _copy(writer, flipped(a)), Buffer(a.shape[:-1], linalg.PIVOT)
     _call(writer, op, "getrf", n, n, factors, n, pivots)
     return [stored(factors), stored(pivots)]
 
@@ -146,12 +146,12 @@ def _lu(writer: Writer, op: Op, a: Tensor) -> Sequence[Tensor]:
 @lowers(linalg.lu_solve)
 def _lu_solve(writer: Writer, op: Op, factors: Tensor, pivots: Tensor, b: Tensor) -> Sequence[Tensor]:
     axes, at = domain(pivots.shape)
-    _require(writer, op, Expr("not_equal", (factors.at((*at, at[-1])), constant(0, b.dtype)), BOOL), axes)
+    require(writer, op, Expr("not_equal", (factors.at((*at, at[-1])), constant(0, b.dtype)), BOOL), axes)
     if not b.type.size:
         return [b]
-    (n, k), x, how = b.shape[-2:], _copy(writer, _flipped(b)), "NT"[op.params["transposed"]]
+    (n, k), x, how = b.shape[-2:], _copy(writer, flipped(b)), "NT"[op.params["transposed"]]
     _call(writer, op, "getrs", how, n, k, _shared(writer, factors), n, _shared(writer, pivots), x, n, screened=False)
-    return [_flipped(stored(x))]
+    return [flipped(stored(x))]
 
 
 @lowers(linalg.solve_lower)
@@ -159,18 +159,18 @@ def _solve_lower(writer: Writer, op: Op, a: Tensor, b: Tensor) -> Sequence[Tenso
     """Read by columns, the rows of a lower triangle are its transpose: an upper one."""
     if not b.type.size:
         return [b]
-    (n, k), x = b.shape[-2:], _copy(writer, _flipped(b))
+    (n, k), x = b.shape[-2:], _copy(writer, flipped(b))
     _call(writer, op, "trtrs", "U", "TN"[op.params["transposed"]], "N", n, k, _shared(writer, a), n, x, n)
-    return [_flipped(stored(x))]
+    return [flipped(stored(x))]
 
 
 @lowers(linalg.cholesky)
 def _cholesky(writer: Writer, op: Op, a: Tensor) -> Sequence[Tensor]:
     if not a.type.size:
         return [a]
-    n, factor = a.shape[-1], _copy(writer, _flipped(a))
+    n, factor = a.shape[-1], _copy(writer, flipped(a))
     _call(writer, op, "potrf", "L", n, factor, n)
-    return [writer.copy(_lower_triangle(_flipped(stored(factor))))]
+    return [writer.copy(_lower_triangle(flipped(stored(factor))))]
 
 
 @lowers(linalg.eigh)
@@ -178,10 +178,10 @@ def _eigh(writer: Writer, op: Op, a: Tensor) -> Sequence[Tensor]:
     if not a.type.size:
         return _empty_results(op)
     n, vectors = a.shape[-1], op.params["vectors"]
-    v, w = _copy(writer, _flipped(a)), Buffer(a.shape[:-1], a.dtype)
+    v, w = _copy(writer, flipped(a)), Buffer(a.shape[:-1], a.dtype)
     work, integers = _Work(1 + (6 + _BLOCK) * n + 2 * n * n * vectors, a.dtype), _Work(3 + 5 * n, _INTEGER)
     _call(writer, op, "syevd", "NV"[vectors], "L", n, v, n, w, work, work.length, integers, integers.length)
-    return [stored(w), *[_flipped(stored(v))] * 2 * vectors]
+    return [stored(w), *[flipped(stored(v))] * 2 * vectors]
 
 
 @lowers(linalg.svd)
@@ -201,14 +201,14 @@ def _svd(writer: Writer, op: Op, a: Tensor) -> Sequence[Tensor]:
         job,
         m,
         n,
-        _copy(writer, _flipped(a)),
+        _copy(writer, flipped(a)),
         m,
         *results,
         work,
         work.length,
         _Work(8 * k, _INTEGER),
     )
-    left, right = _flipped(stored(u)), _flipped(stored(vt))
+    left, right = flipped(stored(u)), flipped(stored(vt))
     return [stored(s)] if job == "N" else [left, stored(s), right, left, right]
 
 
@@ -218,10 +218,10 @@ def _qr(writer: Writer, op: Op, a: Tensor) -> Sequence[Tensor]:
         return _empty_results(op)
     *stack, m, n = a.shape
     k, width = min(m, n), op.outputs[0].type.shape[-1]
-    packed, scales = _copy(writer, _flipped(a)), Buffer((*stack, k), a.dtype)
+    packed, scales = _copy(writer, flipped(a)), Buffer((*stack, k), a.dtype)
     work = _Work(_BLOCK * max(n, width), a.dtype)
     _call(writer, op, "geqrf", m, n, packed, m, scales, work, work.length)
     q = _copy(writer, filled((*stack, width, m), 0, a.dtype))
     writer.write(q, stored(packed).view((*stack, k, m), tuple))
     _call(writer, op, "orgqr", m, width, k, q, m, _Read(scales), work, work.length)
-    return [_flipped(stored(q)), _flipped(_lower_triangle(stored(packed).view((*stack, n, width), tuple)))]
+    return [flipped(stored(q)), flipped(_lower_triangle(stored(packed).view((*stack, n, width), tuple)))]

@@ -16,15 +16,17 @@ from pullback.primitives.sorting import argsort
 _COMPARISONS = ("equal", "not_equal", "less", "less_equal")
 
 
-def _expr(name: str, *operands: Expr | int) -> Expr:
+def expression(name: str, *operands: Expr | int) -> Expr:
     args = tuple(constant(x, INDEX) if isinstance(x, int) else x for x in operands)
     return Expr(name, args, BOOL if name in _COMPARISONS else args[-1].dtype)
 
 
-def _precedes(a: Expr, b: Expr) -> Expr:
+def precedes(a: Expr, b: Expr) -> Expr:
     if not is_float(a.dtype):
-        return _expr("less", a, b)
-    return _expr("bitwise_and", _expr("bitwise_not", _expr("less_equal", b, a)), _expr("equal", a, a))
+        return expression("less", a, b)
+    return expression(
+        "bitwise_and", expression("bitwise_not", expression("less_equal", b, a)), expression("equal", a, a)
+    )
 
 
 @lowers(argsort)
@@ -39,20 +41,24 @@ def _argsort(writer: Writer, op: Op, x: Tensor) -> Tensor:
         writer.write(order, Tensor(Type((n,), INDEX), lambda at: at[0].expr()), lambda at: (Index(), *at))
         writer.assign(cursor, constant(0, INDEX), [])
         with for_each(writer, (passes, n)) as (step, place):
-            k, width, parity = place.expr(), _expr("left_shift", 1, step.expr()), _expr("bitwise_and", step.expr(), 1)
+            k, width, parity = (
+                place.expr(),
+                expression("left_shift", 1, step.expr()),
+                expression("bitwise_and", step.expr(), 1),
+            )
             source, target = Index.of(parity), Index(1).plus(Index.of(parity), -1)
-            start = _expr("bitwise_and", k, _expr("multiply", width, -2))
-            middle = _expr("add", start, width)
-            end = _expr("minimum", _expr("add", middle, width), n)
+            start = expression("bitwise_and", k, expression("multiply", width, -2))
+            middle = expression("add", start, width)
+            end = expression("minimum", expression("add", middle, width), n)
             # The two cursors have together moved as far as the output, so only the left one is kept.
-            left = _expr("where", _expr("equal", k, start), k, cursor.load())
-            right = _expr("subtract", _expr("add", middle, k), left)
-            a, b = (Access(keys, (source, Index.of(at))).load() for at in (left, _expr("minimum", right, n - 1)))
-            wins = _expr("bitwise_or", _expr("equal", left, middle), _precedes(b, a))
-            writer.assign(from_right, _expr("bitwise_and", _expr("less", right, end), wins), [])
-            chosen = source, Index.of(_expr("where", from_right.load(), right, left))
+            left = expression("where", expression("equal", k, start), k, cursor.load())
+            right = expression("subtract", expression("add", middle, k), left)
+            a, b = (Access(keys, (source, Index.of(at))).load() for at in (left, expression("minimum", right, n - 1)))
+            wins = expression("bitwise_or", expression("equal", left, middle), precedes(b, a))
+            writer.assign(from_right, expression("bitwise_and", expression("less", right, end), wins), [])
+            chosen = source, Index.of(expression("where", from_right.load(), right, left))
             for buffer in (keys, order):
                 writer.assign(Access(buffer, (target, place)), Access(buffer, chosen).load(), [])
-            writer.assign(cursor, _expr("where", from_right.load(), left, _expr("add", left, 1)), [])
+            writer.assign(cursor, expression("where", from_right.load(), left, expression("add", left, 1)), [])
         writer.write(result, stored(order).entry(Index(passes % 2)), lambda at: (*line, *at))
     return stored(result)

@@ -8,7 +8,8 @@ from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
 
-from pullback.backends.cpu import _runtime, cache, library, llvm
+from pullback.backends import cache
+from pullback.backends.cpu import _runtime, library, llvm
 from pullback.backends.cpu.emitter import ENTRY, Emitted
 from pullback.compiler.ir import Machine
 from pullback.compiler.pipeline import build_routine

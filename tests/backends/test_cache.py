@@ -4,7 +4,7 @@ import sys
 
 import pytest
 
-from pullback.backends.cpu import cache
+from pullback.backends import cache
 
 
 @pytest.fixture

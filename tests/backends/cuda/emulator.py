@@ -1,0 +1,320 @@
+"""Stands in for a GPU: the few parts of CuPy, cuBLAS and cuSOLVER that the back end calls, on the CPU.
+
+Kernels are the source that NVRTC gets, built by the C++ compiler with `device.h` and run by `grid.cpp`. Work runs on
+another thread, and new memory is filled with ones, which read as NaN or -1.
+"""
+
+import ctypes
+import functools
+import os
+import re
+import subprocess
+import tempfile
+import threading
+import weakref
+from collections import defaultdict, deque
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from pathlib import Path
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+import scipy.linalg
+
+from pullback.backends.cuda import driver, libraries
+
+HERE = Path(__file__).parent
+CHECKS = ["-fsanitize=alignment,bounds,signed-integer-overflow,shift,integer-divide-by-zero", "-fno-sanitize-recover"]
+MARGIN = 256  # bytes on each side of an allocation, which must stay as they are
+CAPACITY = 1 << 32
+MULTIPROCESSORS = 1
+
+_folder = tempfile.TemporaryDirectory()
+
+
+def build(source, *options):
+    descriptor, path = tempfile.mkstemp(".so", dir=_folder.name)
+    os.close(descriptor)
+    command = ["g++", "-std=c++17", "-shared", "-fPIC", "-pipe", "-o", path, "-x", "c++", "-", "-x", "none", *options]
+    done = subprocess.run(command, input=source, text=True, capture_output=True)
+    assert done.returncode == 0, done.stderr[:3000]
+    return path
+
+
+@functools.cache
+def grid():
+    library = ctypes.CDLL(build((HERE / "grid.cpp").read_text(), "-O1", "-pthread"), ctypes.RTLD_GLOBAL)
+    library.launch.restype = ctypes.c_bool
+    return library
+
+
+@functools.cache
+def build_kernels(source):
+    names = re.findall(r"\) (kernel\d+)\(", source)
+    entries = "".join(
+        f'extern "C" void enter_{name}(long long* words) {{ invoke({name}, words); }}\n' for name in names
+    )
+    return build(source + entries, "-include", str(HERE / "device.h"), "-ffp-contract=off", *CHECKS).encode()
+
+
+def view(address, shape, dtype, strides=None):
+    """Strides are in elements."""
+    dtype = np.dtype(dtype)
+    first = np.frombuffer((ctypes.c_char * dtype.itemsize).from_address(address), dtype)
+    strides = [n * dtype.itemsize for n in strides] if strides else np.empty(shape, dtype).strides
+    return np.lib.stride_tricks.as_strided(first, shape, strides)
+
+
+class Stream:
+    """All blocking streams share the default one's queue, which one thread works through."""
+
+    worker, current = ThreadPoolExecutor(1), threading.local()
+    faults, last = deque(maxlen=1), None
+
+    def __init__(self, non_blocking=False):
+        self.ptr, self.non_blocking, self.recorded = id(self) * non_blocking, non_blocking, None
+
+    def __enter__(self):
+        Stream.current.stream = self
+        return self
+
+    def __exit__(self, *exception):
+        del Stream.current.stream
+
+    def submit(self, work):
+        if self.recorded is not None:
+            self.recorded.append(work)
+        elif self.non_blocking:
+            work()
+        else:
+            Stream.last = self.worker.submit(self._run, work)
+
+    def _run(self, work):
+        try:
+            work()
+        except Exception as fault:
+            self.faults.append(fault)
+
+    @property
+    def done(self):
+        assert self.recorded is None
+        return self.non_blocking or self.last.done()
+
+    def synchronize(self):
+        assert self.recorded is None
+        if not self.non_blocking:
+            self.worker.submit(lambda: None).result()
+            if self.faults:
+                raise self.faults.pop()
+
+    def begin_capture(self):
+        assert self.non_blocking
+        self.recorded = []
+
+    def end_capture(self):
+        recorded, self.recorded = self.recorded, None
+
+        def launch(stream):
+            log.append("graph")
+            stream.submit(lambda: [work() for work in recorded])
+
+        return SimpleNamespace(launch=launch)
+
+
+DEFAULT = Stream()
+log = []  # what the host has asked for: "kernel", "cooperative", "graph", "download", or a library's function
+
+
+def current_stream():
+    return getattr(Stream.current, "stream", DEFAULT)
+
+
+class Allocation:
+    """As in CuPy's pool, a block that is given back is handed out again, and the stream keeps its uses in order."""
+
+    free = defaultdict(list)  # noqa: RUF012
+
+    def __init__(self, size):
+        if size > CAPACITY:
+            raise MemoryError
+        self.size, blocks = size, self.free[size]
+        blocks.sort(key=lambda block: block.ctypes.data)
+        reused = bool(blocks)
+        block = blocks.pop() if blocks else np.empty(size + 3 * MARGIN, np.uint8)
+        start = -block.ctypes.data % MARGIN
+        self.bytes = used = block[start : start + size + 2 * MARGIN]
+        self.ptr = used.ctypes.data + MARGIN
+        DEFAULT.submit(functools.partial(self._renew, used, reused))
+        weakref.finalize(self, blocks.append, block)
+
+    @staticmethod
+    def _renew(used, reused):
+        assert not reused or used[:MARGIN].min() == used[-MARGIN:].min() == 0xFF, "a kernel wrote outside its memory"
+        used.fill(0xFF)
+
+
+class MemoryPointer:
+    def __init__(self, mem, offset=0):
+        assert 0 <= offset <= mem.size
+        self.mem, self.offset, self.ptr = mem, offset, mem.ptr + offset
+
+    def __add__(self, offset):
+        return MemoryPointer(self.mem, self.offset + offset)
+
+    def _bytes(self, size):
+        assert self.offset + size <= self.mem.size
+        return self.mem.bytes[MARGIN + self.offset :][:size]
+
+    def memset_async(self, value, size, stream):
+        stream.submit(functools.partial(self._bytes(size).fill, value))
+
+    def copy_from_host_async(self, address, size, stream):
+        assert stream.recorded is None
+        staged = np.frombuffer(ctypes.string_at(address, size), np.uint8)
+        stream.submit(functools.partial(np.copyto, self._bytes(size), staged))
+
+    def copy_to_host(self, address, size):
+        log.append("download")
+        ctypes.memmove(address, self._bytes(size).ctypes.data, size)
+
+
+class Module:
+    def load(self, code):
+        grid()
+        self.library = ctypes.CDLL(code.decode())
+
+    def get_function(self, name):
+        entry = getattr(self.library, f"enter_{name}")
+
+        def launch(blocks, threads, args, enable_cooperative_groups=False):
+            assert blocks[0] >= 1
+            assert 1 <= threads[0] <= 256
+            assert blocks[0] <= 2 * MULTIPROCESSORS or not enable_cooperative_groups
+            assert all(isinstance(x, MemoryPointer | np.int64) for x in args)
+            words = (ctypes.c_longlong * (1 + len(args)))(len(args), *(getattr(x, "ptr", x) for x in args))
+
+            def run():
+                assert grid().launch(entry, words, *blocks, *threads, enable_cooperative_groups), "threads diverged"
+
+            log.append("cooperative" if enable_cooperative_groups else "kernel")
+            current_stream().submit(run)
+
+        return launch
+
+
+class Library:
+    """The routines as NVIDIA documents them. Matrices are stored by columns."""
+
+    def __getattr__(self, name):
+        def call(handle, *args):
+            if "Create" in name or re.search("Set(Math|Workspace)", name):
+                return 0
+            values = [getattr(x, "_obj", x).value for x in args]
+            if "SetStream" in name:
+                assert (values[0] or 0) == current_stream().ptr
+            elif name.endswith("_bufferSize"):
+                args[-1]._obj.value = 5
+            else:
+                log.append(name)
+                precision, routine = re.fullmatch(r"cu(?:blas|solverDn)([SD]?)(\w+?)(?:_v2)?", name).groups()
+                dtype = np.dtype("d" if precision == "D" else "f")
+                current_stream().submit(functools.partial(getattr(Routines(dtype), routine), *values))
+            return 0
+
+        return call
+
+
+class Routines:
+    def __init__(self, dtype):
+        self.dtype = dtype
+
+    def matrix(self, address, rows, columns, leading):
+        assert leading >= rows
+        return view(address, (rows, columns), self.dtype, (1, leading))
+
+    def run(self, routine, info, *args, **options):
+        *results, view(info, (), np.int32)[()] = scipy.linalg.get_lapack_funcs(routine, dtype=self.dtype)(
+            *args, **options
+        )
+        return results
+
+    def GemmStridedBatchedEx(self, transa, transb, m, n, k, alpha, *rest):
+        a, b, beta, c, (count, compute, algorithm) = rest[:4], rest[4:8], rest[8], rest[9:13], rest[13:]
+        assert (alpha, beta, compute, algorithm) == (1, 0, 70 if c[1] == 1 else 68, -1)
+
+        def batch(address, type, leading, stride, rows, columns, transposed):
+            assert leading >= (columns if transposed else rows)
+            dtype = {0: "float32", 1: "float64", 2: "float16", 14: "bfloat16"}[type]
+            return view(address, (count, rows, columns), dtype, (stride, *(1, leading)[:: -1 if transposed else 1]))
+
+        wide = np.float64 if compute == 70 else np.float32
+        with np.errstate(all="ignore"):
+            batch(*c, m, n, 0)[:] = batch(*a, m, k, transa).astype(wide) @ batch(*b, k, n, transb).astype(wide)
+
+    def trsm(self, right, upper, transposed, unit, m, n, alpha, a, lda, b, ldb):
+        assert (right, unit, alpha) == (0, 0, 1)
+        a, b = self.matrix(a, m, m, lda), self.matrix(b, m, n, ldb)
+        b[:] = scipy.linalg.get_blas_funcs("trsm", dtype=self.dtype)(1, a, b, lower=not upper, trans_a=transposed)
+
+    def getrf(self, m, n, a, lda, work, pivots, info):
+        a = self.matrix(a, m, n, lda)
+        a[:], order = self.run("getrf", info, a)
+        view(pivots, order.shape, np.int32)[:] = order + 1
+
+    def getrs(self, transposed, n, count, a, lda, pivots, b, ldb, info):
+        a, b = self.matrix(a, n, n, lda), self.matrix(b, n, count, ldb)
+        (b[:],) = self.run("getrs", info, a, view(pivots, (n,), np.int32) - 1, b, trans=transposed)
+
+    def potrf(self, upper, n, a, lda, work, length, info):
+        a = self.matrix(a, n, n, lda)
+        (a[:],) = self.run("potrf", info, a, lower=not upper, clean=False)
+
+    def syevd(self, vectors, upper, n, a, lda, values, work, length, info):
+        a = self.matrix(a, n, n, lda)
+        view(values, (n,), self.dtype)[:], a[:] = self.run("syevd", info, a, compute_v=vectors, lower=not upper)
+
+    def geqrf(self, m, n, a, lda, scales, work, length, info):
+        a = self.matrix(a, m, n, lda)
+        a[:], view(scales, (min(m, n),), self.dtype)[:], _ = self.run("geqrf", info, a)
+
+    def orgqr(self, m, n, k, a, lda, scales, work, length, info):
+        a = self.matrix(a, m, n, lda)
+        a[:], _ = self.run("orgqr", info, a, view(scales, (k,), self.dtype))
+
+    def gesvd(self, jobu, jobvt, m, n, a, lda, values, u, ldu, vt, ldvt, work, length, real_work, info):
+        assert m >= n
+        assert jobu == jobvt
+        options = {"compute_uv": jobu != ord("N"), "full_matrices": jobu == ord("A")}
+        left, view(values, (n,), self.dtype)[:], right = self.run("gesdd", info, self.matrix(a, m, n, lda), **options)
+        if options["compute_uv"]:
+            self.matrix(u, *left.shape, ldu)[:], self.matrix(vt, *right.shape, ldvt)[:] = left, right
+
+
+CUPY = SimpleNamespace(
+    cuda=SimpleNamespace(
+        alloc=lambda size: MemoryPointer(Allocation(size)),
+        get_current_stream=current_stream,
+        Device=lambda: SimpleNamespace(compute_capability="90", attributes={"MultiProcessorCount": MULTIPROCESSORS}),
+        Module=Module,
+        Stream=Stream,
+    )
+)
+
+
+@contextmanager
+def emulating(nvrtc=True):
+    """With `nvrtc`, each source is also compiled for a real GPU."""
+    compile_source = driver.compile_source
+
+    def both(source, architecture):
+        assert not nvrtc or compile_source(source, architecture).startswith(b"\x7fELF")
+        return build_kernels(source)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(driver, "cupy", lambda: CUPY)
+        patch.setattr(driver, "compile_source", both)
+        patch.setattr(libraries, "_library", lambda name: Library())
+        log.clear()
+        yield
+        DEFAULT.synchronize()
