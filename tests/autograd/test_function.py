@@ -94,3 +94,8 @@ def test_a_wrong_number_of_gradients(variable):
 
     with pytest.raises(TypeError, match=r"Wrong\.backward returns 2 gradients for 1 inputs"):
         ag.record()(Wrong())(variable(X)).backward()
+
+
+def test_a_symbol_keeps_the_rule(variable, transform):
+    symbol = ag.get_symbol(ag.record()(Exponential())(variable(X)))
+    assert_allclose(transform(pb.jacrev(symbol))(-X), np.diag(np.exp(-X)))

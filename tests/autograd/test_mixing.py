@@ -243,3 +243,16 @@ def test_a_pass_cannot_leave_a_transform(variable):
         pb.vmap(lambda v: ag.record()(lambda: v * w)().backward())(X)
     with pytest.raises(RuntimeError, match="changes a variable"):
         pb.vmap(lambda v: w.attach_grad())(X)
+
+
+def test_dropout_follows_the_training_flag_and_keeps_its_mask(variable, transform):
+    x, dropout = variable(np.ones(200)), transform(lambda x: pb.nn.dropout(x, 0.5))
+    with ag.record():
+        y = dropout(x)
+    assert set(y.tolist()) == {0, 2}
+    assert_allclose(ag.grad(y, x, create_graph=True), y)
+    y.backward()
+    assert_allclose(x.grad, y)
+    with ag.train_mode():
+        assert len({tuple(dropout(x).tolist()) for _ in range(3)}) == 3
+    assert_allclose([dropout(x), ag.record(train_mode=False)(dropout)(x)], 1)
