@@ -14,7 +14,7 @@ from pullback import numpy as xp
 from pullback.core import tree
 from pullback.core.array import Array
 from pullback.core.errors import error
-from pullback.core.types import BOOL, INDEX, DType, Type, Value, accumulator, is_float, type_of
+from pullback.core.types import BOOL, FLOAT64, INDEX, DType, Type, Value, accumulator, type_of
 from pullback.distributed.primitive import run
 from pullback.distributed.world import size
 from pullback.numpy.conversion import join
@@ -61,12 +61,16 @@ def _exchanged(values: Sequence[Value], kind: str, name: str, root: int = 0, lim
     return results
 
 
+def _total_dtype(dtype: DType, mean: bool) -> DType:
+    if mean and dtype.kind in "biu":
+        return FLOAT64
+    return INDEX if dtype == BOOL else dtype
+
+
 def _totals(arrays: Sequence[Array], name: str, mean: bool, limit: int = _BUCKET_BYTES) -> list[Array]:
     """The sum is formed in the accumulator's dtype, so a mean of 16-bit floats does not overflow on the way."""
-    dtypes = [
-        x.dtype if is_float(x.dtype) else xp.float64 if mean else INDEX if x.dtype == BOOL else x.dtype for x in arrays
-    ]
-    wide = [cast(x._read(), accumulator(np.dtype(dtype))) for x, dtype in zip(arrays, dtypes, strict=True)]
+    dtypes = [_total_dtype(x.dtype, mean) for x in arrays]
+    wide = [cast(x._read(), accumulator(dtype)) for x, dtype in zip(arrays, dtypes, strict=True)]
     sums = map(Array, _exchanged(wide, "sum", name, limit=limit))
     return [xp.astype(x / size() if mean else x, dtype, copy=False) for x, dtype in zip(sums, dtypes, strict=True)]
 
