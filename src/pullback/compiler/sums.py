@@ -19,7 +19,7 @@ from pullback.core.types import Type, accumulator
 from pullback.primitives.contraction import contract
 from pullback.primitives.shape import embed, reduce_sum
 
-_SMALL = 64  # elements; the zeros of a smaller array are folded away one by one
+_SMALL = 64  # elements of the padded axes; fewer are unrolled, and their zeros folded away
 _LONG = 16  # terms of a reduction
 _MAX_DEPTH = 16
 
@@ -55,7 +55,8 @@ def as_update(writer: Writer, op: Op, args: Sequence[Tensor], accumulates: bool)
     type = op.outputs[0].type
     if op.primitive is embed:
         window = op.params["window"]
-        if type.size <= _SMALL or (4 * args[0].type.size > type.size and all(abs(step) == 1 for _, step in window)):
+        padded = math.prod(n for n, inner in zip(type.shape, args[0].shape, strict=True) if n != inner)
+        if padded <= _SMALL or (4 * args[0].type.size > type.size and all(abs(step) == 1 for _, step in window)):
             return None
         part = writer.copy(args[0])  # which may read the array that is about to change
         axes, indices = domain(part.shape)
