@@ -105,6 +105,7 @@ POINTS = {
     "std of huge": (pb.std, f32([-1e30, 1e30]), [-0.5, 0.5], None),
     "var in float16": (pb.var, f16([-200, 200]), [-200, 200], [[0.5, -0.5], [-0.5, 0.5]]),
     "prod in float16": (pb.prod, f16([512, 512, 1 / 512]), [1, 1, INF], None),
+    "prod strays": (pb.prod, f32([1e-20, 1e-10, 1e20, 1e20]), [1e30, 1e20, 1e-10, 1e-10], None),
     "cumprod of f16": (lambda x: x.cumprod()[3], f16([1 / 512, 512, 512, 1 / 64]), [4096, 1 / 64, 1 / 64, 512], None),
     "quotient": (pair(pb.divide), f32([1e-30, 1e-30]), [1e30, -1e30], None),
     "hypot of huge": (pair(pb.hypot), f32([3e37, 4e37]), [0.6, 0.8], None),

@@ -9,7 +9,18 @@ import numpy as np
 
 from pullback.core.errors import error
 from pullback.core.types import INDEX, Type, Value, accumulator
-from pullback.primitives.elementwise import bitwise_or, cast, equal, not_equal, scale
+from pullback.primitives.elementwise import (
+    absolute,
+    bitwise_and,
+    bitwise_not,
+    bitwise_or,
+    cast,
+    equal,
+    less,
+    not_equal,
+    scale,
+    where,
+)
 from pullback.primitives.kinds import Declared, General, Linear, Rule
 from pullback.primitives.shape import (
     concatenate,
@@ -52,6 +63,10 @@ def _extreme_tangent(out: Value, args: Sequence[Value], tangents: Sequence[Value
     return cast(reduce_sum(scale(cast(tangent, wide), chosen), axes=axes) / reduce_sum(chosen, axes=axes), x.dtype)
 
 
+def _ordinary(x: Value) -> Value:
+    return bitwise_and(less(np.finfo(x.dtype).tiny, absolute(x)), less(absolute(x), math.inf))
+
+
 def _product_tangent(out: Value, args: Sequence[Value], tangents: Sequence[Value], axes: tuple[int, ...]) -> Value:
     """Each partial is the product of the elements before times that of those after: no division, so zeros are fine."""
     count = math.prod(args[0].shape[axis] for axis in axes)
@@ -62,7 +77,10 @@ def _product_tangent(out: Value, args: Sequence[Value], tangents: Sequence[Value
     last = out.ndim
     before = _delay(cumprod(x, axis=last), last, 1, 1)
     after = _flip(_delay(cumprod(_flip(x, last), axis=last), last, 1, 1), last)
-    return reduce_sum(scale(tangent, before * after), axes=(last,))
+    # The product from the far end may leave the dtype's range while the whole does not. Then there is no zero.
+    whole = reshape_to(out, (*out.shape, 1))
+    strayed = bitwise_and(_ordinary(whole), bitwise_not(_ordinary(after)))
+    return reduce_sum(scale(tangent, where(strayed, whole / x, before * after)), axes=(last,))
 
 
 def _cumprod_tangent(out: Value, args: Sequence[Value], tangents: Sequence[Value], axis: int) -> Value:
