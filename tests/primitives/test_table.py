@@ -90,6 +90,8 @@ def test_values_and_types(case):
         args = case.arguments(dtype)
         with np.errstate(all="ignore"):
             expected = listed(case.reference(*args))
+            if args:
+                pb.testing.check_forward(case, case.reference, args)
         assert_close(case(*args), expected)
         if not case.through:
             inferred = case.primitive.infer(*map(type_of, args), **case.params)
@@ -99,6 +101,11 @@ def test_values_and_types(case):
 @each(case for case in DIFFERENTIABLE if case.primitive.name != "stop_gradient")
 def test_derivatives_match_differences(case):
     pb.testing.check_grads(*in_floats(case), order=case.order)
+
+
+@each(case for case in DISTINCT if case in DIFFERENTIABLE and case.primitive.name != "stop_gradient")
+def test_the_native_gradient_matches_differences(case):
+    pb.testing.check_backward(*in_floats(case))
 
 
 @each(DIFFERENTIABLE)

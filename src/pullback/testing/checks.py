@@ -137,7 +137,8 @@ def check_backward(
         for k, entry in enumerate(sample):
             unit = wide(np.arange(x.size) == entry).reshape(x.shape)
             difference = Difference(compiled, inputs, position, unit, precision.step if delta is None else delta)
-            expected[k], noise[k] = weighted(weights, difference.slopes), difference.noise(weights, precision)
+            expected[k] = weighted(weights, difference.slopes)
+            noise[k] = difference.noise(weights, precision, got[k])
         if np.isnan(wide(gradient)).any():  # one outside the sample fails too
             index = _index(int(np.isnan(wide(gradient)).argmax()), x.shape)
             raise error(AssertionError, f"check_backward: the gradient by {names[position]} at {index} is nan")
@@ -157,16 +158,16 @@ class _Trial(NamedTuple):
 
     got: float
     expected: float
-    allowed: float
+    length: float  # of the vector of slopes: beside it, a fault in one of many entries still shows
+    noise: float
 
     @property
     def error(self) -> float:
         error = abs(self.got - self.expected)
-        return error if math.isfinite(error + self.allowed) else math.inf
+        return error if math.isfinite(error + self.noise) else math.inf
 
-    @property
-    def fails(self) -> bool:
-        return self.error == math.inf or self.error > self.allowed
+    def misses(self, tolerance: float) -> bool:
+        return self.error == math.inf or self.error > tolerance + self.noise
 
 
 class _Derivatives:
@@ -198,22 +199,24 @@ class _Derivatives:
             got = weighted(weights, jvp(along, self.inputs[position], difference.direction)[1])
         else:
             got = weighted([difference.direction], vjp(along, self.inputs[position])[1](weights))
-        expected = weighted(weights, difference.slopes)
-        scale = max(norm(difference.slopes), expected / 30)
-        return _Trial(got, expected, self.eps * scale + difference.noise(weights, self.precision))
+        noise = difference.noise(weights, self.precision, got)
+        return _Trial(got, weighted(weights, difference.slopes), norm(difference.slopes), noise)
 
     def fault(self, mode: str, position: int) -> str | None:
         """One direction can fail by chance, if the slope along it nearly vanishes; two in a row do not."""
         x = self.inputs[position]
-        directions = [_random_like(x, self.random) for _ in range(2)]
-        if not x.size or not all(self.trial(mode, position, direction).fails for direction in directions):
-            return None
+        for _ in range(2):
+            direction = _random_like(x, self.random)
+            if not x.size or not (whole := self.trial(mode, position, direction)).misses(self.eps * whole.length):
+                return None
         numbers = np.arange(x.size).reshape(x.shape)
         suspects = numbers.ravel()
         while len(suspects) > 1:
             halves = np.array_split(suspects, 2)
-            suspects = max(halves, key=lambda h: self.trial(mode, position, directions[0] * np.isin(numbers, h)).error)
+            suspects = max(halves, key=lambda h: self.trial(mode, position, direction * np.isin(numbers, h)).error)
         found = self.trial(mode, position, wide(numbers == suspects[0]))
+        if not (found.misses(self.eps * found.expected) or whole.misses(self.eps * whole.expected)):
+            return None  # small errors added up
         return f"at {_index(suspects[0], x.shape)} is {found.got:.9g}, but differences give {found.expected:.9g}"
 
 

@@ -84,10 +84,10 @@ class Difference:
             still = not any(slope.any() for slope in self.slopes)
             self._sizes = [np.where(still | (a != b), np.abs(a), 0) / length for a, b in zip(above, below, strict=True)]
 
-    def noise(self, weights: Sequence[Floats], precision: Precision) -> float:
-        """How far off the weighted slope may be through rounding, and through truncation where the slope is 0."""
+    def noise(self, weights: Sequence[Floats], precision: Precision, claimed: float) -> float:
+        """How far off the weighted slope may be through rounding and, where 0 is claimed, through truncation."""
         terms = [np.nan_to_num(w * size, posinf=0) for w, size in zip(weights, self._sizes, strict=True)]
-        return 4 * precision.ulp * norm(terms) + 2 * min(precision.step**2, precision.ulp)
+        return 4 * precision.ulp * norm(terms) + 2 * precision.step**2 * (claimed == 0)
 
 
 def norm(arrays: Sequence[Floats]) -> float:
