@@ -16,10 +16,12 @@ from pullback.transforms.control import cond, fori_loop, scan, while_loop
 from pullback.transforms.custom import custom_jvp, custom_vjp
 from pullback.transforms.derivatives import grad, hvp, jvp, linearize, stop_gradient, value_and_grad, vjp
 from pullback.transforms.jacobians import hessian, jacfwd, jacrev
+from pullback.transforms.recompute import checkpoint
 from pullback.transforms.vmap import vmap
 
 __all__ = [
     "Array",
+    "checkpoint",
     "cond",
     "custom_jvp",
     "custom_vjp",

@@ -46,7 +46,7 @@ def data(shape, dtype, seed):
 
 def namespace(**changes):
     """What a program's source may name."""
-    names = ("cond", "fori_loop", "scan", "vmap", "while_loop")
+    names = ("checkpoint", "cond", "fori_loop", "scan", "vmap", "while_loop")
     return {"pb": pb, "data": data} | {name: getattr(pb, name) for name in names} | changes
 
 
@@ -385,14 +385,15 @@ class Writer:
             )
 
         body = self.function(self.examples([first, *start]), finish)
+        last = f", checkpoints={self.choose([1, 2, 3])})" if self.order and self.chance(0.2) else ")"
         if kind == "while_loop":
             init = listed(["pb.zeros((), 'int64')", *start])
-            call = f"_, {slots} = while_loop(lambda s: s[0] < {trips}, lambda s: {body.name}(*s), {init})"
+            call = f"_, {slots} = while_loop(lambda s: s[0] < {trips}, lambda s: {body.name}(*s), {init}{last}"
         elif kind == "fori_loop":
             call = f"{slots}, = fori_loop(0, {trips}, lambda i, s: {body.name}(i.astype('int64'), *s), {listed(start)})"
         else:
             operands = f"{listed(start)}, {sequence}, reverse={self.chance(0.3)}"
-            call = f"({slots},), {{{len(start)}}} = scan(lambda s, x: {body.name}(x, *s), {operands})"
+            call = f"({slots},), {{{len(start)}}} = scan(lambda s, x: {body.name}(x, *s), {operands}{last}"
         self.emit(call, [body])
 
     def branch(self):
@@ -413,6 +414,11 @@ class Writer:
         body = self.function(examples, lambda *_: self.operand())
         self.repeats = outer
         self.assign_call(f"vmap({body.name}, (0, {axis}), {self.choose([0, -1])})({other}, {x})", body)
+
+    def recomputation(self):
+        x = self.operand()
+        body = self.function(self.examples([x]), lambda _: self.operand())
+        self.assign_call(f"checkpoint({body.name})({x})", body)
 
     def assign_call(self, expression, function):
         self.tamed(*self.emit("{0} = " + expression, [function]))
@@ -440,6 +446,7 @@ class Writer:
         simple += [self.selection, self.cast, self.constant, self.running, self.slicing, self.stencil]
         simple += [self.padding, self.joining, self.gather, self.scatter]
         nesting = [self.loop] * 3 + [self.branch, self.mapping, self.mapping] + [self.derivative] * 4 * (self.order < 2)
+        nesting += [self.recomputation] * (self.order > 0)
         nested = self.random.randrange(count) if self.chance([0.85, 0.7, 0.45, 0.2, 0][self.depth]) else None
         for position in range(count):
             self.choose(nesting if position == nested or self.chance(0.05 * (not self.depth)) else simple)()

@@ -18,7 +18,7 @@ import pullback as pb
 from compiler.random_programs import FLOATS, generate, listed, namespace
 
 
-def python_while(cond, body, state):
+def python_while(cond, body, state, checkpoints=None):
     while cond(state):
         state = body(state)
     return state
@@ -30,7 +30,7 @@ def python_fori(lower, upper, body, state):
     return state
 
 
-def python_scan(body, state, xs, reverse):
+def python_scan(body, state, xs, reverse, checkpoints=None):
     ys = [None] * len(xs)
     for k in range(len(xs))[:: -1 if reverse else 1]:
         state, ys[k] = body(state, xs[k])
@@ -46,6 +46,7 @@ def python_vmap(f, in_axes, out_axis):
 
 
 IN_PYTHON = {
+    "checkpoint": lambda f: f,
     "while_loop": python_while,
     "fori_loop": python_fori,
     "scan": python_scan,

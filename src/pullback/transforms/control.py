@@ -15,6 +15,7 @@ from pullback.core.trace import Tracer, concrete
 from pullback.core.types import BOOL, INDEX, Value, type_of
 from pullback.primitives.elementwise import add, cast, maximum, not_equal, subtract
 from pullback.transforms.branch import run_branch
+from pullback.transforms.checkpoints import Checkpoints
 from pullback.transforms.loop import Values, run_loop
 from pullback.transforms.streams import Split
 
@@ -51,10 +52,18 @@ def integer(x: Any, who: str, name: str, remedy: str = "Give an int.") -> int:
     return operator.index(x)
 
 
-def _require_functions(who: str, remedy: str, *functions: Any) -> None:
+def require_functions(who: str, remedy: str, *functions: Any) -> None:
     for function in functions:
         if not callable(function):
             raise error(TypeError, f"{who}: expected a function, got {type(function).__name__}", remedy)
+
+
+def _reversal(who: str, checkpoints: Any, length: int | None = None) -> Checkpoints | None:
+    remedy = "Give the number of states to keep, at least 1, or None to keep all."
+    rows = None if checkpoints is None else integer(checkpoints, who, "checkpoints", remedy)
+    if rows is not None and rows < 1:
+        raise error(ValueError, f"{who}: checkpoints is {rows}", remedy)
+    return None if rows is None or (length is not None and length <= rows) else Checkpoints(rows)
 
 
 class _RetraceError(Exception):
@@ -117,13 +126,16 @@ def until_settled(split: Split, attempt: Callable[[], Any]) -> Any:
                 continue
 
 
-def while_loop(cond: Callable[[Any], Any], body: Callable[[Any], Any], init: Any) -> Any:
+def while_loop(
+    cond: Callable[[Any], Any], body: Callable[[Any], Any], init: Any, checkpoints: int | None = None
+) -> Any:
     """Repeats `state = body(state)` while `cond(state)` holds, from `init`, and returns the last state.
 
-    Differentiable in both modes and to any order, with no bound on the number of trips.
+    Differentiable in both modes and to any order, with no bound on the number of trips. Reverse mode keeps the
+    state of every trip, or else at most `checkpoints` states, from which it computes the others again.
     """
-    _require_functions("while_loop", "The order is (cond, body, init).", cond, body)
-    state = LoopState("while_loop", init)
+    require_functions("while_loop", "The order is (cond, body, init).", cond, body)
+    state, reversal = LoopState("while_loop", init), _reversal("while_loop", checkpoints)
 
     def holds(values: Values) -> Value:
         return truth(cond(state.wrap(values)), "while_loop")
@@ -137,7 +149,7 @@ def while_loop(cond: Callable[[Any], Any], body: Callable[[Any], Any], init: Any
         start = state.values()
         with state.split.scope(np.int64(-1)):
             first = holds(start)
-        return state.wrap(run_loop(step, first, start, [], None, name="while_loop")[1])
+        return state.wrap(run_loop(step, first, start, [], None, name="while_loop", reversal=reversal)[1])
 
     return until_settled(state.split, attempt)
 
@@ -148,12 +160,14 @@ def scan(
     xs: Any = None,
     length: int | None = None,
     reverse: bool = False,
+    checkpoints: int | None = None,
 ) -> tuple[Any, Any]:
     """Runs `state, y = body(state, x)` for each `x` along the first axis of `xs`, or `length` times.
 
     Returns the last state and the stacked `y`. With `reverse` it starts at the end; `y` stays beside its `x`.
+    `checkpoints` is as for `while_loop`.
     """
-    _require_functions("scan", "The order is (body, init, xs).", body)
+    require_functions("scan", "The order is (body, init, xs).", body)
     state = LoopState("scan", init)
     sequences, x_structure = tree.flatten_arrays(xs, "scan", "xs")
     lengths = {} if length is None else {"length": integer(length, "scan", "length")}
@@ -170,6 +184,7 @@ def scan(
         found = ", ".join(f"{name} gives {n}" for name, n in lengths.items()) or "there is neither xs nor length"
         raise error(ValueError, f"scan: cannot tell the number of steps: {found}", "Give one length, of 0 or more.")
     count = min(lengths.values())
+    reversal = _reversal("scan", checkpoints, count)
     y_structure: list[tree.Structure] = []
 
     def step(index: Value, carry: Values, x: Values) -> tuple[Value, Values, Values]:
@@ -183,7 +198,7 @@ def scan(
 
     def attempt() -> tuple[Any, Any]:
         entries = [x._read() for x in sequences]
-        _, final, ys = run_loop(step, np.int64(count), state.values(), entries, count, bool(reverse), "scan")
+        _, final, ys = run_loop(step, np.int64(count), state.values(), entries, count, bool(reverse), "scan", reversal)
         return state.wrap(final), y_structure[-1].unflatten(map(Array, ys))
 
     result: tuple[Any, Any] = until_settled(state.split, attempt)
@@ -192,7 +207,7 @@ def scan(
 
 def fori_loop(lower: Any, upper: Any, body: Callable[[Array, Any], Any], init: Any) -> Any:
     """Runs `state = body(i, state)` for each `i` in `range(lower, upper)`. The bounds may be traced."""
-    _require_functions("fori_loop", "The order is (lower, upper, body, init).", body)
+    require_functions("fori_loop", "The order is (lower, upper, body, init).", body)
     state = LoopState("fori_loop", init)
     bounds = [to_array(lower), to_array(upper)]
     for bound in bounds:
@@ -217,7 +232,7 @@ def cond(pred: Any, true_fn: Callable[..., Any], false_fn: Callable[..., Any], *
 
     Both are traced, and must return the same nesting, shapes and dtypes.
     """
-    _require_functions("cond", "Write lambda: x, or choose between values with pb.where.", true_fn, false_fn)
+    require_functions("cond", "Write lambda: x, or choose between values with pb.where.", true_fn, false_fn)
     predicate = truth(pred, "cond")
     leaves, structure = tree.flatten_arrays(operands, "cond", "operands")
     agreed: list[Array] = []  # stand for the types of the results

@@ -14,7 +14,7 @@ Each rule is another loop. Reverse mode saves its residuals as further `ys` and 
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
@@ -36,6 +36,12 @@ Step = Callable[[Value, Values, Values], tuple[Value, Sequence[Value], Sequence[
 COUNT = Type((), INDEX)
 
 
+class Reversal(Protocol):
+    """A reverse mode that saves less than every trip's residuals. Tangent and batched loops inherit it."""
+
+    def vjp(self, spec: Loop, args: Sequence[Value], active: Sequence[bool]) -> tuple[Values, Pullback]: ...
+
+
 class Loop(NamedTuple):
     """The parameters of the primitive."""
 
@@ -44,6 +50,7 @@ class Loop(NamedTuple):
     carries: int
     length: int | None
     reverse: bool
+    reversal: Reversal | None = None
 
     def operands(self, items: Sequence[Any]) -> tuple[Any, list[Any], list[Any], list[Any]]:
         """Takes apart anything laid out like the loop's operands or the body's inputs."""
@@ -54,6 +61,10 @@ class Loop(NamedTuple):
         """Takes apart anything laid out like the loop's results or the body's outputs."""
         carry, ys = partition(items[1:], self.carries)
         return items[0], carry, ys
+
+    def run(self, step: Step, trips: Value, carry: Values, xs: Values) -> tuple[Value, Values, Values]:
+        """A loop like this one, with another body."""
+        return run_loop(step, trips, carry, xs, self.length, self.reverse, reversal=self.reversal)
 
     def closure(
         self, flags: Sequence[bool], through: Callable[[list[bool]], list[bool]]
@@ -75,7 +86,7 @@ def entry_type(x: Type) -> Type:
 
 def run_loop(
     step: Step, trips: Value, carry: Sequence[Value], xs: Sequence[Value], length: int | None, reverse: bool = False,
-    name: str = "a loop",
+    name: str = "a loop", reversal: Reversal | None = None,
 ) -> tuple[Value, Values, Values]:  # fmt: skip
     """Stages `step(index, carry, x) -> (again, carry, y)` and loops over it."""
 
@@ -95,9 +106,17 @@ def run_loop(
         [*again, *pick(next_carry, changes), *y_atoms],
     )
     body, invariants = hoist(body, [*captured, *pick(carry, stays)])
-    spec = Loop(body, len(invariants), sum(changes), length, reverse)
+    spec = Loop(body, len(invariants), sum(changes), length, reverse, reversal)
     count, final, ys = spec.results(loop(trips, *invariants, *pick(carry, changes), *xs, **spec._asdict()))
     return count, [old if new is None else new for old, new in zip(carry, spread(final, changes), strict=True)], ys
+
+
+def run_while(holds: Callable[[Values], Value], body: Callable[[Values], Values], start: Values) -> Values:
+    def step(index: Value, carry: Values, _: Values) -> tuple[Value, Values, Values]:
+        carry = body(carry)
+        return holds(carry), carry, []
+
+    return run_loop(step, holds(start), start, [], None)[1]
 
 
 class _Loop(Primitive):
@@ -164,12 +183,14 @@ class _Loop(Primitive):
             return again, c + pick(dc, carry_active), y + pick(dy, ys_active)
 
         start = [*carry, *map(or_zeros, pick(d_carry, carry_active), pick(carry, carry_active))]
-        count, both_carry, both_ys = run_loop(step, trips, start, xs + pick(d_xs, xs_active), spec.length, spec.reverse)
+        count, both_carry, both_ys = spec.run(step, trips, start, xs + pick(d_xs, xs_active))
         (carry, d_carry), (ys, d_ys) = partition(both_carry, len(carry)), partition(both_ys, len(ys_active))
         return [count, *carry, *ys], [None, *spread(d_carry, carry_active), *spread(d_ys, ys_active)]
 
     def vjp(self, args: Sequence[Value], active: Sequence[bool], params: Params) -> tuple[Any, Pullback]:
         spec = Loop(**params)
+        if spec.reversal is not None:
+            return spec.reversal.vjp(spec, args, active)
         active, outputs = spec.closure(active, spec.body.differentiable)
         trips, invariants, _, xs = spec.operands(args)
         _, invariants_active, carry_active, xs_active = spec.operands(active)
@@ -235,7 +256,7 @@ class _Loop(Primitive):
         if ragged:
             count, carry, ys = _run_ragged(spec, step, with_lanes([trips], batched[:1], size)[0], carry, xs)
         else:
-            count, carry, ys = run_loop(step, trips, carry, xs, spec.length, spec.reverse)
+            count, carry, ys = spec.run(step, trips, carry, xs)
         ys = [_swap_lanes(y) if flag else y for y, flag in zip(ys, spec.results(outputs)[2], strict=True)]
         return [count, *carry, *ys], outputs
 
@@ -259,7 +280,7 @@ def _run_ragged(
             _, carry, y = step(index, carry, x, less(index, trips))
             return np.True_, carry, y
 
-        return trips, *run_loop(counted, longest, carry, xs, spec.length, spec.reverse)[1:]
+        return trips, *spec.run(counted, longest, carry, xs)[1:]
 
     def conditional(index: Value, state: Values, x: Values) -> tuple[Value, Values, Values]:
         running, counts, *carry = state
@@ -267,9 +288,8 @@ def _run_ragged(
         still = bitwise_and(running, again)
         return any_lane(still), [still, add(counts, cast(running, INDEX)), *carry], y
 
-    _, (_, counts, *carry), ys = run_loop(
-        conditional, any_lane(trips), [trips, full(trips.shape, 0, INDEX), *carry], xs, None
-    )
+    start = [trips, full(trips.shape, 0, INDEX), *carry]
+    _, (_, counts, *carry), ys = spec.run(conditional, any_lane(trips), start, xs)
     return counts, carry, ys
 
 

@@ -6,12 +6,13 @@ import pullback as pb
 from primitives.table import Case
 from pullback.jitted.call import compiled_call
 from pullback.transforms.branch import branch
+from pullback.transforms.checkpoints import record_checkpoints, reverse_checkpoints
 from pullback.transforms.custom_call import custom_call
 from pullback.transforms.loop import loop, stack_length
 
 
-def halve(x):
-    return pb.while_loop(lambda y: y > 0.3, lambda y: pb.sin(y) / 2, x)
+def halve(x, checkpoints=None):
+    return pb.while_loop(lambda y: y > 0.3, lambda y: pb.sin(y) / 2, x, checkpoints)
 
 
 def halve_by_numpy(x):
@@ -29,7 +30,11 @@ def product(x, y):
 
 product.defjvps(lambda t, out, x, y: t * y, lambda t, out, x, y: x * t)
 
+SLOPE = {"through": lambda x: pb.grad(halve)(x, 2), "domain": (1, 2), "edges": False, "dtypes": ["float64"], "order": 1}
+
 CASES = [
+    Case(record_checkpoints, [()], lambda x: halve_by_numpy(x)[1], **SLOPE),
+    Case(reverse_checkpoints, [()], lambda x: halve_by_numpy(x)[1], **SLOPE),
     Case(loop, [()], lambda x: halve_by_numpy(x)[0], through=halve, domain=(0.2, 2)),
     Case(
         loop,
