@@ -76,6 +76,12 @@ def test_state_that_the_first_call_makes(transform):
     assert f(pb.asarray(7.0)) == 7
 
 
+def test_a_cache_of_helper_objects_is_not_state(transform):
+    cache = {}
+    f = transform(lambda x: x * cache.setdefault(len(x), types.SimpleNamespace(ramp=pb.arange(len(x)))).ramp)
+    assert [f(np.ones(n)).tolist() for n in (2, 3, 2)] == [[0, 1], [0, 1, 2], [0, 1]]
+
+
 def test_arguments_and_outside_arrays_may_coincide(transform):
     outside = pb.ones(2)
 

@@ -11,7 +11,7 @@ from collections.abc import Collection, Hashable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from pullback.core import tree
-from pullback.core.array import Array, Variable
+from pullback.core.array import Array, Variable, is_array_like
 from pullback.core.errors import error
 from pullback.core.staging import StagingTrace
 from pullback.core.trace import Scope, untaped
@@ -60,10 +60,6 @@ class _State(Scope):
         if id(handle) not in self.positions:
             self._add(handle)
         return self.positions[id(handle)]
-
-    def could_bind(self, arrays: Sequence[Array], reachable: Collection[int]) -> bool:
-        """Whether the function can have had these arrays. If not, another thread has bound them."""
-        return all(x._born >= self.stamp or id(x) in self.positions or id(x) in reachable for x in arrays)
 
     def read(self, handle: Array) -> Value:
         position = self.position(handle)
@@ -160,8 +156,13 @@ class _Results:
         self.facts.append(Fact(position, name, portable))
 
 
-def _arrays(nested: Any) -> list[Array]:
-    return [leaf for leaf in tree.flatten(nested)[0] if isinstance(leaf, Array)]
+def _is_state(old: Any, new: Any, state: _State, reachable: Collection[int]) -> bool:
+    """Not so if another thread has bound the name, or if it is new and holds some other object, as in a cache."""
+    leaves = tree.flatten(new)[0]
+    if (old is None or old is routes.ABSENT) and not all(map(is_array_like, leaves)):
+        return False
+    arrays = [leaf for leaf in leaves if isinstance(leaf, Array)]
+    return all(x._born >= state.stamp or id(x) in state.positions or id(x) in reachable for x in arrays)
 
 
 def _same_nesting(old: Any, new: Any) -> bool:
@@ -193,7 +194,7 @@ class Traced:
                 args, kwargs = call.rebuild(stand_ins)
                 result = call.function(*args, **kwargs)
             finally:
-                rebound = [change for change in found.changes() if state.could_bind(_arrays(change[2]), ways)]
+                rebound = [(slot, old, new) for slot, old, new in found.changes() if _is_state(old, new, state, ways)]
                 for slot, old, _ in rebound:
                     slot.rebind(old)
             results = _Results(state)
