@@ -223,3 +223,11 @@ def test_errors(message, attempt):
     with pytest.raises(TypeError, match=message) as caught:
         attempt()
     assert "test_calls.py" in str(caught.value)
+
+
+def test_the_order_of_keys_reaches_the_function():
+    values = pb.jit(lambda d, **named: pb.stack([*d.values(), *named.values()]))
+    for _ in range(3):
+        assert values({"a": 1.0, "b": 2.0}, c=3.0, e=4.0).tolist() == [1, 2, 3, 4]
+        assert values({"b": 2.0, "a": 1.0}, c=3.0, e=4.0).tolist() == [2, 1, 3, 4]
+        assert values({"a": 1.0, "b": 2.0}, e=4.0, c=3.0).tolist() == [1, 2, 4, 3]

@@ -53,6 +53,19 @@ def flatten(tree: Any, none_is_leaf: bool = False) -> tuple[list[Any], Structure
     return leaves, structure
 
 
+def key_orders(tree: Any) -> tuple[tuple[Any, ...], ...]:
+    """The keys of each dict, in the order that a structure ignores and a function that iterates does not."""
+    orders: list[tuple[Any, ...]] = []
+
+    def note(node: Any) -> bool:
+        if isinstance(node, dict):
+            orders.append(tuple(node))
+        return False
+
+    optree.tree_leaves(tree, is_leaf=note, namespace=_NAMESPACE)
+    return tuple(orders)
+
+
 def path(structure: Structure, leaf: int, root: str) -> str:
     """How a user would spell that leaf: `state["y"][0]`."""
     return structure.accessors()[leaf].codify(root).replace("'", '"')

@@ -27,6 +27,7 @@ class _Test(enum.IntEnum):
     SAME = 2  # the object itself
     EQUAL = 3  # an object and its hash
     ARRAY = 4  # a shape, a dtype and whether it is weak; NumPy values and numbers get a handle
+    KEYS = 5  # a dict's, in order
 
 
 class _Pattern(NamedTuple):
@@ -101,7 +102,8 @@ class _Patterns:
             items = tuple(
                 (key, self.argument(x[key], marked[key])) for key in (x if type(x) is dict else range(len(x)))
             )
-            return _Pattern(_Test.SIZED, -1, type(x), len(x), items)
+            test, operand = (_Test.KEYS, tuple(x)) if type(x) is dict else (_Test.SIZED, len(x))
+            return _Pattern(test, -1, type(x), operand, items)
         if x is marked or isinstance(x, int | float | str):
             return _constant(x)
         if type(x) is Setting:

@@ -18,6 +18,7 @@ from pullback.core.types import DTYPES, DType, Shape, Type
 
 class Signature(NamedTuple):
     structure: tree.Structure  # of `(args, kwargs)`, with None for static arguments
+    key_orders: tuple[tuple[Any, ...], ...]
     types: tuple[tuple[Shape, DType, bool], ...]  # of the leaves, with whether each is weak
     static: tuple[tuple[int | str, Hashable], ...]
     training: bool
@@ -58,6 +59,7 @@ class Call:
         self.arguments = self._as_arrays()
         self.signature = Signature(
             self._structure,
+            tree.key_orders((args, kwargs)),
             tuple([(x._value.shape, x._value.dtype, x._weak) for x in self.arguments]),
             tuple([(where, _static_key(x)) for where, x in self.static.items()]),
             bool(thread.training),
@@ -114,6 +116,8 @@ def difference(old: Signature, call: Call) -> str:
         return (
             f"the nesting of {changed[0] if changed else 'its arguments'} keeps changing. Keep lengths and keys fixed."
         )
+    if old.key_orders != new.key_orders:
+        return "the order of its keywords, or of the keys of a dict, keeps changing. Keep it fixed."
     for leaf, (was, now) in enumerate(zip(old.types, new.types, strict=True)):
         if was != now:
             first, second = ("a Python number" if weak else Type(shape, dtype) for shape, dtype, weak in (was, now))

@@ -3,7 +3,7 @@
  */
 #include "native.h"
 
-enum { ANY, SIZED, SAME, EQUAL, ARRAY };
+enum { ANY, SIZED, SAME, EQUAL, ARRAY, KEYS };
 enum { TEST, SLOT, TYPE, OPERAND, ITEMS, ATTRIBUTES };
 enum {
     TRAINING, ARGS, KWARGS, OUTSIDE, ROOTS, SLOTS, DISTINCT, CLASS, RUN, READ, WEAK, WRITTEN, FLAGS, RESULT, FINISH
@@ -47,6 +47,13 @@ static PyObject *as_handle(Call *call, PyObject *object, PyObject *expected) {
     return handle;
 }
 
+static bool has_keys(PyObject *dict, PyObject *expected) {
+    PyObject *keys = PySequence_Tuple(dict);
+    bool same = keys && PyObject_RichCompareBool(keys, expected, Py_EQ) == 1;
+    Py_XDECREF(keys);
+    return same;
+}
+
 static bool matches(Call *call, PyObject *object, PyObject *pattern);
 
 static bool parts_match(Call *call, PyObject *object, PyObject *parts, PyObject *(*get)(PyObject *, PyObject *)) {
@@ -65,6 +72,7 @@ static bool matches(Call *call, PyObject *object, PyObject *pattern) {
     Py_ssize_t test = INTEGER_AT(pattern, TEST), slot = INTEGER_AT(pattern, SLOT);
     if (type != Py_None && type != (PyObject *)Py_TYPE(object)) return false;
     if (test == SIZED && PyObject_Size(object) != PyLong_AsSsize_t(operand)) return false;
+    if (test == KEYS && !has_keys(object, operand)) return false;
     if (test == SAME && object != operand) return false;
     if (test == EQUAL && (PyObject_Hash(object) != INTEGER_AT(operand, 1) ||
                           PyObject_RichCompareBool(object, AT(operand, 0), Py_EQ) != 1))
