@@ -19,7 +19,7 @@ import numpy as np
 import pullback.numpy as xp
 from pullback.core.array import Array
 from pullback.core.errors import error
-from pullback.core.trace import Tracer
+from pullback.core.storage import is_transformed
 from pullback.core.types import DTYPES
 from pullback.numpy.arguments import check_option
 
@@ -97,7 +97,7 @@ def _deliver(result: Array, out: Any, name: str, operator: bool) -> Any:
         if not np.can_cast(result.dtype, out.dtype, "same_kind"):
             raise error(TypeError, f"{name} gives {result.dtype}, which out= cannot hold in {out.dtype}")
         out[...] = result
-    elif not isinstance(result._read(), Tracer):
+    elif not is_transformed(result._read()):
         np.copyto(out, result.numpy())
     elif operator:  # NumPy's memory cannot hold a traced value, but the name on the left can
         return _deliver(result, xp.array(out), name, operator)

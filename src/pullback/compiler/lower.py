@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
 
-from pullback.compiler import library_calls, sorting  # noqa: F401  (add to the rules)
+from pullback.compiler import library_calls, lists, sorting  # noqa: F401  (add to the rules)
 from pullback.compiler.ir import Access, Axis, Buffer, Commit, Grow, If, Index, Machine, Repeat, Routine
 from pullback.compiler.motion import accumulations, addends
 from pullback.compiler.operations import RULES, VIEWS, Rule, lower_elementwise

@@ -101,8 +101,8 @@ def combination(start: int, steps: Sequence[int], indices: Sequence[Index]) -> I
 def known(value: Value) -> Tensor:
     """A constant. Evenly spaced integers become index arithmetic, which fusion can see through."""
     value = np.asarray(value)
-    if value.size == 1:
-        return filled(value.shape, value.flat[0], value.dtype)
+    if value.size <= 1:
+        return filled(value.shape, value.flat[0] if value.size else 0, value.dtype)
     if value.dtype == INDEX and 0 < value.size <= FOLD_LIMIT and -(2**31) < value.min() <= value.max() < 2**31:
         start = int(value.flat[0])
         steps = [int(value.take(min(1, n - 1), axis).flat[0]) - start for axis, n in enumerate(value.shape)]

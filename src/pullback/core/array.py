@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 
 from pullback.core._native import Handle, holds_alone
 from pullback.core.errors import error
+from pullback.core.storage import CSR, STORAGE, SciPyMatrix, Sparse, Stored, shown_stype
 from pullback.core.trace import DerivativeTracer, Scope, TapeTracer, Tracer, alive, concrete, thread, untaped
 from pullback.core.types import BOOL, DTYPES, FLOAT64, INDEX, DType, Shape, Value, type_of
 
@@ -35,7 +36,7 @@ class Array(Handle, ArrayMethods):
     """An n-dimensional array. Make one with `pb.asarray`.
 
     An array is a handle to an immutable value: `x[i] = v` and `x += v` point it at a new value of the
-    same shape and dtype, so whatever a derivative has saved can never change.
+    same shape, dtype and storage, so whatever a derivative has saved can never change.
     """
 
     __slots__ = ("__weakref__",)
@@ -50,6 +51,8 @@ class Array(Handle, ArrayMethods):
         return untaped(value, thread.tapes) if type(value) is TapeTracer else value
 
     def _write(self, value: Value) -> None:
+        if type(value) is not np.ndarray or type(self._value) is not np.ndarray:
+            value = STORAGE.store_like(value, self._value)
         self._write_in(thread.scope, value)
 
     def _expendable(self) -> bool:
@@ -96,6 +99,10 @@ class Array(Handle, ArrayMethods):
 
     def _exact(self, use: str) -> Value:
         """The NumPy value, for a `use` that would lose a derivative."""
+        return concrete(self._stored(use), use)
+
+    def _stored(self, use: str) -> Value:
+        """The same, but a sparse value stays one."""
         value = alive(self._read())
         if not thread.rederiving:
             value = untaped(value)
@@ -106,7 +113,7 @@ class Array(Handle, ArrayMethods):
                 f"{use} would drop the derivative that {value.trace.name} is taking of this array",
                 "Use pullback's functions on it, or pb.stop_gradient(x) if it is meant to be a constant.",
             )
-        return concrete(value, use)
+        return value if isinstance(value, Sparse) else concrete(value, use)
 
     def _single(self, value: Value, use: str) -> Any:
         if value.size != 1:
@@ -126,6 +133,11 @@ class Array(Handle, ArrayMethods):
     def dtype(self) -> DType:
         dtype: DType = self._value.dtype
         return dtype
+
+    @property
+    def stype(self) -> str:
+        """How it is stored: "default", "csr" or "row_sparse"."""
+        return shown_stype(self._value)
 
     @property
     def ndim(self) -> int:
@@ -174,10 +186,13 @@ class Array(Handle, ArrayMethods):
         value = self._read()
         while isinstance(value, DerivativeTracer):
             value = value.primal
-        return value
+        return value.known("printing") if isinstance(value, Stored) and not isinstance(value, Sparse) else value
 
     def __repr__(self) -> str:
         value = self._shown()
+        if isinstance(value, Sparse):
+            unit = "entries" if value.stype == CSR else "rows"
+            return f"Array({type_of(value)}, stype={value.stype!r}, stored {unit}: {len(value.values)})"
         if isinstance(value, Tracer):
             return f"Array({type_of(self._value)}, traced by {value.trace.name})"
         return f"Array({np.array2string(np.asarray(value), separator=', ', prefix='Array(')}, dtype={self.dtype})"
@@ -190,7 +205,7 @@ class Array(Handle, ArrayMethods):
         return format(self)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Array, (self._exact("pickling"), self._weak), self._gradient_state()
+        return Array, (self._stored("pickling"), self._weak), self._gradient_state()
 
     def __copy__(self) -> Array:
         return Array(self._read(), self._weak)
@@ -223,7 +238,7 @@ def supported(dtype: Any) -> DType:
 
 
 def is_array_like(x: object) -> bool:
-    return isinstance(x, Array | np.ndarray | np.generic | int | float)
+    return isinstance(x, Array | np.ndarray | np.generic | int | float | SciPyMatrix)
 
 
 def to_array(x: Any) -> Array:
@@ -240,4 +255,6 @@ def to_array(x: Any) -> Array:
         if not -(2**63) <= x < 2**63:
             raise error(OverflowError, f"the integer {x} does not fit in int64", "Write it as a float.")
         return Array(np.bool_(x) if isinstance(x, bool) else np.int64(x), weak=True)
+    if isinstance(x, SciPyMatrix):
+        return Array(STORAGE.from_scipy(x))
     raise error(TypeError, f"expected an array or a number, got {type(x).__name__}")

@@ -11,16 +11,16 @@ from typing import Any, TypeAlias, TypeVar
 from pullback.core.errors import Place
 from pullback.core.primitive import Params, Primitive
 from pullback.core.trace import thread
-from pullback.core.types import Type, Value, is_float, type_of
+from pullback.core.types import DENSE, Type, Value, is_float, type_of
 
 _T = TypeVar("_T")
 
 
 class Var:
-    __slots__ = ("type",)
+    __slots__ = ("stype", "type")
 
-    def __init__(self, type: Type) -> None:
-        self.type = type
+    def __init__(self, type: Type, stype: str = DENSE) -> None:
+        self.type, self.stype = type, stype
 
 
 class Constant:

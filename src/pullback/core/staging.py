@@ -9,8 +9,9 @@ from typing import Any, Self
 from pullback.core.errors import error, user_place
 from pullback.core.primitive import Params, Primitive
 from pullback.core.program import Atom, Constant, Op, Program, Var
+from pullback.core.storage import STORAGE, is_transformed
 from pullback.core.trace import Trace, Tracer, alive, thread
-from pullback.core.types import Type, Value
+from pullback.core.types import DENSE, Type, Value, stype_of
 
 # An operation on constants of at most this many elements is computed at once. Larger ones stay
 # symbolic, or `zeros((10_000, 10_000))` would be stored in the program.
@@ -18,13 +19,14 @@ FOLD_LIMIT = 512
 
 
 class StagedTracer(Tracer):
-    __slots__ = ("var",)
+    __slots__ = ("stype", "var")
 
     trace: StagingTrace
 
     def __init__(self, trace: StagingTrace, var: Var) -> None:
         self.trace, self.var = trace, var
         self.shape, self.dtype, self.stacked = var.type
+        self.stype = var.stype
 
     def known(self, use: str) -> Value:
         raise error(
@@ -62,15 +64,15 @@ class StagingTrace(Trace):
         """The trace for a loop body or branch of this program."""
         return StagingTrace(name)
 
-    def input(self, type: Type) -> StagedTracer:
-        self._inputs.append(Var(type))
+    def input(self, type: Type, stype: str = DENSE) -> StagedTracer:
+        self._inputs.append(Var(type, stype))
         return StagedTracer(self, self._inputs[-1])
 
     def atom(self, value: Value) -> Atom:
         if isinstance(value, StagedTracer) and value.trace is self:
             return value.var
         if id(value) not in self._atoms:
-            if isinstance(alive(value), Tracer):
+            if is_transformed(alive(value)):
                 self.captured.append(value)
                 self._captured_vars.append(Var(Type(value.shape, value.dtype, value.stacked)))
                 self._atoms[id(value)] = self._captured_vars[-1]
@@ -81,15 +83,20 @@ class StagingTrace(Trace):
     def process(self, primitive: Primitive, args: Sequence[Value], params: Params) -> Any:
         inputs = [self.atom(arg) for arg in args]
         types = primitive.infer(*[x.type for x in inputs], **params)
+        stored = "stype" in params or any(stype_of(arg) != DENSE for arg in args)
         if primitive.multiple:
             outputs = [Var(type) for type in types]
         elif any(x.type.stacked for x in inputs):
             return StagingTrace.over_entries(primitive, args, params)
         else:
-            if all(type(x) is Constant and x.type.size <= FOLD_LIMIT for x in inputs) and types.size <= FOLD_LIMIT:
+            small = all(type(x) is Constant and x.type.size <= FOLD_LIMIT for x in inputs) and types.size <= FOLD_LIMIT
+            if small and not stored:
                 with suppress(IndexError):  # a bad index is an error only if this code runs
                     return primitive.eagerly(args, params)
             outputs = [Var(types)]
+        if stored:
+            for var, stype in zip(outputs, STORAGE.predict(primitive, args, params), strict=False):
+                var.stype = stype
         self.ops.append(Op(primitive, inputs, outputs, params, thread.place or user_place()))
         tracers = [StagedTracer(self, var) for var in outputs]
         return tracers if primitive.multiple else tracers[0]

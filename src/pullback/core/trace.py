@@ -10,12 +10,13 @@ from __future__ import annotations
 
 import itertools
 import threading
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any, Self
 
 from pullback.core import _native
 from pullback.core.errors import Place, error, user_place
-from pullback.core.types import DType, Shape, Value
+from pullback.core.types import DType, Shape, Value, stype_of
 
 if TYPE_CHECKING:
     from pullback.core.array import Array
@@ -104,6 +105,10 @@ class DerivativeTracer(Tracer):
         self.shape, self.dtype = primal.shape, primal.dtype
         self.stacked = isinstance(primal, Tracer) and primal.stacked
 
+    @property
+    def stype(self) -> str:
+        return stype_of(self.primal)
+
     def known(self, use: str) -> Value:
         return self.primal
 
@@ -126,6 +131,16 @@ def untaped(value: Value, keep: Sequence[Trace] = ()) -> Value:
     while type(value) is TapeTracer and value.trace not in keep:
         value = value.primal
     return value
+
+
+@contextmanager
+def unstaged() -> Iterator[None]:
+    """For computing with known values while a program is being staged."""
+    staging, thread.staging = thread.staging, None
+    try:
+        yield
+    finally:
+        thread.staging = staging
 
 
 def alive(value: Value) -> Value:

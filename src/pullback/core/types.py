@@ -14,6 +14,7 @@ Value: TypeAlias = Any
 
 BOOL, INDEX, FLOAT16, FLOAT32, FLOAT64 = (np.dtype(name) for name in ("bool", "int64", "float16", "float32", "float64"))
 DTYPES = frozenset([BOOL, FLOAT16, FLOAT32, FLOAT64, *(np.dtype(f"{kind}{n}") for kind in "iu" for n in (1, 2, 4, 8))])
+DENSE = "default"
 
 
 class Type(NamedTuple):
@@ -36,6 +37,11 @@ class Type(NamedTuple):
 
 def type_of(value: Value) -> Type:
     return tuple.__new__(Type, (value.shape, value.dtype, getattr(value, "stacked", False)))  # skips a Python frame
+
+
+def stype_of(value: Value) -> str:
+    """How it is stored, which is no part of its type. See `core.storage`."""
+    return getattr(value, "stype", DENSE)
 
 
 def is_float(dtype: DType) -> bool:

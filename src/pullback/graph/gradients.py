@@ -17,6 +17,7 @@ from pullback.graph.graphs import Compiled, GraphTrace
 from pullback.graph.stacks import Stack
 from pullback.numpy.conversion import read
 from pullback.primitives.shape import broadcast_to
+from pullback.primitives.storage import store_like
 from pullback.transforms.forward import or_zeros
 from pullback.transforms.reverse import Node, ReverseTrace, Source, backpropagate
 
@@ -68,7 +69,7 @@ def _pull_back(output: Value, seed: Value, wrt: Sequence[Any]) -> list[Value]:
         reached = backpropagate([sources.get(program.outputs[0])], [broadcast_to(seed, output.shape)])
         return [or_zeros(reached.get(leaves[var]), var.type) for var in variables]
 
-    return graph.splice(*stage(backward, [], "graph.grad"))
+    return list(map(store_like, graph.splice(*stage(backward, [], "graph.grad")), wrt))
 
 
 @overload

@@ -19,8 +19,9 @@ from pullback.core.errors import error, user_place
 from pullback.core.primitive import Params, Primitive
 from pullback.core.program import Atom, Constant, Op, Program, Var
 from pullback.core.staging import StagedTracer, stage_closed
-from pullback.core.trace import Tracer, alive, concrete, thread
-from pullback.core.types import DTYPES, Type, Value, type_of
+from pullback.core.storage import Sparse, is_transformed
+from pullback.core.trace import alive, concrete, thread
+from pullback.core.types import DTYPES, Type, Value, stype_of, type_of
 from pullback.graph.names import NamingTrace, rename
 from pullback.graph.stacks import Stack
 from pullback.jitted.call import compiled_call, native
@@ -50,7 +51,7 @@ class GraphTrace(NamingTrace):
         return tracer
 
     def atom(self, value: Value) -> Atom:
-        if isinstance(alive(value), Tracer) and value.trace is not self:
+        if is_transformed(alive(value)) and value.trace is not self:
             if isinstance(value.trace, GraphTrace):
                 cause = f"arrays of two graphs are mixed: one was made at {self.place}, one at {value.trace.place}"
                 raise error(ValueError, cause, "Make them with one Graph. A host array may be an input of several.")
@@ -147,8 +148,9 @@ class Graph(_Drawn):
 
     def input(self, host_array: ArrayLike, name: str | None = None) -> Array:
         """A symbolic array that stands for whatever `host_array` holds at each execution."""
-        type = type_of(concrete(_current(host_array), "graph.input"))
-        tracer = self._trace.input(type)
+        value = _current(host_array)
+        value = value if isinstance(value, Sparse) else concrete(value, "graph.input")
+        tracer = self._trace.input(type_of(value), stype_of(value))
         name = f"input{len(self._trace.hosts)}" if name is None else name
         self._trace.hosts[tracer.var] = host_array
         return rename(Array(tracer, weak=host_array.__class__ in PYTHON_DTYPES), name)

@@ -9,14 +9,24 @@ from pullback.core.primitive import Params, Primitive, Pullback
 from pullback.core.program import Program
 from pullback.core.staging import stage_closed
 from pullback.core.trace import thread
-from pullback.core.types import Value, type_of
+from pullback.core.types import DENSE, Value, stype_of, type_of
 from pullback.primitives.shape import batch_size
+from pullback.primitives.storage import store
+from pullback.storage.kernels import KERNELS
 from pullback.transforms.batching import batch_flat
 from pullback.transforms.compiled import native
 from pullback.transforms.forward import jvp_flat, or_zeros
 from pullback.transforms.residuals import partition, pick, split_reverse, spread
 
 __all__ = ["compiled_call", "native"]
+
+
+def _noting_storage(program: Program, stypes: tuple[str, ...]) -> Program:
+    """The same, but saying how its inputs are stored, so that their cotangents can be sparse."""
+    if all(stype == DENSE for stype in stypes):
+        return program
+    noted = lambda *args: program(*map(store, args, stypes))
+    return program.derive(stypes, lambda: stage_closed(noted, program.input_types))
 
 
 class _CompiledCall(Primitive):
@@ -48,7 +58,7 @@ class _CompiledCall(Primitive):
         return outs, spread(d_outs, outputs)
 
     def vjp(self, args: Sequence[Value], active: Sequence[bool], params: Params) -> tuple[Any, Pullback]:
-        program: Program = params["program"]
+        program = _noting_storage(params["program"], tuple(map(stype_of, args)))
         outputs = program.derive(("outputs", *active), lambda: program.differentiable(active))
         halves = program.derive(("vjp", *active), lambda: split_reverse(program, active, outputs, [True] * len(args)))
         outs, residuals = partition(self(*args, program=halves.forward), len(outputs))
@@ -76,3 +86,4 @@ class _CompiledCall(Primitive):
 
 
 compiled_call = _CompiledCall("compiled_call")
+KERNELS[compiled_call] = lambda *args, program: list(native(program, tuple(map(stype_of, args)))(*args))

@@ -17,6 +17,7 @@ from pullback.core.array import Array
 from pullback.core.errors import error, user_place
 from pullback.core.program import Program
 from pullback.core.trace import Tracer, thread
+from pullback.core.types import DENSE
 from pullback.jitted.call import compiled_call
 from pullback.jitted.shortcut import Shortcut, describe
 from pullback.jitted.signature import Call, Signature, difference
@@ -75,7 +76,8 @@ class Jitted(Shortcuts):
         values = [*traced.captured, *(handles[position]._read() for position in traced.read)]
         outputs = compiled_call(*values, program=traced.program)
         outermost = thread.scope is None and thread.staging is None
-        if outermost and traced.repeatable and not any(isinstance(x, Tracer) for x in values):
+        plain = not any(isinstance(x, Tracer) for x in values) and all(x.stype == DENSE for x in handles)
+        if outermost and traced.repeatable and plain:
             self._remember(call, traced, handles)
         return traced.deliver(outputs, handles)
 

@@ -12,14 +12,15 @@ import numpy as np
 from pullback.core import tree
 from pullback.core.array import Array
 from pullback.core.errors import error
-from pullback.core.trace import Tracer, thread
+from pullback.core.storage import is_transformed
+from pullback.core.trace import thread
 from pullback.core.types import DTYPES, DType, Shape, Type
 
 
 class Signature(NamedTuple):
     structure: tree.Structure  # of `(args, kwargs)`, with None for static arguments
     key_orders: tuple[tuple[Any, ...], ...]
-    types: tuple[tuple[Shape, DType, bool], ...]  # of the leaves, with whether each is weak
+    types: tuple[tuple[Shape, DType, bool, str], ...]  # of the leaves, with whether each is weak and its stype
     static: tuple[tuple[int | str, Hashable], ...]
     training: bool
     recording: bool
@@ -60,7 +61,7 @@ class Call:
         self.signature = Signature(
             self._structure,
             tree.key_orders((args, kwargs)),
-            tuple([(x._value.shape, x._value.dtype, x._weak) for x in self.arguments]),
+            tuple([(x._value.shape, x._value.dtype, x._weak, x.stype) for x in self.arguments]),
             tuple([(where, _static_key(x)) for where, x in self.static.items()]),
             bool(thread.training),
             bool(thread.tapes),
@@ -70,7 +71,7 @@ class Call:
         leaves = self.leaves
         # Only a transform could keep NumPy's memory past the call; without one it needs no copy.
         outermost = thread.scope is None and thread.staging is None
-        if outermost and not any(isinstance(x, Array) and isinstance(x._read(), Tracer) for x in leaves):
+        if outermost and not any(isinstance(x, Array) and is_transformed(x._read()) for x in leaves):
             leaves = [Array(x) if type(x) is np.ndarray and x.dtype in DTYPES else x for x in leaves]
         remedy = "Name it in static_argnums or static_argnames if it is a setting."
         return tree.to_arrays(leaves, "jit", self.name, remedy)
@@ -120,6 +121,6 @@ def difference(old: Signature, call: Call) -> str:
         return "the order of its keywords, or of the keys of a dict, keeps changing. Keep it fixed."
     for leaf, (was, now) in enumerate(zip(old.types, new.types, strict=True)):
         if was != now:
-            first, second = ("a Python number" if weak else Type(shape, dtype) for shape, dtype, weak in (was, now))
+            first, second = ("a Python number" if weak else Type(shape, dtype) for shape, dtype, weak, _ in (was, now))
             return f"{call.name(leaf)} keeps changing (last from {first} to {second}). Pad it to a few fixed shapes."
     return "an array, gradient or mode that it uses from outside keeps changing. Keep their shapes and dtypes fixed."

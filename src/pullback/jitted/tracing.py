@@ -50,7 +50,7 @@ class _State(Scope):
         self._seen: dict[tuple[int, str], Any] = {}
         for position, x in enumerate(stand_ins):
             self._add(x)
-            self.inputs[position] = trace.input(type_of(x._value))
+            self.inputs[position] = trace.input(type_of(x._value), x.stype)
 
     def _add(self, handle: Array) -> None:
         self.positions.setdefault(id(handle), len(self.handles))
@@ -66,7 +66,7 @@ class _State(Scope):
         if position in self.written:
             return self.written[position]
         if position not in self.inputs:
-            self.inputs[position] = self._trace.input(type_of(handle._value))
+            self.inputs[position] = self._trace.input(type_of(handle._value), handle.stype)
         return self.inputs[position]
 
     def write(self, handle: Array, value: Value) -> None:
@@ -101,6 +101,7 @@ class Outside(NamedTuple):
     handle: Array | None
     type: Type
     weak: bool
+    stype: str
 
     def find(self, handles: Sequence[Array]) -> Array | None:
         """None if the program no longer fits what is there."""
@@ -109,7 +110,7 @@ class Outside(NamedTuple):
             found = variable and variable.grad
         else:
             found = self.routes[0].follow() if self.routes else self.handle
-        fits = isinstance(found, Array) and (type_of(found._value), found._weak) == (self.type, self.weak)
+        fits = isinstance(found, Array) and (type_of(found._value), found._weak, found.stype) == self[3:]
         return found if fits and all(route.follow() is found for route in self.routes) else None
 
 
@@ -219,7 +220,7 @@ class Traced:
         for position, x in enumerate([*state.handles[len(arguments) :], *others], len(arguments)):
             owner, paths = state.owners.get(position), ways.get(id(x), ())
             held = x if owner is None and not paths else None
-            self.outside.append(Outside(owner, paths, held, type_of(x._value), x._weak))
+            self.outside.append(Outside(owner, paths, held, type_of(x._value), x._weak, x.stype))
         # For each handle the first position that has it, unless it makes no difference which coincide.
         self.aliases = aliases([*state.handles, *others]) if shared or state.written or state.assigned else None
 

@@ -23,7 +23,8 @@ from pullback.core import tree
 from pullback.core.array import Array, to_array
 from pullback.core.errors import error
 from pullback.core.setting import Setting
-from pullback.core.trace import Tracer, thread
+from pullback.core.storage import is_transformed
+from pullback.core.trace import thread
 from pullback.core.types import is_float
 from pullback.nn import closures
 from pullback.nn.state import Stateful
@@ -44,7 +45,7 @@ class _Constructed(ABCMeta):
         module = super().__call__(*args, **kwargs)
         vars(module).update({name: _without_numpy(value) for name, value in vars(module).items()})
         for parameter in module.parameters():
-            if parameter.grad is None and not isinstance(parameter._read(), Tracer):
+            if parameter.grad is None and not is_transformed(parameter._read()):
                 parameter.attach_grad()
         return module
 

@@ -10,8 +10,10 @@ import numpy as np
 
 from pullback.core.array import Array, supported
 from pullback.core.errors import error
-from pullback.core.trace import DerivativeTracer, Tracer, alive
+from pullback.core.storage import Stored
+from pullback.core.trace import DerivativeTracer, Tracer, alive, unstaged
 from pullback.core.types import DType, Shape, Value
+from pullback.storage.kernels import fall_back
 
 Integers: TypeAlias = SupportsIndex | Sequence[SupportsIndex]
 
@@ -20,6 +22,9 @@ def known(value: Value) -> Value | None:
     """The NumPy value, or None if it is only settled when traced code runs."""
     while isinstance(alive(value), DerivativeTracer):
         value = value.primal
+    if isinstance(value, Stored):
+        with unstaged():
+            return fall_back("this function", [value])[0]
     return None if isinstance(value, Tracer) else value
 
 

@@ -10,11 +10,14 @@ from numpy.typing import ArrayLike, DTypeLike
 
 from pullback.core.array import Array, supported, to_array
 from pullback.core.errors import error
+from pullback.core.storage import ROW_SPARSE, SciPyMatrix, check_stype
 from pullback.core.trace import Tracer
 from pullback.core.types import DTYPES, INDEX, DType, Value
 from pullback.numpy.arguments import check_device, to_dtype
 from pullback.primitives.elementwise import cast
 from pullback.primitives.shape import concatenate, reshape_to
+from pullback.primitives.storage import store
+from pullback.storage import exchange
 
 HALF_MAX = 65504.0  # no float dtype overflows up to here
 
@@ -42,7 +45,7 @@ def read(x: Any, dtype: DType | None = None) -> Value:
         return cast(value, dtype)
     if dtype is not None and type(x) in (bool, int, float):
         return scalar(x, dtype)
-    if isinstance(x, np.ndarray | np.generic) and (dtype is None or x.dtype in DTYPES):
+    if (isinstance(x, np.ndarray | np.generic) and (dtype is None or x.dtype in DTYPES)) or isinstance(x, SciPyMatrix):
         return read(to_array(x), dtype)
     if isinstance(x, list | tuple) and _holds_arrays(x):
         return _stacked(x, dtype)
@@ -130,6 +133,17 @@ def astype(x: ArrayLike, dtype: DTypeLike | None, /, *, copy: bool = True, devic
     if isinstance(x, Array) and x.dtype != wanted:
         return Array(cast(x._read(), wanted))
     return asarray(x, wanted, copy=copy or None)
+
+
+def tostype(x: Array, stype: str) -> Array:
+    """A new array with the same elements, stored as "default" (dense), "csr" or "row_sparse"."""
+    return Array(store(x._read(), check_stype(stype, x.shape)), x._weak)
+
+
+def to_scipy(x: Array) -> Any:
+    """A copy as SciPy's `csr_array` or, unless there are two axes, its `coo_array`. float16 becomes float32."""
+    check_stype(ROW_SPARSE, x.shape)
+    return exchange.to_scipy(x._stored("to_scipy()"))
 
 
 def copy(a: ArrayLike) -> Array:

@@ -10,7 +10,8 @@ from numpy.typing import ArrayLike, DTypeLike
 
 from pullback.core.array import Array
 from pullback.core.errors import error
-from pullback.core.types import FLOAT64, INDEX, Value, accumulator, is_float
+from pullback.core.storage import check_stype, sparse_zeros
+from pullback.core.types import DENSE, FLOAT64, INDEX, Value, accumulator, is_float
 from pullback.numpy.arguments import (
     Integers,
     broadcast_shapes,
@@ -36,9 +37,13 @@ def full(shape: Integers, fill_value: ArrayLike, dtype: DTypeLike | None = None,
     return Array(broadcast_to(read(fill_value, None if dtype is None else to_dtype(dtype)), to_shape(shape)))
 
 
-def zeros(shape: Integers, dtype: DTypeLike | None = None, *, device: str | None = None) -> Array:
-    """An array of zeros, by default float64."""
-    return full(shape, 0.0, dtype, device=device)
+def zeros(shape: Integers, dtype: DTypeLike | None = None, *, device: str | None = None, stype: str = DENSE) -> Array:
+    """An array of zeros, by default float64. With the `stype` "csr" or "row_sparse", it stores none of them."""
+    if stype == DENSE:
+        return full(shape, 0.0, dtype, device=device)
+    check_device(device)
+    shape, dtype, _ = sized(to_shape(shape), to_dtype(dtype))
+    return Array(sparse_zeros(shape, dtype, check_stype(stype, shape)))
 
 
 def ones(shape: Integers, dtype: DTypeLike | None = None, *, device: str | None = None) -> Array:
@@ -68,7 +73,9 @@ def full_like(
 def zeros_like(
     a: ArrayLike, dtype: DTypeLike | None = None, *, shape: Integers | None = None, device: str | None = None
 ) -> Array:
-    """`zeros`, by default with the shape and dtype of `a`."""
+    """`zeros`, by default with the shape, dtype and storage of `a`."""
+    if isinstance(a, Array) and shape is None:
+        return zeros(a.shape, to_dtype(dtype, a.dtype), device=device, stype=a.stype)
     return full_like(a, 0, dtype, shape=shape, device=device)
 
 

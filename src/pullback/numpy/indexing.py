@@ -18,13 +18,13 @@ from pullback.core.accumulator import SMALL, is_eager
 from pullback.core.array import Array
 from pullback.core.errors import error, user_place
 from pullback.core.trace import DerivativeTracer, Tracer, thread
-from pullback.core.types import BOOL, INDEX, Shape, Value, is_float, type_of
+from pullback.core.types import BOOL, DENSE, INDEX, Shape, Value, is_float, type_of
 from pullback.numpy.arguments import check_option, is_traced, known, refuse_out
 from pullback.numpy.conversion import read
 from pullback.numpy.reductions import along
 from pullback.primitives import elementwise as ops
 from pullback.primitives.indexing import check_index, gather, out_of_range, scatter_set
-from pullback.primitives.shape import broadcast_to, iota, move_axis, permute, reshape_to, take_window
+from pullback.primitives.shape import broadcast_to, iota, move_axis, permute, reshape_to, take_window, zeros_like
 
 _WHOLE = slice(None)
 
@@ -274,7 +274,8 @@ def setitem(array: Array, key: Any, value: ArrayLike) -> None:
     axes, indices, order, shape = _layout(selection)
     updates, unique = permute(reshape_to(_fitted(new, selection.shape), shape), _inverse(order)), not selection.block
     if not indices:
-        array._write(reshape_to(updates, array.shape))
+        cleared = array.stype != DENSE and isinstance(new, np.generic | np.ndarray) and not new.any()
+        array._write(zeros_like(array._value) if cleared else reshape_to(updates, array.shape))
     elif axes == sorted(axes) and selection.source == array.shape:
         write_at(array, updates, indices, unique)
     else:

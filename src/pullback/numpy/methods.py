@@ -66,7 +66,7 @@ _LARGE = 4096  # elements: below this a new array is quicker than the checks
 
 # The functions whose arguments after the first are those of NumPy's method of the same name.
 _FUNCTIONS = {
-    conversion: "astype copy",
+    conversion: "astype copy to_scipy tostype",
     elementwise: "clip conjugate round",
     indexing: "take",
     joining: "repeat",

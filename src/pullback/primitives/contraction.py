@@ -18,6 +18,7 @@ from pullback.core.types import Type, Value, accumulator
 from pullback.primitives.elementwise import add_terms
 from pullback.primitives.kinds import Declared
 from pullback.primitives.shape import sized
+from pullback.primitives.storage import product_cotangent
 
 Labels = tuple[tuple[int, ...], tuple[int, ...], tuple[int, ...]]
 
@@ -86,8 +87,8 @@ class _Contract(Declared):
     def vjp(self, args: Sequence[Value], active: Sequence[bool], params: Params) -> tuple[Any, Pullback]:
         (a, b), (left, right, out) = args, params["labels"]
         return self(a, b, **params), lambda ct: [
-            self(ct, b, labels=(out, right, left)) if active[0] else None,
-            self(a, ct, labels=(left, out, right)) if active[1] else None,
+            product_cotangent(a, lambda ct: self(ct, b, labels=(out, right, left)), ct) if active[0] else None,
+            product_cotangent(b, lambda ct: self(a, ct, labels=(left, out, right)), ct) if active[1] else None,
         ]
 
 

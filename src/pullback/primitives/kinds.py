@@ -7,7 +7,8 @@ from typing import Any
 
 from pullback.core.accumulator import SMALL, Accumulator, is_eager
 from pullback.core.primitive import Params, Primitive, Pullback
-from pullback.core.types import Value, type_of
+from pullback.core.types import Type, Value, type_of
+from pullback.primitives.storage import no_cotangent
 
 Rule = Callable[..., Any]
 
@@ -39,7 +40,8 @@ class General(Declared):
 class Linear(Declared):
     """Linear in its first operand; any others are indices. Only the operand's type is saved.
 
-    `transpose(cotangent, operand_type, *indices, **params)` gives the operand's cotangent.
+    `transpose(cotangent, operand_type, *indices, **params)` gives the operand's cotangent. If the
+    operand is to have a sparse one, and the result is a `part` of it, sparse zeros stand for its type.
     """
 
     linear = True
@@ -54,10 +56,10 @@ class Linear(Declared):
         return out, self(tangents[0], *args[1:], **params)
 
     def vjp(self, args: Sequence[Value], active: Sequence[bool], params: Params) -> tuple[Any, Pullback]:
-        operand, indices = type_of(args[0]), args[1:]
+        operand, indices = (self.part and no_cotangent(args[0])) or type_of(args[0]), args[1:]
 
         def pullback(ct: Value) -> list[Value]:
-            if self.part and operand.size > SMALL and is_eager(ct, *indices):
+            if self.part and isinstance(operand, Type) and operand.size > SMALL and is_eager(ct, *indices):
                 return [Accumulator(operand).add_at(self.part(*indices, **params), ct)]
             return [self._transpose(ct, operand, *indices, **params)]
 

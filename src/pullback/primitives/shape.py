@@ -13,6 +13,7 @@ from pullback.core.errors import error
 from pullback.core.primitive import Params, Primitive, Pullback
 from pullback.core.types import INDEX, DType, Shape, Type, Value, accumulator, type_of
 from pullback.primitives.kinds import Declared, Linear
+from pullback.primitives.storage import no_cotangent, store_like
 
 # Per axis, the first position and the step. How many positions there are follows from a shape.
 Window = tuple[tuple[int, int], ...]
@@ -32,7 +33,7 @@ def full(shape: Shape, number: float, dtype: DType) -> Value:
 
 
 def zeros_like(x: Value | Type) -> Value:
-    return full(x.shape, 0, x.dtype)
+    return no_cotangent(x) or full(x.shape, 0, x.dtype)
 
 
 def broadcast_to(x: Value, shape: Shape) -> Value:
@@ -165,7 +166,7 @@ take_window: Linear = Linear(
     lambda x, window, shape: x[_slices(window, shape)],
     lambda x, window, shape: Type(shape, x.dtype),
     batch=lambda args, _, window, shape: _batch_window(take_window, args[0], window, shape),
-    transpose=lambda ct, x, window, shape: embed(ct, window=window, shape=x.shape),
+    transpose=lambda ct, x, window, shape: embed(store_like(ct, x), window=window, shape=x.shape),
 )
 
 embed: Linear = Linear(  # zeros with the operand in the window

@@ -8,8 +8,9 @@ from typing import Any
 from pullback.core.errors import error
 from pullback.core.primitive import Params, Primitive
 from pullback.core.program import Program
+from pullback.core.storage import DEFERRED
 from pullback.core.trace import Trace, Tracer
-from pullback.core.types import DType, Value, is_float
+from pullback.core.types import DENSE, DType, Value, is_float, stype_of
 from pullback.primitives.contraction import contract
 from pullback.primitives.elementwise import power, where
 from pullback.primitives.indexing import check_index, gather
@@ -28,6 +29,11 @@ class BatchTracer(Tracer):
         self.trace, self.lanes = trace, lanes
         self.shape, self.dtype = lanes.shape[1:], lanes.dtype
         self.stacked = isinstance(lanes, Tracer) and lanes.stacked
+
+    @property
+    def stype(self) -> str:
+        """A lane is never sparse, but the lanes may have to be made dense."""
+        return DENSE if stype_of(self.lanes) == DENSE else DEFERRED
 
     def known(self, use: str) -> Value:
         raise error(

@@ -6,12 +6,20 @@ from collections.abc import Callable, Sequence
 
 from pullback.core.program import Program
 from pullback.core.types import Value
+from pullback.storage.expansion import expand, uses_storage
 
 
-def native(program: Program) -> Callable[..., Sequence[Value]]:
+def native(
+    program: Program, stypes: tuple[str, ...] = (), donated: tuple[tuple[int, int], ...] = ()
+) -> Callable[..., Sequence[Value]]:
+    """`stypes` are those of the inputs, if any is sparse. `donated` pairs inputs with outputs that overwrite them."""
+
     def build() -> Callable[..., Sequence[Value]]:
         from pullback.backends.cpu.executable import compile_program  # LLVM is slow to import
 
-        return compile_program(program)
+        if not stypes and not uses_storage(program):
+            return compile_program(program, dict(donated))
+        expanded = expand(program, stypes)
+        return expanded.wrap(compile_program(expanded.program, expanded.donation(dict(donated))), dict(donated))
 
-    return program.derive("cpu", build)
+    return program.derive(("cpu", stypes, donated), build)

@@ -13,6 +13,7 @@ from pullback.core.errors import error
 from pullback.core.trace import Scope, Trace, alive
 from pullback.core.types import Type, Value, is_float, type_of
 from pullback.primitives import elementwise
+from pullback.primitives.storage import store_like
 from pullback.transforms.forward import ForwardTrace, or_zeros
 from pullback.transforms.reverse import FlatPullback, ReverseTrace, record, transposed
 
@@ -35,6 +36,10 @@ class Nest:
     def wrap(self, values: Sequence[Value]) -> Any:
         """None stands for zeros."""
         return self.structure.unflatten(map(Array, map(or_zeros, values, self.values), self.weak))
+
+    def gradients(self, cotangents: Sequence[Value]) -> Any:
+        """Each is stored as its array is."""
+        return self.wrap(list(map(store_like, map(or_zeros, cotangents, self.values), self.values)))
 
     def require_floats(self) -> None:
         for position, x in enumerate(self.values):
@@ -156,7 +161,7 @@ def _gradient(call: Differentiated) -> Any:
             f"{call.who}: the function must return a float scalar, but returns {found}",
             "Reduce it with .sum() or .mean(), use pb.jacrev for every derivative, or has_aux=True for more results.",
         )
-    return call.inputs.wrap(pullback([outs[0].dtype.type(1)]))
+    return call.inputs.gradients(pullback([outs[0].dtype.type(1)]))
 
 
 def grad(f: Function, argnums: Argnums = 0, has_aux: bool = False) -> Function:
@@ -194,7 +199,8 @@ def vjp(f: Function, *primals: Any, has_aux: bool = False) -> tuple[Any, ...]:
     """Returns `f(*primals)` and a function from a cotangent of it to a tuple with one of each primal; then any aux."""
     call = Differentiated("vjp", lambda args: f(*args), primals, has_aux)
     pullback = call.reverse()
-    return call.and_aux(call.result(), lambda ct: call.inputs.wrap(pullback(call.outputs.derivatives(ct, "cotangent"))))
+    gradients = lambda ct: call.inputs.gradients(pullback(call.outputs.derivatives(ct, "cotangent")))
+    return call.and_aux(call.result(), gradients)
 
 
 def jvp(f: Function, inputs: Any, v: Any, has_aux: bool = False) -> tuple[Any, ...]:

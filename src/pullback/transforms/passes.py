@@ -15,6 +15,7 @@ from pullback.core.trace import TapeTracer, thread
 from pullback.core.types import Type, Value, is_float, type_of
 from pullback.primitives.elementwise import add_terms, cast, scale
 from pullback.primitives.shape import broadcast_to, full, zeros_like
+from pullback.primitives.storage import store_like
 from pullback.transforms import tape
 from pullback.transforms.reverse import Node, Source, Step, backpropagate, released
 from pullback.transforms.tape import Leaf, Recording, current_tape
@@ -200,9 +201,9 @@ def grad(
         sweep = _PartialPass(outs, targets, retain, bool(create_graph))
         sweep.run(_seeds(outs, head_grads, "grad"))
         gradients = []
-        for x, target in zip(inputs, targets, strict=True):
+        for array, x, target in zip(arrays, inputs, targets, strict=True):
             total = zeros_like(x) if sweep.totals[target] is None else sweep.totals[target]
             if create_graph and not (current_tape().owns(total) and total.source[0].active):
                 total = add_terms(total, scale(x, 0))  # a constant gradient has the derivative zero
-            gradients.append(Array(total))
+            gradients.append(Array(store_like(total, (target.grad if isinstance(target, Variable) else array)._value)))
     return gradients[0] if isinstance(variables, Array) else gradients

@@ -19,10 +19,12 @@ from pullback.core.array import Array, Variable
 from pullback.core.errors import user_place
 from pullback.core.primitive import Params, Primitive, Pullback
 from pullback.core.program import Atom, Op, Program, Var
+from pullback.core.storage import ROW_SPARSE, TABLE
 from pullback.core.trace import Scope, TapeTracer, Trace, Tracer, thread, untaped
-from pullback.core.types import Type, Value, is_float, type_of
+from pullback.core.types import DENSE, Type, Value, is_float, stype_of, type_of
 from pullback.primitives.elementwise import stop_gradient
 from pullback.primitives.shape import zeros_like
+from pullback.primitives.storage import store
 from pullback.transforms.reverse import Node, Source, Step, vjp_flat
 
 
@@ -185,7 +187,7 @@ class Recording(_Mode):
         view = self.views.get(variable)
         if view is None or view.primal is not value:
             view = self.views[variable] = TapeTracer(self.tape, value, (Leaf(variable), 0))
-        return view
+        return store(view, TABLE) if stype_of(variable.grad._value) == ROW_SPARSE and handle.stype == DENSE else view
 
     def write(self, handle: Array, value: Value) -> None:
         if self.tape.owns(value) and (variable := handle._get_in(self.parent, "_variable")):

@@ -9,10 +9,11 @@ from numpy.typing import ArrayLike
 
 from pullback.core.array import Array, Variable
 from pullback.core.errors import error
+from pullback.core.storage import check_stype, sparse_zeros
 from pullback.core.trace import Tracer, alive, untaped
-from pullback.core.types import is_float, type_of
+from pullback.core.types import DENSE, is_float, type_of
 from pullback.primitives.elementwise import stop_gradient
-from pullback.primitives.shape import zeros_like
+from pullback.primitives.shape import full
 from pullback.transforms import passes
 
 
@@ -26,15 +27,15 @@ def _check(x: Array, request: str, who: str) -> None:
 
 def _zero_gradient(x: Array, stype: str | None) -> Array:
     """The one place that decides how a gradient is stored."""
-    if stype not in (None, "default"):
-        raise error(ValueError, f"attach_grad: stype={stype!r} is not supported", "Use None or 'default'.")
-    return Array(zeros_like(x._value))
+    stype = x.stype if stype is None else check_stype(stype, x.shape)
+    return Array(full(x.shape, 0, x.dtype) if stype == DENSE else sparse_zeros(x.shape, x.dtype, stype))
 
 
 def attach_grad(self: Array, grad_req: str = "write", stype: str | None = None) -> None:
     """Makes the array a variable, cut from any recorded past, with zeros in `.grad`.
 
-    A backward pass will "write" that, "add" to it or, for "null", leave it alone.
+    A backward pass will "write" that, "add" to it or, for "null", leave it alone. It is stored as the
+    array is, unless `stype` says otherwise.
     """
     _check(self, grad_req, "attach_grad")
     self._set("_variable", Variable(_zero_gradient(self, stype), grad_req))

@@ -1,0 +1,207 @@
+"""Lowers the primitives on lists to loops whose trip counts are known only at run time."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+
+from pullback.compiler.ir import Access, Axis, Expr, Grow, If, Index, Indices, Repeat, constant
+from pullback.compiler.library_calls import for_each
+from pullback.compiler.operations import lowers
+from pullback.compiler.sorting import _expr as expr
+from pullback.compiler.tensors import Tensor, Writer, domain, filled, scalar
+from pullback.core.program import Op
+from pullback.core.types import INDEX, Type, accumulator
+from pullback.primitives import lists
+
+_DIGIT_BITS = 11  # the counters of a pass of the radix sort stay in the first cache
+_ZERO = filled((), 0, INDEX)
+_INDICES = Type((), INDEX, stacked=True)
+
+
+def _length(x: Tensor) -> Expr:
+    return x.length.at(()) if x.length else constant(x.shape[0], INDEX)
+
+
+def _number(x: Tensor, *at: Index) -> Index:
+    return Index.of(x.at(at))
+
+
+@contextmanager
+def _repeat(writer: Writer, trips: Expr) -> Iterator[Index]:
+    counter = Axis(None)
+    with writer.block() as body:
+        yield Index.of(counter)
+    writer.statements.append(Repeat(counter, trips, body))
+
+
+@contextmanager
+def _each_element(writer: Writer, x: Tensor) -> Iterator[Indices]:
+    if x.length:
+        with _repeat(writer, _length(x)) as k, for_each(writer, x.shape) as at:
+            yield (k, *at)
+    else:
+        with for_each(writer, x.shape) as at:
+            yield at
+
+
+def _resize(writer: Writer, x: Tensor, length: Expr) -> None:
+    assert x.buffer
+    assert x.length
+    writer.overwrite(x.length, scalar(length))
+    writer.statements.append(Grow(Access(x.buffer, ()), x.length.at(())))
+
+
+def _new(writer: Writer, type: Type, length: Expr) -> Tensor:
+    result = writer.allocate(type)
+    if type.stacked:
+        _resize(writer, result, length)
+    return result
+
+
+def _set(writer: Writer, x: Tensor, at: Sequence[Index], value: Tensor | Index, how: str | None = None) -> None:
+    """Stores, or combines, a value at the leading indices of `x`."""
+    assert x.buffer
+    value = scalar(value.expr()) if isinstance(value, Index) else value
+    axes, rest = domain(value.shape)
+    writer.assign(Access(x.buffer, (*at, *rest)), value.at(rest), axes, how)
+
+
+@lowers(lists.flatten)
+def _flatten(writer: Writer, op: Op, x: Tensor) -> Sequence[Tensor]:
+    """Merged axes are addressed by running past the end of the last."""
+    type = op.outputs[0].type
+    merged = x.shape[: len(x.shape) - len(type.shape)]
+    skipped = (Index(),) * (len(merged) + x.type.stacked - 1)
+    if x.cost or (skipped and not x.buffer):
+        x = writer.copy(x)
+    result = Tensor(type, lambda at: x.at((*skipped, *at)))
+    result.length = writer.copy(scalar(expr("multiply", _length(x) if x.length else 1, math.prod(merged))))
+    return [result]
+
+
+@lowers(lists.join)
+def _join(writer: Writer, op: Op, *parts: Tensor) -> Sequence[Tensor]:
+    starts = [Index()]
+    for part in parts:
+        starts.append(starts[-1].plus(Index.of(_length(part))))
+    result = _new(writer, op.outputs[0].type, starts[-1].expr())
+    for part, start in zip(parts, starts, strict=False):
+        with _repeat(writer, _length(part)) as k:
+            _set(writer, result, [start.plus(k)], part.entry(k))
+    return [result]
+
+
+@lowers(lists.pick)
+def _pick(writer: Writer, op: Op, x: Tensor, positions: Tensor) -> Sequence[Tensor]:
+    result = _new(writer, op.outputs[0].type, _length(positions) if positions.length else _length(x))
+    with _each_element(writer, positions) as at:
+        position, entry = positions.at(at), x.entry(_number(positions, *at))
+        with writer.block() as inside:
+            _set(writer, result, at, entry)
+        with writer.block() as outside:
+            _set(writer, result, at, filled(entry.shape, 0, x.dtype))
+        holds = expr("bitwise_and", expr("less_equal", 0, position), expr("less", position, _length(x)))
+        writer.statements.append(If(holds, inside, outside))
+    return [result]
+
+
+@lowers(lists.search)
+def _search(writer: Writer, op: Op, x: Tensor, keys: Tensor) -> Sequence[Tensor]:
+    """The answer lies between `low` and `low + width`."""
+    result = _new(writer, keys.type, _length(keys) if keys.length else _length(x))
+    with _each_element(writer, keys) as at:
+        low, width = writer.copy(_ZERO), writer.copy(scalar(_length(x)))
+        with _repeat(writer, expr("less", 0, width.at(()))):
+            half = expr("right_shift", width.at(()), 1)
+            beyond = expr("less", x.at([_number(low).plus(Index.of(half))]), keys.at(at))
+            _set(writer, low, (), scalar(expr("where", beyond, expr("subtract", width.at(()), half), 0)), "add")
+            _set(writer, width, (), scalar(half))
+        _set(writer, result, at, low)
+    return [result]
+
+
+def _sort_by_digit(writer: Writer, keys: Tensor, order: Tensor, shift: int, bits: int) -> tuple[Tensor, Tensor]:
+    """One pass of a stable radix sort."""
+    count, cursors = _length(keys), writer.copy(filled(((1 << bits) + 1,), 0, INDEX))
+    new_keys, new_order = _new(writer, _INDICES, count), _new(writer, _INDICES, count)
+
+    def digit(k: Index) -> Index:
+        return Index.of(expr("bitwise_and", expr("right_shift", keys.at([k]), shift), (1 << bits) - 1))
+
+    with _repeat(writer, count) as k:
+        _set(writer, cursors, [digit(k).plus(1)], Index(1), "add")
+    with for_each(writer, (1 << bits,)) as (k,):
+        _set(writer, cursors, [k.plus(1)], cursors.entry(k), "add")
+    with _repeat(writer, count) as k:
+        _set(writer, new_keys, [_number(cursors, digit(k))], keys.entry(k))
+        _set(writer, new_order, [_number(cursors, digit(k))], order.entry(k))
+        _set(writer, cursors, [digit(k)], Index(1), "add")
+    return new_keys, new_order
+
+
+@lowers(lists.group)
+def _group(writer: Writer, op: Op, keys: Tensor) -> Sequence[Tensor]:
+    count, bits = _length(keys), max(op.params["limit"] - 1, 1).bit_length()
+    width = math.ceil(bits / math.ceil(bits / _DIGIT_BITS))
+    order = Tensor(_INDICES, lambda at: at[0].expr())
+    for shift in range(0, bits, width):
+        keys, order = _sort_by_digit(writer, keys, order, shift, width)
+    distinct, starts = _new(writer, _INDICES, count), _new(writer, _INDICES, expr("add", count, 1))
+    found, previous = writer.copy(_ZERO), writer.copy(filled((), -1, INDEX))
+    with _repeat(writer, count) as k:  # a repeated key is written too, and then overwritten
+        _set(writer, distinct, [_number(found)], keys.entry(k))
+        _set(writer, starts, [_number(found)], k)
+        _set(writer, found, (), scalar(expr("not_equal", keys.at([k]), previous.at(()))).converted(INDEX), "add")
+        _set(writer, previous, (), keys.entry(k))
+    _set(writer, starts, [_number(found)], scalar(count))
+    _resize(writer, distinct, found.at(()))
+    _resize(writer, starts, expr("add", found.at(()), 1))
+    return [distinct, starts, order]
+
+
+@lowers(lists.ranges)
+def _ranges(writer: Writer, op: Op, counts: Tensor, *firsts: Tensor) -> Sequence[Tensor]:
+    total, filled_up_to = writer.copy(_ZERO), writer.copy(_ZERO)
+    with _repeat(writer, _length(counts)) as i:
+        _set(writer, total, (), counts.entry(i).converted(INDEX), "add")
+    results = [_new(writer, _INDICES, total.at(())) for _ in op.outputs]
+    with _repeat(writer, _length(counts)) as i:
+        count = counts.entry(i).converted(INDEX)
+        with _repeat(writer, count.at(())) as k:
+            for result, value in zip(results, [i, *(_number(first, i).plus(k) for first in firsts)], strict=True):
+                _set(writer, result, [_number(filled_up_to).plus(k)], value)
+        _set(writer, filled_up_to, (), count, "add")
+    return results
+
+
+@lowers(lists.combine)
+def _combine(
+    writer: Writer, op: Op, table: Tensor, starts: Tensor, positions: Tensor, *weights: Tensor
+) -> list[Tensor]:
+    type, transposed = op.outputs[0].type, op.params.get("size") is not None
+    wide, rows, block = accumulator(type.dtype), expr("subtract", _length(starts), 1), lists.entry_shape(type)
+    result = writer.copy(filled(type.shape, 0, wide)) if transposed else _new(writer, type, rows)
+
+    def term(entry: Tensor, k: Index) -> Tensor:
+        entry, factors = entry.converted(wide), [x.entry(k).converted(wide).at(()) for x in weights]
+        return Tensor(entry.type, lambda at: expr("multiply", *factors, entry.at(at))) if weights else entry
+
+    with _repeat(writer, rows) as i:
+        total = result if transposed else writer.copy(filled(block, 0, wide))
+        with _repeat(writer, expr("subtract", starts.at([i.plus(1)]), starts.at([i]))) as offset:
+            k = _number(starts, i).plus(offset)
+            at = _number(positions, k)
+            _set(writer, total, [at] * transposed, term(table.entry(i if transposed else at), k), "add")
+        if not transposed:
+            _set(writer, result, [i], total.converted(type.dtype))
+    return [result.converted(type.dtype)]
+
+
+@lowers(lists.put)
+def _put(writer: Writer, op: Op, x: Tensor, values: Tensor, *indices: Tensor) -> Sequence[Tensor]:
+    result = writer.copy(x)
+    with _repeat(writer, _length(values)) as k:
+        _set(writer, result, [_number(index, k) for index in indices], values.entry(k), op.params.get("how"))
+    return [result]

@@ -1,0 +1,130 @@
+"""The primitives that sparse kernels are made of. No derivative ever sees them.
+
+A list is an array whose first length may differ from call to call: a NumPy array in eager code, and a stack in staged
+code. So a kernel is written once, and compiles once for any number of entries. Where one of these primitives takes a
+list it takes a staged array too, and each returns several results, as all do that take stacks whole.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from pullback.core.primitive import Primitive
+from pullback.core.types import BOOL, INDEX, Shape, Type, Value, accumulator
+
+_INDICES = Type((), INDEX, stacked=True)
+
+
+class _OnLists(Primitive):
+    multiple = True
+    total = False  # whether it can neither fail nor allocate
+
+    def __init__(self, name: str, compute: Callable[..., Sequence[Value]], infer: Callable[..., Sequence[Type]]):
+        super().__init__(name)
+        self.compute, self.infer = compute, infer
+
+
+def entry_shape(x: Type) -> Shape:
+    return x.shape if x.stacked else x.shape[1:]
+
+
+def _flatten(x: Value, ndim: int) -> list[Value]:
+    return [x.reshape(math.prod(x.shape[: x.ndim - ndim]), *x.shape[x.ndim - ndim :])]
+
+
+# The list of the subarrays that have the last `ndim` axes.
+flatten = _OnLists("flatten", _flatten, lambda x, ndim: [Type(x.shape[len(x.shape) - ndim :], x.dtype, stacked=True)])
+
+join = _OnLists("join", lambda *xs: [np.concatenate(xs)], lambda x, *_: [Type(entry_shape(x), x.dtype, stacked=True)])
+
+
+def _pick(x: Value, positions: Value) -> list[Value]:
+    inside = (positions >= 0) & (positions < len(x))
+    if inside.all():
+        return [x.take(positions, 0)]
+    out = np.zeros(positions.shape + x.shape[1:], x.dtype)
+    out[inside] = x[positions[inside]]
+    return [out]
+
+
+# The entries at a list or an array of positions, and zeros for those that are out of range.
+pick = _OnLists("pick", _pick, lambda x, at: [Type(at.shape + entry_shape(x), x.dtype, at.stacked)])
+
+# For each of a list or an array of keys, how many entries of a sorted list are less.
+search = _OnLists("search", lambda x, keys: [x.searchsorted(keys)], lambda x, keys: [keys])
+
+
+def _group(keys: Value, limit: int) -> list[Value]:
+    bits = len(keys).bit_length()
+    if limit << bits < 2**63:  # sorting numbers is several times faster than a stable argsort
+        packed = np.sort(keys << bits | np.arange(len(keys)))
+        keys, order = packed >> bits, packed & (1 << bits) - 1
+    else:
+        keys = keys[order := np.argsort(keys, stable=True)]
+    edges = np.ones(len(keys) + 1, BOOL)
+    np.not_equal(keys[1:], keys[:-1], out=edges[1:-1])
+    starts = edges.nonzero()[0]
+    return [keys[starts[:-1]], starts, order]
+
+
+# Of keys in `range(limit)`: the distinct ones, sorted; `starts`; and `order`.
+# The positions that hold distinct key `i` are `order[starts[i] : starts[i + 1]]`, in increasing order.
+group = _OnLists("group", _group, lambda keys, limit: [_INDICES] * 3)
+
+
+def _ranges(counts: Value, *firsts: Value) -> list[Value]:
+    owners = counts.nonzero()[0] if counts.dtype == BOOL else np.arange(len(counts)).repeat(counts)
+    return [owners, *((first - counts.cumsum() + counts)[owners] + np.arange(len(owners)) for first in firsts)]
+
+
+# Each `i` as often as `counts[i]`, which may be boolean. Given `firsts`, also the runs that count up from those.
+ranges = _OnLists("ranges", _ranges, lambda *operands: [_INDICES] * len(operands))
+
+
+def _combine(table: Value, starts: Value, positions: Value, *weights: Value, size: int | None = None) -> list[Value]:
+    import scipy.sparse
+
+    dtype, block = (*weights, table)[0].dtype, table.shape[1:]
+    wide = accumulator(dtype)
+    if size is None and len(positions) < len(table) and not (table.dtype == wide and table.flags.c_contiguous):
+        table, positions = table[positions], np.arange(len(positions))  # SciPy would copy all of it
+    factors = weights[0].astype(wide, copy=False) if weights else np.ones(len(positions), wide)
+    shape = len(starts) - 1, len(table) if size is None else size
+    matrix = scipy.sparse.csr_array((factors, positions, starts), shape)
+    out = (matrix if size is None else matrix.T) @ table.reshape(len(table), math.prod(block)).astype(wide, copy=False)
+    return [out.astype(dtype, copy=False).reshape(len(out), *block)]
+
+
+def _combined(table: Type, starts: Type, positions: Type, *weights: Type, size: int | None = None) -> list[Type]:
+    length = () if starts.stacked else (starts.shape[0] - 1 if size is None else size,)
+    return [Type(length + entry_shape(table), (*weights, table)[0].dtype, starts.stacked)]
+
+
+# A csr matrix, whose weights are ones by default, times a table of any dtype; or, given its width, its transpose times.
+combine = _OnLists("combine", _combine, _combined)
+
+
+def _put(x: Value, values: Value, *indices: Value, how: str | None = None) -> list[Value]:
+    out = np.array(x, order="C")
+    if how is None:
+        out[indices] = values
+    else:
+        getattr(np, how).at(out, indices, values)
+    return [out]
+
+
+# An array with a list of values written at lists of indices, or combined with it there by the ufunc named `how`.
+put = _OnLists("put", _put, lambda x, *_, how=None: [x])
+put.total = True
+
+
+def _rows_type(x: Type) -> list[Type]:
+    return [_INDICES, Type(x.shape[1:], x.dtype, stacked=True)]
+
+
+# The indices and the values of the rows that a row-sparse array stores. A dense array stores all.
+stored_rows: Any = _OnLists("stored_rows", lambda x: [np.arange(len(x)), x], _rows_type)
