@@ -3,23 +3,26 @@
 from __future__ import annotations
 
 import textwrap
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from pullback.core.errors import error
 from pullback.core.program import Program
-from pullback.jitted.function import traced_program
+from pullback.jitted.function import traced_call
+from pullback.storage.expansion import expand
 
 
 class Inspection:
     """Three texts, `program`, `kernels` and `buffers`, which `str()` joins."""
 
-    def __init__(self, program: Program) -> None:
+    def __init__(self, program: Program, donated: Mapping[int, int]) -> None:
         from pullback.backends.cpu import executable, llvm  # LLVM is slow to import
         from pullback.compiler.listing import Listing
         from pullback.compiler.simplify import simplify
 
-        self._program, self._emitted = program, executable.emit(program, llvm.host_target())
+        expanded = expand(program, [var.stype for var in program.inputs])
+        program, donated = expanded.program, expanded.donation(donated)
+        self._program, self._emitted = program, executable.emit(program, llvm.host_target(), donated)
         listing = Listing(self._emitted.routine)
         self.program, self.kernels, self.buffers = str(simplify(program)), listing.kernels, listing.buffers
 
@@ -43,6 +46,7 @@ def inspect(f: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Inspection:
 
     The function is traced, but nothing is computed and no array is written.
     """
-    inspection = Inspection(traced_program(f, args, kwargs))
+    traced = traced_call(f, args, kwargs)
+    inspection = Inspection(traced.program, dict(traced.donation))
     print(inspection)
     return inspection

@@ -18,8 +18,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from pullback.core.array import Array, supported
+from pullback import sparse
+from pullback.core.array import Array, supported, to_array
 from pullback.core.errors import error
+from pullback.core.storage import SciPyMatrix
 from pullback.core.types import BOOL, DTYPES
 
 __all__ = ["load", "save"]
@@ -28,6 +30,7 @@ _ENTRY = "pullback"  # the only one in the metadata: safetensors writes several 
 _VERSION = 1
 _MAX_DEPTH = 100  # so that whatever is saved can be loaded within Python's recursion limit
 _UPGRADE = "Upgrade pullback to read it."
+_PARTS = ("data", "indices", "indptr")
 _FOREIGN = {
     b"PK\x03\x04": "a zip archive, such as torch.save and numpy.savez write",
     b"\x93NUMPY": "one of numpy.save's",
@@ -66,6 +69,11 @@ def _encode(x: Any, keys: _Keys, tensors: _Tensors) -> Any:
     match x:
         case None | bool() | str():
             return x
+        case Array() if x.stype != "default":
+            names = zip(_PARTS, sparse.parts(x), strict=False)
+            return {x.stype: [list(x.shape), *(_store(part, (*keys, name), tensors) for name, part in names)]}
+        case SciPyMatrix():
+            return _encode(to_array(x), keys, tensors)
         case Array():
             return {"weak" if x._weak else "array": _store(x._exact("save"), keys, tensors)}
         case np.ndarray() | np.generic() if x.dtype.newbyteorder("=") in DTYPES and not np.ma.isMaskedArray(x):
@@ -109,7 +117,9 @@ def _decode(node: Any, tensors: _Tensors) -> Any:
             return tuple(_decode(content, tensors))
         case "dict", list():
             return dict(_decode(content, tensors))
-        case "array" | "weak" | "int" | "float" | "tuple" | "dict", _:
+        case "csr" | "row_sparse", [list() as shape, *names]:
+            return getattr(sparse, kind)(*map(tensors.__getitem__, names), shape)
+        case "array" | "weak" | "csr" | "row_sparse" | "int" | "float" | "tuple" | "dict", _:
             raise ValueError(f"a malformed {kind}")
     raise _Unknown(kind)
 

@@ -16,6 +16,7 @@ from pullback.core._native import Shortcuts
 from pullback.core.array import Array
 from pullback.core.errors import error, user_place
 from pullback.core.program import Program
+from pullback.core.storage import Sparse
 from pullback.core.trace import Tracer, thread
 from pullback.core.types import DENSE
 from pullback.jitted.call import compiled_call
@@ -29,6 +30,12 @@ MAX_VERSIONS = 8  # per signature, for different states of what lies outside
 MAX_SHORTCUTS = 8
 
 PATIENCE = 16  # a function that is traced this often for calls outside all transforms gets a warning
+
+
+def _is_ready(handle: Array, donated: bool) -> bool:
+    """Whether native code can take its value as it is."""
+    value = handle._value if donated else handle._read()
+    return type(value) is Sparse or not isinstance(value, Tracer)
 
 
 class Jitted(Shortcuts):
@@ -73,13 +80,13 @@ class Jitted(Shortcuts):
     def _call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         call = Call(self._function, args, kwargs, self._positions, self._names)
         traced, handles = self._lookup(call)
+        outermost = thread.scope is None and thread.staging is None and not traced.captured
+        if outermost and all(_is_ready(handles[n], n in traced.donated) for n in traced.read):
+            if traced.repeatable and all(x.stype == DENSE for x in handles):
+                self._remember(call, traced, handles)
+            return traced.run_in_place(handles)
         values = [*traced.captured, *(handles[position]._read() for position in traced.read)]
-        outputs = compiled_call(*values, program=traced.program)
-        outermost = thread.scope is None and thread.staging is None
-        plain = not any(isinstance(x, Tracer) for x in values) and all(x.stype == DENSE for x in handles)
-        if outermost and traced.repeatable and plain:
-            self._remember(call, traced, handles)
-        return traced.deliver(outputs, handles)
+        return traced.deliver(compiled_call(*values, program=traced.program), handles, traced.written)
 
     def _lookup(self, call: Call) -> tuple[Traced, list[Array]]:
         versions = self.__cache.get(call.signature, [])
@@ -114,10 +121,14 @@ class Jitted(Shortcuts):
             self.__shortcuts__ = (shortcut, *others[: MAX_SHORTCUTS - 1])
 
 
-def traced_program(f: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Program:
-    """The program that `jit(f)(*args, **kwargs)` would compile. Nothing is run or written."""
+def traced_call(f: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Traced:
+    """What `jit(f)(*args, **kwargs)` would compile. Nothing is run or written."""
     jitted = f if isinstance(f, Jitted) else Jitted(f, (), ())
-    return jitted._lookup(Call(jitted._function, tuple(args), kwargs, jitted._positions, jitted._names))[0].program
+    return jitted._lookup(Call(jitted._function, tuple(args), kwargs, jitted._positions, jitted._names))[0]
+
+
+def traced_program(f: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Program:
+    return traced_call(f, args, kwargs).program
 
 
 def jit(

@@ -51,9 +51,10 @@ class Shortcut(NamedTuple):
     distinct: int  # this many of the first slots must hold different handles
     array_class: type[Array]
     run: Callable[..., Sequence[Value]]
+    donated: tuple[int, ...]
     read: tuple[int, ...]
     weak: tuple[bool, ...]
-    written: tuple[int, ...]
+    replaced: tuple[int, ...]
     flags: tuple[tuple[int, Any], ...]
     result: Any  # nested slots
     finish: Callable[[Any], Any] | None  # from that to what the call returns
@@ -176,10 +177,11 @@ def describe(traced: Traced, handles: Sequence[Array], call: Call) -> Shortcut |
         size,
         patterns.count if traced.aliases is not None or patterns.objects else 0,
         Array,
-        native(traced.program),
+        native(traced.program, (), traced.donation),
+        tuple(slots[position] for position in traced.donated),
         tuple(slots[position] for position in traced.read),
         tuple(traced.weak),
-        tuple(slots[position] for position in traced.written),
+        tuple(slots[position] for position in traced.replaced),
         flags,
         result,
         finish,

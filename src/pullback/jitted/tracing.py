@@ -10,15 +10,20 @@ from collections import Counter
 from collections.abc import Collection, Hashable, Mapping, Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from pullback.core import tree
+from pullback.core._native import holds_alone
 from pullback.core.array import Array, Variable, is_array_like
 from pullback.core.errors import error
 from pullback.core.staging import StagingTrace
+from pullback.core.storage import Sparse
 from pullback.core.trace import Scope, untaped
-from pullback.core.types import Type, Value, type_of
+from pullback.core.types import DENSE, Type, Value, stype_of, type_of
 from pullback.jitted import routes
 from pullback.jitted.routes import Route
 from pullback.jitted.signature import Call
+from pullback.transforms.compiled import native
 
 
 class Attached(NamedTuple):
@@ -171,11 +176,17 @@ def _same_nesting(old: Any, new: Any) -> bool:
     return structure == tree.flatten(new)[1] and all(isinstance(leaf, Array) for leaf in leaves)
 
 
+def _is_plain(handle: Array) -> bool:
+    return type(handle) is Array and handle.ndim > 0 and handle.stype == DENSE
+
+
 class Traced:
     """`program` takes `captured` and the values of the handles at `read`.
 
     It returns the values of the handles that the call makes, then new values for those at `written`.
     A position counts through the arguments and the handles `outside` or, if negative, through those made.
+
+    Outside all transforms the handles that are `donated` are updated in place, and only the `replaced` get new values.
     """
 
     def __init__(self, call: Call, met: Mapping[int, int]) -> None:
@@ -213,6 +224,9 @@ class Traced:
         self.repeatable = not self.captured and all(_same_nesting(old, new) for _, old, new in rebound)
         self.read = list(state.inputs)
         self.weak = [x._weak for x in results.made]
+        self.donated = [n for n in self.written if n in state.inputs and _is_plain(state.handles[n])]
+        self.donation = tuple((self.read.index(n), len(self.weak) + self.written.index(n)) for n in self.donated)
+        self.replaced = [n for n in self.written if n not in self.donated]
         self.assumed, self.assigned = state.assumed, results.facts
         self.shortcuts: dict[Hashable, Any] = {}
         others = [x for x in shared.values() if id(x) in ways or met[id(x)] > sum(x is y for y in arguments)]
@@ -245,9 +259,18 @@ class Traced:
         handles = self.find(arguments)
         return handles if handles is None or self.aliases is None or self.aliases == aliases(handles) else None
 
-    def deliver(self, outputs: Sequence[Value], handles: Sequence[Array]) -> Any:
+    def run_in_place(self, handles: Sequence[Array]) -> Any:
+        """A value that something else holds is copied first, so the update shows through its handle alone."""
+        for handle in map(handles.__getitem__, self.donated):
+            if not holds_alone(handle):
+                handle._value = np.array(handle._value, order="C")
+        values = [handles[position]._read() for position in self.read]
+        stypes = tuple(map(stype_of, values)) if any(isinstance(x, Sparse) for x in values) else ()
+        return self.deliver(native(self.program, stypes, self.donation)(*values), handles, self.replaced)
+
+    def deliver(self, outputs: Sequence[Value], handles: Sequence[Array], written: Sequence[int]) -> Any:
         """Stores the new state and returns the result."""
-        for position, value in zip(self.written, outputs[len(self.weak) :], strict=True):
+        for position, value in zip(written, outputs[len(self.weak) :], strict=True):
             handles[position]._write(value)
         return self.finish([*handles, *reversed(list(map(Array, outputs, self.weak)))])
 

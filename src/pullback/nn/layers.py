@@ -118,15 +118,26 @@ class ConvTranspose2d(_Weighted):
 
 
 class Embedding(Module):
-    """`embedding`, with a standard normal table. Row `padding_idx` starts at zero and gets no gradient."""
+    """`embedding`, with a standard normal table. Row `padding_idx` starts at zero and gets no gradient.
+
+    With `sparse`, the table's `.grad` is row-sparse, so a training step costs only the rows that it looks up.
+    """
 
     def __init__(
-        self, num_embeddings: int, embedding_dim: int, padding_idx: int | None = None, *, dtype: DTypeLike = FLOAT32
+        self,
+        num_embeddings: int,
+        embedding_dim: int,
+        padding_idx: int | None = None,
+        *,
+        sparse: bool = False,
+        dtype: DTypeLike = FLOAT32,
     ) -> None:
         self.num_embeddings, self.embedding_dim, self.padding_idx = num_embeddings, embedding_dim, padding_idx
         self.weight = random.standard_normal((num_embeddings, embedding_dim), dtype)
         if padding_idx is not None:
             self.weight[padding_idx] = 0
+        if sparse:
+            self.weight.attach_grad(stype="row_sparse")
 
     def forward(self, input: ArrayLike) -> Array:
         return embedding(input, self.weight, self.padding_idx)

@@ -138,7 +138,7 @@ class Module(Stateful, metaclass=_Constructed):
         for parameter in self.parameters():
             twin = twins[id(parameter)] = parameter.detach().astype(wanted)
             variable = parameter._get("_variable")
-            twin.attach_grad("write" if variable is None else variable.request)
+            twin.attach_grad(*(() if variable is None else (variable.request, variable.grad.stype)))
         return copy.deepcopy(self, twins)
 
     def __repr__(self) -> str:

@@ -10,8 +10,9 @@ from numpy.typing import ArrayLike
 
 from pullback.core.array import Array
 from pullback.core.errors import error
-from pullback.core.trace import Tracer
-from pullback.core.types import Type
+from pullback.core.storage import ROW_SPARSE, Sparse
+from pullback.core.trace import Tracer, thread
+from pullback.core.types import DENSE, Type
 from pullback.numpy import (
     conversion,
     elementwise,
@@ -27,6 +28,7 @@ from pullback.numpy import (
 )
 from pullback.numpy.arguments import check_device
 from pullback.numpy.promotion import OPERANDS, OPERATORS, category, loop_dtype, operand
+from pullback.primitives.indexing import gather
 from pullback.transforms import variables
 
 Function = Callable[..., Any]
@@ -106,10 +108,22 @@ def _overwrite(self: Array, other: Any, ufunc: np.ufunc) -> bool:
     return True
 
 
+def _add_rows(self: Array, other: Array, function: Function) -> bool:
+    """Adds a row-sparse array to a dense one, or subtracts it, at the cost of its rows. Under `jit` a kernel does."""
+    fits = (self.stype, other.stype, other.shape) == (DENSE, ROW_SPARSE, self.shape) and thread.staging is None
+    if not (fits and function in (elementwise.add, elementwise.subtract) and isinstance(term := other._read(), Sparse)):
+        return False
+    rows = _in_place(function)(Array(gather(self._read(), *term.pattern)), Array(term.values))
+    indexing.write_at(self, rows._read(), term.pattern, unique=True)
+    return True
+
+
 def _in_place(function: Function) -> Function:
     def update(self: Array, other: Any) -> Any:
         if not isinstance(other, OPERANDS):
             return NotImplemented
+        if type(other) is Array and type(other._value) is not np.ndarray and _add_rows(self, other, function):
+            return self
         if function in _OVERWRITING and _overwrite(self, other, _OVERWRITING[function]):
             return self
         result = function(self, other)

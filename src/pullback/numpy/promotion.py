@@ -15,6 +15,7 @@ from numpy.typing import ArrayLike, DTypeLike
 
 from pullback.core.array import PYTHON_DTYPES, Array, to_array
 from pullback.core.errors import error
+from pullback.core.storage import SciPyMatrix
 from pullback.core.types import BOOL, DTYPES, FLOAT64, INDEX, DType, Value, accumulator
 from pullback.numpy.arguments import refuse_out, to_dtype
 from pullback.numpy.conversion import HALF_MAX, read
@@ -31,7 +32,7 @@ _UINT64 = np.dtype(np.uint64)
 _KEEP_BOOLS = (np.bitwise_and, np.bitwise_or, np.bitwise_xor, np.invert, np.maximum, np.minimum)
 
 # For anything else an operator returns NotImplemented, so that the other operand gets its turn.
-OPERANDS = (Array, float, int, np.ndarray, np.generic, list, tuple, range)
+OPERANDS = (Array, float, int, np.ndarray, np.generic, list, tuple, range, SciPyMatrix)
 # For each function that `binary` made, one that does so itself, which saves a call in every operation.
 OPERATORS: dict[Callable[..., Any], Callable[..., Any]] = {}
 

@@ -6,6 +6,7 @@ So `jit` sees it as state, and a training step compiles once.
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import nullcontext
 from typing import Any
@@ -18,6 +19,7 @@ from pullback.core.errors import error
 from pullback.core.types import FLOAT64, accumulator, is_float
 from pullback.nn.state import Stateful, assign
 from pullback.numpy.arguments import known
+from pullback.optim.rows import update_rows
 
 Slots = dict[str, Array]
 
@@ -105,7 +107,7 @@ class Optimizer(Stateful):
 
     def _first_slots(self, parameter: Array, group: Group) -> Slots:
         wide = accumulator(parameter.dtype)
-        slots = {"step": to_array(0), **{name: xp.zeros(parameter.shape, wide) for name in self.slots(group)}}
+        slots = {"step": to_array(0), **{name: xp.zeros_like(parameter, wide) for name in self.slots(group)}}
         return slots if wide == parameter.dtype else {**slots, "master": parameter.detach().astype(wide)}
 
     @property
@@ -158,16 +160,25 @@ class Optimizer(Stateful):
         with autograd.pause() if autograd.is_recording() else nullcontext():
             for n, gradient in gradients.items():
                 (parameter, group), slots = self._members[n], self._slots[n]
-                weights = parameter
-                if "master" in slots:  # where the parameter was assigned since the last step, that wins
-                    weights = xp.where(slots["master"].astype(parameter.dtype) == parameter, slots["master"], parameter)
-                gradient = gradient.astype(weights.dtype, copy=False)
-                weights, changed = self.update(
-                    weights,
-                    gradient if scale is None else gradient / scale,
-                    {**slots, "step": slots["step"] + 1},
-                    group,
-                )
-                new = {"step": slots["step"] + 1, "master": weights, **changed}
-                for handle, value in [(parameter, weights), *((slots[name], new[name]) for name in slots)]:
-                    assign(handle, value if valid is None else xp.where(valid, value, handle))
+                count = slots["step"] + 1
+                tables = {"parameter": parameter, **{name: x for name, x in slots.items() if name != "step"}}
+                stepped = functools.partial(self._stepped, group, count, scale, valid)
+                if gradient.stype == "row_sparse" and parameter.stype != "csr":
+                    update_rows(tables, gradient, stepped)
+                else:
+                    for name, value in stepped(tables, gradient).items():
+                        assign(tables[name], value)
+                assign(slots["step"], count if valid is None else xp.where(valid, count, slots["step"]))
+
+    def _stepped(
+        self, group: Group, count: Array, scale: Array | None, valid: Array | None, old: Slots, gradient: Array
+    ) -> Slots:
+        """New values for the "parameter" and its slots, or for some rows of each."""
+        slots = {**old, "step": count}
+        weights = parameter = slots.pop("parameter")
+        if "master" in old:  # where the parameter was assigned since the last step, that wins
+            weights = xp.where(old["master"].astype(parameter.dtype) == parameter, old["master"], parameter)
+        gradient = gradient.astype(weights.dtype, copy=False)
+        weights, changed = self.update(weights, gradient if scale is None else gradient / scale, slots, group)
+        new = {"parameter": weights, "master": weights, **changed}
+        return {name: new[name] if valid is None else xp.where(valid, new[name], x) for name, x in old.items()}

@@ -45,7 +45,7 @@ class GradScaler(Stateful):
         """`optimizer.step(grads)` with the scale taken out, unless a gradient is not finite."""
         gradients, finite = optimizer._gradients(grads), to_array(True)
         for gradient in gradients.values():
-            finite = finite & xp.isfinite(gradient).all()
+            finite = finite & xp.isfinite((gradient * 0).sum())  # which keeps a sparse one sparse
         optimizer._apply(gradients, self._scale, finite)
         assign(self._overflowed, self._overflowed | ~finite)
 

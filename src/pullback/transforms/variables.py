@@ -5,11 +5,12 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 from numpy.typing import ArrayLike
 
 from pullback.core.array import Array, Variable
 from pullback.core.errors import error
-from pullback.core.storage import check_stype, sparse_zeros
+from pullback.core.storage import ROW_SPARSE, check_stype, sparse_zeros
 from pullback.core.trace import Tracer, alive, untaped
 from pullback.core.types import DENSE, is_float, type_of
 from pullback.primitives.elementwise import stop_gradient
@@ -39,6 +40,8 @@ def attach_grad(self: Array, grad_req: str = "write", stype: str | None = None) 
     """
     _check(self, grad_req, "attach_grad")
     self._set("_variable", Variable(_zero_gradient(self, stype), grad_req))
+    if stype == ROW_SPARSE and isinstance(self._value, np.ndarray) and 0 in self._value.strides:
+        self._value = self._value.copy()  # a broadcast, as `zeros` gives, would be copied by every compiled call
 
 
 def mark_variables(variables: Any, gradients: Any, grad_reqs: str | Sequence[str] = "write") -> None:

@@ -6,7 +6,8 @@
 enum { ANY, SIZED, SAME, EQUAL, ARRAY, KEYS };
 enum { TEST, SLOT, TYPE, OPERAND, ITEMS, ATTRIBUTES };
 enum {
-    TRAINING, ARGS, KWARGS, OUTSIDE, ROOTS, SLOTS, DISTINCT, CLASS, RUN, READ, WEAK, WRITTEN, FLAGS, RESULT, FINISH
+    TRAINING, ARGS, KWARGS, OUTSIDE, ROOTS, SLOTS, DISTINCT, CLASS,
+    RUN, DONATED, READ, WEAK, REPLACED, FLAGS, RESULT, FINISH
 };
 enum { LOCAL_SLOTS = 64 };
 
@@ -121,7 +122,21 @@ static PyObject *filled(Call *call, PyObject *template) {
     return copy;
 }
 
+/* Gives the handle a copy of its NumPy array, unless nothing else holds that. */
+static bool make_private(Handle *handle) {
+    PyObject *alone = holds_alone(NULL, (PyObject *)handle);
+    Py_XDECREF(alone);
+    if (alone != Py_False) return alone;
+    PyObject *shared = Py_NewRef(handle->value), *copy = PyArray_NewCopy((PyArrayObject *)shared, NPY_CORDER);
+    Py_DECREF(shared);
+    if (copy) replace(&handle->value, copy);
+    return copy;
+}
+
 static PyObject *run(Call *call, PyObject *shortcut) {
+    PyObject *donated = AT(shortcut, DONATED);
+    for (Py_ssize_t index = 0, count = PyTuple_Size(donated); index < count; index++)
+        if (!make_private((Handle *)call->slots[INTEGER_AT(donated, index)])) return NULL;
     PyObject *read = AT(shortcut, READ), *inputs = PyTuple_New(PyTuple_Size(read));
     for (Py_ssize_t index = 0, count = PyTuple_Size(read); inputs && index < count; index++) {
         PyObject *value = value_of(call, call->slots[INTEGER_AT(read, index)]);
@@ -134,7 +149,7 @@ static PyObject *run(Call *call, PyObject *shortcut) {
 
 /* Puts the handles that the call makes in the last slots, stores the new state and builds the result. */
 static PyObject *deliver(Call *call, PyObject *shortcut, PyObject *outputs) {
-    PyObject *weak = AT(shortcut, WEAK), *written = AT(shortcut, WRITTEN), *flags = AT(shortcut, FLAGS);
+    PyObject *weak = AT(shortcut, WEAK), *written = AT(shortcut, REPLACED), *flags = AT(shortcut, FLAGS);
     Py_ssize_t made = PyTuple_Size(weak);
     PyObject **last = call->slots + INTEGER_AT(shortcut, SLOTS) - 1;
     for (Py_ssize_t index = 0; index < made; index++)
