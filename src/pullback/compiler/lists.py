@@ -182,6 +182,7 @@ def _combine(
 ) -> list[Tensor]:
     type, transposed = op.outputs[0].type, op.params.get("size") is not None
     wide, rows, block = accumulator(type.dtype), expr("subtract", _length(starts), 1), lists.entry_shape(type)
+    table = writer.as_view(table)
     result = writer.copy(filled(type.shape, 0, wide)) if transposed else _new(writer, type, rows)
 
     def term(entry: Tensor, k: Index) -> Tensor:

@@ -40,6 +40,8 @@ def out_of_range(index: int, size: int, place: Place) -> IndexError:
 
 
 def _check_index(index: Value, size: int, place: Place) -> Value:
+    if index.size > SMALL and index.min() >= 0 and index.max() < size:
+        return index.astype(INDEX)
     outside = (index < -size) | (index >= size)
     if outside.any():
         raise out_of_range(int(np.asarray(index)[outside][0]), size, place)
@@ -57,6 +59,11 @@ def _with_lanes(indices: Sequence[Value]) -> list[Value]:
     return [broadcast_to(align_batched(iota(count=shape[0]), len(shape) - 1), shape), *indices]
 
 
+def take_rows(x: Value, index: Value) -> Value:
+    """`take` is several times quicker than indexing, but would first make all of `x` contiguous."""
+    return x.take(index, 0) if x.flags.c_contiguous else x[index]
+
+
 def _batch_gather(args: Sequence[Value], batched: Sequence[bool]) -> Value:
     x, *indices = args
     if not any(batched[1:]):
@@ -67,7 +74,7 @@ def _batch_gather(args: Sequence[Value], batched: Sequence[bool]) -> Value:
 
 gather: Linear = Linear(
     "gather",
-    lambda x, *indices: x[indices],
+    lambda x, *indices: take_rows(x, *indices) if len(indices) == 1 else x[indices],
     lambda x, *indices: sized(indices[0].shape + x.shape[len(indices) :], x.dtype),
     _batch_gather,
     transpose=lambda ct, x, *indices: scatter_add(zeros_like(x), ct, *indices),
@@ -85,7 +92,12 @@ def _scatter_add(x: Value, updates: Value, *indices: Value) -> Value:
 def _scatter_set(x: Value, updates: Value, *indices: Value, unique: bool = False) -> Value:
     out = x if x is thread.expendable else np.array(x, order="C")
     flat = [np.ravel(index) for index in indices]  # NumPy writes one-dimensional indices in order
-    out[tuple(flat)] = np.ascontiguousarray(updates).reshape(len(flat[0]), *x.shape[len(indices) :])
+    rows = np.ascontiguousarray(updates).reshape(len(flat[0]), *x.shape[len(indices) :])
+    if len(flat) == 1 and rows.size > len(rows) > SMALL:  # as single elements, rows are copied several times quicker
+        row = np.dtype((np.void, rows[0].nbytes))
+        out.reshape(-1).view(row).put(flat[0], rows.reshape(-1).view(row))
+    else:
+        out[tuple(flat)] = rows
     return out
 
 

@@ -15,6 +15,7 @@ import numpy as np
 
 from pullback.core.primitive import Primitive
 from pullback.core.types import BOOL, INDEX, Shape, Type, Value, accumulator
+from pullback.primitives.indexing import take_rows
 
 _INDICES = Type((), INDEX, stacked=True)
 
@@ -43,9 +44,9 @@ join = _OnLists("join", lambda *xs: [np.concatenate(xs)], lambda x, *_: [Type(en
 
 
 def _pick(x: Value, positions: Value) -> list[Value]:
+    if positions.min(initial=0) >= 0 and positions.max(initial=0) < len(x):
+        return [take_rows(x, positions)]
     inside = (positions >= 0) & (positions < len(x))
-    if inside.all():
-        return [x.take(positions, 0)]
     out = np.zeros(positions.shape + x.shape[1:], x.dtype)
     out[inside] = x[positions[inside]]
     return [out]
@@ -59,16 +60,15 @@ search = _OnLists("search", lambda x, keys: [x.searchsorted(keys)], lambda x, ke
 
 
 def _group(keys: Value, limit: int) -> list[Value]:
-    bits = len(keys).bit_length()
-    if limit << bits < 2**63:  # sorting numbers is several times faster than a stable argsort
-        packed = np.sort(keys << bits | np.arange(len(keys)))
-        keys, order = packed >> bits, packed & (1 << bits) - 1
-    else:
-        keys = keys[order := np.argsort(keys, stable=True)]
+    order = keys.astype(np.uint16).argsort(stable=True)  # for digits so short, NumPy has a radix sort
+    for shift in range(16, (limit - 1).bit_length(), 16):
+        digits = (keys >> shift).astype(np.uint16 if limit >> shift > 255 else np.uint8)
+        order = order.take(digits.take(order).argsort(stable=True))
+    keys = keys.take(order)
     edges = np.ones(len(keys) + 1, BOOL)
     np.not_equal(keys[1:], keys[:-1], out=edges[1:-1])
     starts = edges.nonzero()[0]
-    return [keys[starts[:-1]], starts, order]
+    return [keys.take(starts[:-1]), starts, order]
 
 
 # Of keys in `range(limit)`: the distinct ones, sorted; `starts`; and `order`.
@@ -91,7 +91,7 @@ def _combine(table: Value, starts: Value, positions: Value, *weights: Value, siz
     dtype, block = (*weights, table)[0].dtype, table.shape[1:]
     wide = accumulator(dtype)
     if size is None and len(positions) < len(table) and not (table.dtype == wide and table.flags.c_contiguous):
-        table, positions = table[positions], np.arange(len(positions))  # SciPy would copy all of it
+        table, positions = take_rows(table, positions), np.arange(len(positions))  # SciPy would copy all of it
     factors = weights[0].astype(wide, copy=False) if weights else np.ones(len(positions), wide)
     shape = len(starts) - 1, len(table) if size is None else size
     matrix = scipy.sparse.csr_array((factors, positions, starts), shape)

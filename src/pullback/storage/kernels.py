@@ -294,8 +294,10 @@ def _embed(primitive: Primitive, x: Sparse, window: sh.Window, shape: Shape) -> 
 def _put(_: Primitive, x: Sparse, values: Value, *indices: Value, how: str | None = None) -> Value:
     stype = CSR if len(indices) == 2 else ROW_SPARSE
     old = entries.compressed(x, stype)
-    (keys,) = lists.join(entries.keys_of(old), entries.key(x.shape, indices))
-    new = entries.assemble(x.shape, stype, keys, lists.join(old.values, values)[0], add=how == "add")
+    keys = entries.key(x.shape, indices)
+    if old.staged or len(old.values):
+        (keys,), (values,) = lists.join(entries.keys_of(old), keys), lists.join(old.values, values)
+    new = entries.assemble(x.shape, stype, keys, values, add=how == "add")
     return [entries.compressed(new, x.stype)]
 
 
