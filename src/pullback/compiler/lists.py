@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from pullback.compiler.ir import Access, Axis, Expr, Grow, If, Index, Indices, Repeat, constant
 from pullback.compiler.library_calls import for_each
 from pullback.compiler.operations import lowers
-from pullback.compiler.sorting import _expr as expr
+from pullback.compiler.sorting import expression
 from pullback.compiler.tensors import Tensor, Writer, domain, filled, scalar
 from pullback.core.program import Op
 from pullback.core.types import INDEX, Type, accumulator
@@ -77,7 +77,7 @@ def _flatten(writer: Writer, op: Op, x: Tensor) -> Sequence[Tensor]:
     if x.cost or (skipped and not x.buffer):
         x = writer.copy(x)
     result = Tensor(type, lambda at: x.at((*skipped, *at)))
-    result.length = writer.copy(scalar(expr("multiply", _length(x) if x.length else 1, math.prod(merged))))
+    result.length = writer.copy(scalar(expression("multiply", _length(x) if x.length else 1, math.prod(merged))))
     return [result]
 
 
@@ -102,7 +102,9 @@ def _pick(writer: Writer, op: Op, x: Tensor, positions: Tensor) -> Sequence[Tens
             _set(writer, result, at, entry)
         with writer.block() as outside:
             _set(writer, result, at, filled(entry.shape, 0, x.dtype))
-        holds = expr("bitwise_and", expr("less_equal", 0, position), expr("less", position, _length(x)))
+        holds = expression(
+            "bitwise_and", expression("less_equal", 0, position), expression("less", position, _length(x))
+        )
         writer.statements.append(If(holds, inside, outside))
     return [result]
 
@@ -113,10 +115,16 @@ def _search(writer: Writer, op: Op, x: Tensor, keys: Tensor) -> Sequence[Tensor]
     result = _new(writer, keys.type, _length(keys) if keys.length else _length(x))
     with _each_element(writer, keys) as at:
         low, width = writer.copy(_ZERO), writer.copy(scalar(_length(x)))
-        with _repeat(writer, expr("less", 0, width.at(()))):
-            half = expr("right_shift", width.at(()), 1)
-            beyond = expr("less", x.at([_number(low).plus(Index.of(half))]), keys.at(at))
-            _set(writer, low, (), scalar(expr("where", beyond, expr("subtract", width.at(()), half), 0)), "add")
+        with _repeat(writer, expression("less", 0, width.at(()))):
+            half = expression("right_shift", width.at(()), 1)
+            beyond = expression("less", x.at([_number(low).plus(Index.of(half))]), keys.at(at))
+            _set(
+                writer,
+                low,
+                (),
+                scalar(expression("where", beyond, expression("subtract", width.at(()), half), 0)),
+                "add",
+            )
             _set(writer, width, (), scalar(half))
         _set(writer, result, at, low)
     return [result]
@@ -128,7 +136,7 @@ def _sort_by_digit(writer: Writer, keys: Tensor, order: Tensor, shift: int, bits
     new_keys, new_order = _new(writer, _INDICES, count), _new(writer, _INDICES, count)
 
     def digit(k: Index) -> Index:
-        return Index.of(expr("bitwise_and", expr("right_shift", keys.at([k]), shift), (1 << bits) - 1))
+        return Index.of(expression("bitwise_and", expression("right_shift", keys.at([k]), shift), (1 << bits) - 1))
 
     with _repeat(writer, count) as k:
         _set(writer, cursors, [digit(k).plus(1)], Index(1), "add")
@@ -148,16 +156,16 @@ def _group(writer: Writer, op: Op, keys: Tensor) -> Sequence[Tensor]:
     order = Tensor(_INDICES, lambda at: at[0].expr())
     for shift in range(0, bits, width):
         keys, order = _sort_by_digit(writer, keys, order, shift, width)
-    distinct, starts = _new(writer, _INDICES, count), _new(writer, _INDICES, expr("add", count, 1))
+    distinct, starts = _new(writer, _INDICES, count), _new(writer, _INDICES, expression("add", count, 1))
     found, previous = writer.copy(_ZERO), writer.copy(filled((), -1, INDEX))
     with _repeat(writer, count) as k:  # a repeated key is written too, and then overwritten
         _set(writer, distinct, [_number(found)], keys.entry(k))
         _set(writer, starts, [_number(found)], k)
-        _set(writer, found, (), scalar(expr("not_equal", keys.at([k]), previous.at(()))).converted(INDEX), "add")
+        _set(writer, found, (), scalar(expression("not_equal", keys.at([k]), previous.at(()))).converted(INDEX), "add")
         _set(writer, previous, (), keys.entry(k))
     _set(writer, starts, [_number(found)], scalar(count))
     _resize(writer, distinct, found.at(()))
-    _resize(writer, starts, expr("add", found.at(()), 1))
+    _resize(writer, starts, expression("add", found.at(()), 1))
     return [distinct, starts, order]
 
 
@@ -181,17 +189,17 @@ def _combine(
     writer: Writer, op: Op, table: Tensor, starts: Tensor, positions: Tensor, *weights: Tensor
 ) -> list[Tensor]:
     type, transposed = op.outputs[0].type, op.params.get("size") is not None
-    wide, rows, block = accumulator(type.dtype), expr("subtract", _length(starts), 1), lists.entry_shape(type)
+    wide, rows, block = accumulator(type.dtype), expression("subtract", _length(starts), 1), lists.entry_shape(type)
     table = writer.as_view(table)
     result = writer.copy(filled(type.shape, 0, wide)) if transposed else _new(writer, type, rows)
 
     def term(entry: Tensor, k: Index) -> Tensor:
         entry, factors = entry.converted(wide), [x.entry(k).converted(wide).at(()) for x in weights]
-        return Tensor(entry.type, lambda at: expr("multiply", *factors, entry.at(at))) if weights else entry
+        return Tensor(entry.type, lambda at: expression("multiply", *factors, entry.at(at))) if weights else entry
 
     with _repeat(writer, rows) as i:
         total = result if transposed else writer.copy(filled(block, 0, wide))
-        with _repeat(writer, expr("subtract", starts.at([i.plus(1)]), starts.at([i]))) as offset:
+        with _repeat(writer, expression("subtract", starts.at([i.plus(1)]), starts.at([i]))) as offset:
             k = _number(starts, i).plus(offset)
             at = _number(positions, k)
             _set(writer, total, [at] * transposed, term(table.entry(i if transposed else at), k), "add")

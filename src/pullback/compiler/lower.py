@@ -208,7 +208,10 @@ def lower(
     main, updates = _split_off_updates(program, returned, written)
     results, operands = partition(_lower_program(writer, main, inputs), len(returned))
     for result in results:
-        writer.overwrite(passed(result.type, "output", routine.outputs), result)
+        output = passed(result.type, "output", routine.outputs)
+        if result.buffer and result.length and output.length:  # the caller copies a stack from where it is
+            routine.stacks[routine.outputs[-1]], output, result = result.buffer, output.length, result.length
+        writer.overwrite(output, result)
     if donated:
         operands = [writer.as_view(x) for x in operands]  # a recipe may hold a check
         writer.statements.append(Commit([Access(routine.inputs[position], ()) for position in donated]))

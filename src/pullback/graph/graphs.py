@@ -119,7 +119,7 @@ class Compiled(_Drawn):
     def __init__(self, trace: GraphTrace, outputs: Sequence[Value], callbacks: Sequence[Callback | None] = ()) -> None:
         self._trace, self._callbacks = trace, callbacks
         self._program = trace.with_names(trace.program(outputs))
-        native(self._program)
+        native(self._program, tuple(var.stype for var in self._program.inputs))
 
     def execute(self) -> list[Array]:
         """Computes the outputs from the host arrays as they are now, calls the callbacks in order, and returns them."""

@@ -17,7 +17,6 @@ from pullback.core._native import holds_alone
 from pullback.core.array import Array, Variable, is_array_like
 from pullback.core.errors import error
 from pullback.core.staging import StagingTrace
-from pullback.core.storage import Sparse
 from pullback.core.trace import Scope, untaped
 from pullback.core.types import DENSE, Type, Value, stype_of, type_of
 from pullback.jitted import routes
@@ -265,8 +264,8 @@ class Traced:
             if not holds_alone(handle):
                 handle._value = np.array(handle._value, order="C")
         values = [handles[position]._read() for position in self.read]
-        stypes = tuple(map(stype_of, values)) if any(isinstance(x, Sparse) for x in values) else ()
-        return self.deliver(native(self.program, stypes, self.donation)(*values), handles, self.replaced)
+        run = native(self.program, tuple(map(stype_of, values)), self.donation)
+        return self.deliver(run(*values), handles, self.replaced)
 
     def deliver(self, outputs: Sequence[Value], handles: Sequence[Array], written: Sequence[int]) -> Any:
         """Stores the new state and returns the result."""

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from pullback.core.primitive import Params, Primitive
 from pullback.core.program import Constant, Program
-from pullback.core.staging import StagingTrace
+from pullback.core.staging import StagingTrace, stage_closed
 from pullback.core.storage import CSR, DEFERRED, SPARSE, STORAGE, TABLE, Sparse, Stored
 from pullback.core.trace import Tracer
 from pullback.core.types import DENSE, INDEX, Type, Value, stype_of, type_of
@@ -36,6 +36,13 @@ def uses_storage(program: Program) -> bool:
 
 def _inner_uses_storage(params: Params) -> bool:
     return any(isinstance(x, Program) and uses_storage(x) for x in params.values())
+
+
+def _without_storage(param: Any) -> Any:
+    """An inner program as one between dense values."""
+    if not isinstance(param, Program) or not uses_storage(param):
+        return param
+    return stage_closed(lambda *args: fall_back("an inner program", param(*args)), param.input_types)
 
 
 def _staged(x: Value) -> Value:
@@ -66,7 +73,7 @@ class _Expanding(StagingTrace):
             return run_branch(args[0], yes, no)
         if primitive is loop:
             return _expand_loop(Loop(**params), args)
-        return apply(primitive, args, params)
+        return apply(primitive, args, {name: _without_storage(x) for name, x in params.items()})
 
     def stand_in(self, type: Type, stype: str) -> Value:
         if stype not in SPARSE:

@@ -5,14 +5,16 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 
 from pullback.core.program import Program
-from pullback.core.types import Value
+from pullback.core.types import DENSE, Value
 from pullback.storage.expansion import expand, uses_storage
 
 
 def native(
     program: Program, stypes: tuple[str, ...] = (), donated: tuple[tuple[int, int], ...] = ()
 ) -> Callable[..., Sequence[Value]]:
-    """`stypes` are those of the inputs, if any is sparse. `donated` pairs inputs with outputs that overwrite them."""
+    """`stypes` are those of the inputs, by default dense. `donated` pairs inputs with outputs that overwrite them."""
+    if stypes.count(DENSE) == len(stypes):
+        stypes = ()
 
     def build() -> Callable[..., Sequence[Value]]:
         from pullback.backends.cpu.executable import compile_program  # LLVM is slow to import
