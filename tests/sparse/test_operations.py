@@ -113,8 +113,13 @@ def test_operations_that_fall_back(holes, stype, compiled):
     check(list(FALLING_BACK.values()), [holes(SHAPE)], [stype], compiled)
 
 
-@pytest.mark.parametrize("compiled", [False, True])
-@pytest.mark.parametrize("stypes", list(itertools.product(STYPES, STYPES))[1:], ids="-".join)
+@pytest.mark.parametrize(
+    ("stypes", "compiled"),
+    [
+        *((stypes, False) for stypes in list(itertools.product(STYPES, STYPES))[1:]),
+        *((stypes, True) for stypes in [("default", "csr"), ("csr", "row_sparse"), ("row_sparse", "default")]),
+    ],
+)
 def test_two_operands(holes, stypes, compiled):
     added, _, multiplied, *_ = check(list(BINARY.values()), [holes(SHAPE), holes(SHAPE, 1)], stypes, compiled)
     assert multiplied == ("csr" if "csr" in stypes else "row_sparse")

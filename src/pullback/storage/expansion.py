@@ -137,7 +137,7 @@ class Expanded(NamedTuple):
         return {len(_parts(self.inputs[:a])): len(_parts(self.outputs[:b])) for a, b in donated.items()}
 
     def wrap(self, executable: Executable, donated: Mapping[int, int]) -> Executable:
-        """A function between whole values."""
+        """A function between whole values. Like an executable it returns a tuple, which C code relies on."""
         returned = [y for position, y in enumerate(self.outputs) if position not in donated.values()]
 
         def whole(like: Value, parts: Iterator[Value]) -> Value:
@@ -145,9 +145,9 @@ class Expanded(NamedTuple):
                 return Sparse(like.shape, tuple([next(parts) for _ in like.pattern]), next(parts))
             return next(parts)
 
-        def run(*args: Value) -> list[Value]:
+        def run(*args: Value) -> tuple[Value, ...]:
             parts = iter(executable(*_parts(args)))
-            return [whole(like, parts) for like in returned]
+            return tuple([whole(like, parts) for like in returned])
 
         return run
 
