@@ -150,11 +150,12 @@ def test_every_transform_takes_sparse_operands(holes, name, stype):
 
 
 @EITHER
-def test_a_loop_keeps_its_matrix_sparse(wrap):
+@pytest.mark.parametrize("checkpoints", [None, 2])
+def test_a_loop_keeps_its_matrix_sparse(wrap, checkpoints):
     matrix = scipy.sparse.diags_array(np.full(200_000, 0.5))
 
     def power(a, v):  # one is an operand of the loop, and the other a constant in its body
-        return pb.fori_loop(0, 3, lambda _, v: a @ v + pb.dot(matrix, v) / 2, v).sum()
+        return pb.scan(lambda v, _: (a @ v + pb.dot(matrix, v) / 2, None), v, None, 3, checkpoints=checkpoints)[0].sum()
 
     np.testing.assert_allclose(wrap(pb.grad(power, 1))(pb.asarray(matrix), np.ones(200_000)), 0.75**3)
 

@@ -12,9 +12,9 @@ from pullback.core.trace import thread
 from pullback.core.types import DENSE, Value, stype_of, type_of
 from pullback.primitives.shape import batch_size
 from pullback.primitives.storage import store
-from pullback.storage.kernels import KERNELS
+from pullback.storage.kernels import pass_through
 from pullback.transforms.batching import batch_flat
-from pullback.transforms.compiled import native
+from pullback.transforms.compiled import native, run_native
 from pullback.transforms.forward import jvp_flat, or_zeros
 from pullback.transforms.residuals import partition, pick, split_reverse, spread
 
@@ -38,7 +38,7 @@ class _CompiledCall(Primitive):
         return super().__call__(*args, **params)
 
     def eagerly(self, args: Sequence[Value], params: Params) -> Any:
-        return list(native(params["program"])(*args))
+        return run_native(params["program"], args)
 
     def jvp(self, args: Sequence[Value], tangents: Sequence[Value], params: Params) -> tuple[Any, Any]:
         program: Program = params["program"]
@@ -86,4 +86,4 @@ class _CompiledCall(Primitive):
 
 
 compiled_call = _CompiledCall("compiled_call")
-KERNELS[compiled_call] = lambda *args, program: list(native(program, tuple(map(stype_of, args)))(*args))
+pass_through(compiled_call)

@@ -10,13 +10,13 @@ from typing import Any, NamedTuple
 
 from pullback.core.primitive import Params, Primitive
 from pullback.core.program import Constant, Program
-from pullback.core.staging import StagingTrace, stage_closed
+from pullback.core.staging import StagingTrace
 from pullback.core.storage import CSR, DEFERRED, SPARSE, STORAGE, TABLE, Sparse, Stored
 from pullback.core.trace import Tracer
 from pullback.core.types import DENSE, INDEX, Type, Value, stype_of, type_of
 from pullback.primitives import lists
 from pullback.primitives.storage import set_storage
-from pullback.storage.kernels import KERNELS, apply, fall_back
+from pullback.storage.kernels import KERNELS, apply, fall_back, pass_through
 from pullback.storage.lazy import Deferred, Table, forced
 from pullback.transforms.branch import branch, run_branch
 from pullback.transforms.custom_call import custom_call
@@ -36,13 +36,6 @@ def uses_storage(program: Program) -> bool:
 
 def _inner_uses_storage(params: Params) -> bool:
     return any(isinstance(x, Program) and uses_storage(x) for x in params.values())
-
-
-def _without_storage(param: Any) -> Any:
-    """An inner program as one between dense values."""
-    if not isinstance(param, Program) or not uses_storage(param):
-        return param
-    return stage_closed(lambda *args: fall_back("an inner program", param(*args)), param.input_types)
 
 
 def _staged(x: Value) -> Value:
@@ -73,7 +66,9 @@ class _Expanding(StagingTrace):
             return run_branch(args[0], yes, no)
         if primitive is loop:
             return _expand_loop(Loop(**params), args)
-        return apply(primitive, args, {name: _without_storage(x) for name, x in params.items()})
+        if primitive.multiple and hasattr(primitive, "expand"):  # into loops
+            return fall_back(primitive, primitive.expand(*map(forced, args), **params))
+        return apply(primitive, args, params)
 
     def stand_in(self, type: Type, stype: str) -> Value:
         if stype not in SPARSE:
@@ -106,7 +101,7 @@ def _eager_loop(*args: Value, **params: Any) -> Any:
 
 
 KERNELS[loop] = _eager_loop
-KERNELS[custom_call] = lambda *args, **params: custom_call.eagerly(args, params)
+pass_through(custom_call)
 
 
 def predict(primitive: Primitive, args: Sequence[Value], params: Params) -> Sequence[str]:

@@ -54,6 +54,11 @@ def _kernel(*primitives: Primitive) -> Callable[[Kernel], Kernel]:
     return register
 
 
+def pass_through(*primitives: Primitive) -> None:
+    """Declares that these run a function or a program, which takes sparse operands as they are."""
+    _kernel(*primitives)(lambda primitive, *args, **params: primitive.eagerly(args, params))
+
+
 def apply(primitive: Primitive, args: Sequence[Value], params: Params) -> Any:
     if primitive not in _TAKE_LAZY:
         if (lazy := _stay_lazy(primitive, args, params)) is not None:

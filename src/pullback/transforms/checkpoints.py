@@ -22,9 +22,10 @@ from pullback.core.types import INDEX, Type, Value, type_of
 from pullback.primitives.elementwise import add_terms, bitwise_and, cast, equal, less
 from pullback.primitives.indexing import gather, scatter_set
 from pullback.primitives.shape import batch_size, sized, zeros_like
+from pullback.storage.kernels import pass_through
 from pullback.transforms.batching import batch_flat, with_lanes
 from pullback.transforms.binomial import Plan, stored_if, stride
-from pullback.transforms.compiled import native
+from pullback.transforms.compiled import run_native
 from pullback.transforms.forward import jvp_flat, or_zeros
 from pullback.transforms.loop import COUNT, Loop, Values, loop, run_loop, run_while
 from pullback.transforms.residuals import partition, pick, spread
@@ -69,7 +70,7 @@ class _Sweep(Primitive):
         types = list(map(type_of, args))
         key = (self, *types, *(value for name, value in params.items() if name != "body"))
         program = params["body"].derive(key, lambda: stage_closed(lambda *xs: self.expand(*xs, **params), types))
-        return list(native(program)(*args))
+        return run_native(program, args)
 
 
 class _Record(_Sweep):
@@ -231,3 +232,4 @@ class _Reverse(_Sweep):
 
 record_checkpoints = _Record("record_checkpoints")
 reverse_checkpoints = _Reverse("reverse_checkpoints")
+pass_through(record_checkpoints, reverse_checkpoints)

@@ -5,8 +5,12 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 
 from pullback.core.program import Program
-from pullback.core.types import DENSE, Value
+from pullback.core.types import DENSE, Value, stype_of
 from pullback.storage.expansion import expand, uses_storage
+
+
+def run_native(program: Program, args: Sequence[Value]) -> list[Value]:
+    return list(native(program, tuple(map(stype_of, args)))(*args))
 
 
 def native(

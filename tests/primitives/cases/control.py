@@ -62,6 +62,6 @@ CASES = [
         compiled_call,
         [(3,), ()],
         lambda x, y: np.sin(x) * y,
-        through=lambda x, y: pb.jit(lambda x, y: pb.sin(x) * y)(x, y),
+        through=lambda x, y: pb.vjp(pb.jit(lambda x, y: pb.sin(x) * y), x, y)[0],  # a plain call needs no primitive
     ),
 ]
