@@ -1,7 +1,7 @@
 """pullback: exact derivatives of NumPy-style code, of any order and through any loop, compiled to native code."""
 
 import importlib as _importlib
-from types import ModuleType as _ModuleType
+from typing import Any as _Any
 
 from pullback import dispatch as _dispatch  # noqa: F401  (installs the protocols of NumPy on Array)
 from pullback import numpy as _numpy
@@ -50,8 +50,10 @@ __all__ += _numpy.__all__
 _SUBMODULES = ("autograd", "distributed", "graph", "linalg", "nn", "optim", "random", "sparse", "special", "testing")
 
 
-def __getattr__(name: str) -> _ModuleType:
-    """Imports a submodule on first use, which keeps `import pullback` quick."""
+def __getattr__(name: str) -> _Any:
+    """Imports a submodule, or bfloat16, on first use, which keeps `import pullback` quick."""
+    if name == "bfloat16":
+        return _importlib.import_module("ml_dtypes").bfloat16
     if name in _SUBMODULES:
         return _importlib.import_module(f"pullback.{name}")
     raise AttributeError(f"module 'pullback' has no attribute {name!r}")

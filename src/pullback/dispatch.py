@@ -20,7 +20,7 @@ import pullback.numpy as xp
 from pullback.core.array import Array
 from pullback.core.errors import error
 from pullback.core.storage import is_transformed
-from pullback.core.types import DTYPES
+from pullback.core.types import DTYPES, is_supported
 from pullback.numpy.arguments import check_option
 
 Function = Callable[..., Any]
@@ -62,7 +62,7 @@ def _accepts(function: Function, count: int, names: tuple[str, ...]) -> bool:
 def _foreign(x: Any) -> bool:
     """Whether it holds what our arrays cannot: a mask, or elements such as complex numbers."""
     if isinstance(x, np.ndarray | np.generic):
-        return isinstance(x, np.ma.MaskedArray) or (x.dtype not in DTYPES and x.dtype.kind not in "iuf")
+        return isinstance(x, np.ma.MaskedArray) or (not is_supported(x.dtype) and x.dtype.kind not in "iuf")
     return type(x) is complex
 
 

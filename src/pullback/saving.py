@@ -22,7 +22,7 @@ from pullback import sparse
 from pullback.core.array import Array, supported, to_array
 from pullback.core.errors import error
 from pullback.core.storage import SciPyMatrix
-from pullback.core.types import BOOL, DTYPES
+from pullback.core.types import BOOL, bfloat16, is_supported
 
 __all__ = ["load", "save"]
 
@@ -76,7 +76,7 @@ def _encode(x: Any, keys: _Keys, tensors: _Tensors) -> Any:
             return _encode(to_array(x), keys, tensors)
         case Array():
             return {"weak" if x._weak else "array": _store(x._exact("save"), keys, tensors)}
-        case np.ndarray() | np.generic() if x.dtype.newbyteorder("=") in DTYPES and not np.ma.isMaskedArray(x):
+        case np.ndarray() | np.generic() if is_supported(x.dtype.newbyteorder("=")) and not np.ma.isMaskedArray(x):
             return {"array": _store(x, keys, tensors)}
         case int():
             return x if abs(x) <= 2**53 else {"int": hex(x)}
@@ -191,6 +191,8 @@ def _unreadable(name: str, start: bytes, failure: Exception) -> Exception:
 
 
 def _tensor(file: Any, key: str, name: str) -> NDArray[Any]:
+    if file.get_slice(key).get_dtype() == "BF16":
+        bfloat16()  # safetensors asks NumPy for it by name
     try:
         tensor: NDArray[Any] = file.get_tensor(key)
         supported(tensor.dtype)

@@ -14,10 +14,11 @@ import scipy.special
 
 import pullback as pb
 from pullback.core.primitive import PRIMITIVES
-from pullback.core.types import DTYPES
+from pullback.core.types import DTYPES, bfloat16, finfo, is_float
 from pullback.primitives.elementwise import Elementwise
 
 ANY = "biuf"
+REAL_DTYPES = sorted([*(d for d in DTYPES if d.kind != "c"), bfloat16()], key=str)
 DOMAINS = [(-0.9, 0.9), (0.1, 0.9), (1.2, 3.0), (-3.0, -1.2)]
 
 
@@ -36,7 +37,9 @@ class Case:
         through=None, edges=True, order=2,
     ):  # fmt: skip
         self.primitive, self.operands, self.reference, self.params = primitive, operands, reference, params or {}
-        self.dtypes = list(map(np.dtype, dtypes)) if dtypes else sorted((d for d in DTYPES if d.kind in kinds), key=str)
+        self.dtypes = (
+            list(map(np.dtype, dtypes)) if dtypes else [d for d in REAL_DTYPES if d.kind.replace("V", "f") in kinds]
+        )
         self.domain, self.through, self.edges, self.order = domain, through, edges, order
 
     def __call__(self, *arrays):
@@ -51,7 +54,7 @@ class Case:
         def operand(x):
             if not isinstance(x, tuple):
                 return np.asarray(x, dtype if np.asarray(x).dtype.kind == "f" else None)
-            if dtype.kind == "f":
+            if is_float(dtype):
                 values, odd = random.uniform(*self.domain, x), [np.nan, np.inf, -np.inf, 0.0, -0.0]
             else:
                 values, odd = random.integers(0, 2 if dtype.kind == "b" else 5, x), edge_values(dtype)
@@ -68,8 +71,8 @@ def listed(results):
 def edge_values(dtype):
     if dtype.kind == "b":
         return np.array([False, True])
-    if dtype.kind == "f":
-        info = np.finfo(dtype)
+    if is_float(dtype):
+        info = finfo(dtype)
         sizes = [0, info.smallest_subnormal, info.tiny, 1e-3, 0.5, 1, 1.5, 2, 2.5, 3, 7.3, 100, 6e4, info.max, np.inf]
         return np.array([np.nan, *sizes, *(-np.array(sizes, float))], dtype)
     info = np.iinfo(dtype)

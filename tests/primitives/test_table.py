@@ -17,11 +17,11 @@ from pullback.backends.cpu import llvm
 from pullback.backends.cpu.executable import emit
 from pullback.core.primitive import PRIMITIVES
 from pullback.core.staging import stage_closed
-from pullback.core.types import type_of
+from pullback.core.types import finfo, is_float, type_of
 
 CASES, PLAIN = load()
 REGISTERED = list(PRIMITIVES.values())  # before any test declares one of its own
-TOLERANCES = {"float16": 4e-3, "float32": 1e-5, "float64": 1e-12}
+TOLERANCES = {"bfloat16": 3e-2, "float16": 4e-3, "float32": 1e-5, "float64": 1e-12}
 # What the sign of a zero result is, these do not promise, or NumPy's own depends on the processor.
 UNSIGNED_ZEROS = {"add_terms", "scale", "maximum", "minimum", "relu"}
 
@@ -61,9 +61,11 @@ WRITTEN = [case for case in CASES if case.primitive not in PLAIN]
 def assert_close(results, references):
     for got, expected in zip(map(np.asarray, results), map(np.asarray, references), strict=True):
         assert (got.shape, got.dtype) == (expected.shape, expected.dtype)
-        if got.dtype.kind == "f":
+        if is_float(got.dtype):
             largest = float(np.abs(expected[np.isfinite(expected)]).max(initial=1))
-            np.testing.assert_allclose(got.astype(float), expected, 0, TOLERANCES[got.dtype.name] * largest)
+            np.testing.assert_allclose(
+                got.astype(float), expected.astype(float), 0, TOLERANCES[got.dtype.name] * largest
+            )
         else:
             np.testing.assert_array_equal(got, expected)
 
@@ -180,10 +182,10 @@ def assert_within_rounding(got, expected, primitive, operands):
     got, expected = np.asarray(got), np.asarray(expected)
     assert (got.shape, got.dtype) == (expected.shape, expected.dtype)
     right = got == expected
-    if got.dtype.kind == "f":
+    if is_float(got.dtype):
         with np.errstate(all="ignore"):
-            ulp = np.spacing(np.minimum(np.abs(expected), np.finfo(got.dtype).max / 2))
-            right |= np.abs(got - expected) <= (1 if got.dtype == np.float16 else ulps) * ulp
+            ulp = np.spacing(np.minimum(np.abs(expected), finfo(got.dtype).max / 2))
+            right |= np.abs(got - expected) <= (1 if got.itemsize == 2 else ulps) * ulp
         right &= (np.signbit(got) == np.signbit(expected)) | (primitive.name in UNSIGNED_ZEROS)
         right |= np.isnan(got) & np.isnan(expected)
     assert right.all(), f"{got.dtype}: {operands[~right][:5]} give {got[~right][:5]}, not {expected[~right][:5]}"
@@ -214,7 +216,9 @@ def test_compiled_elementwise_matches_eager_at_the_edges(case):
 @pytest.mark.parametrize("primitive", dict.fromkeys(case.primitive for case in CASES), ids=str)
 def test_an_object_is_emitted_for_aarch64(primitive):
     case = max((case for case in DISTINCT if case.primitive is primitive), key=lambda case: len(case.dtypes))
-    dtypes = [dtype for dtype in case.dtypes if dtype.name in ("bool", "int32", "float16", "float32", "float64")]
+    dtypes = [
+        dtype for dtype in case.dtypes if dtype.name in ("bool", "int32", "bfloat16", "float16", "float32", "float64")
+    ]
     operands = [case.arguments(dtype) for dtype in dtypes or case.dtypes]
 
     def flat(*values):

@@ -13,7 +13,7 @@ from pullback.core._native import Handle, holds_alone
 from pullback.core.errors import error
 from pullback.core.storage import CSR, STORAGE, SciPyMatrix, Sparse, Stored, shown_stype
 from pullback.core.trace import DerivativeTracer, Scope, TapeTracer, Tracer, alive, concrete, thread, untaped
-from pullback.core.types import BOOL, DTYPES, FLOAT64, INDEX, DType, Shape, Value, type_of
+from pullback.core.types import BOOL, DTYPES, FLOAT64, INDEX, DType, Shape, Value, is_supported, type_of
 
 if TYPE_CHECKING:
     from pullback.core.array_methods import ArrayMethods
@@ -232,9 +232,9 @@ class Array(Handle, ArrayMethods):
 def supported(dtype: Any) -> DType:
     """`dtype` in native byte order. Raises if arrays cannot have it."""
     native: DType = np.dtype(dtype).newbyteorder("=")
-    if native not in DTYPES:
-        raise error(TypeError, f"arrays cannot have the dtype {native}", "Use bool, an integer or float16, 32 or 64.")
-    return np.dtype(native.str)
+    if not is_supported(native):
+        raise error(TypeError, f"arrays cannot have the dtype {native}", "Use booleans, integers or floats.")
+    return np.dtype(native.type if native.kind == "V" else native.str)
 
 
 def is_array_like(x: object) -> bool:

@@ -46,9 +46,35 @@ def stype_of(value: Value) -> str:
 
 def is_float(dtype: DType) -> bool:
     """Whether values of this dtype have derivatives."""
-    return dtype.kind == "f"
+    return dtype.kind in "fV"
+
+
+# `ml_dtypes` takes longer to import than all of this package, so bfloat16 is not in `DTYPES`, and is told by its
+# kind, "V", which no other dtype of an array has.
+
+
+def bfloat16() -> DType:
+    import ml_dtypes
+
+    return np.dtype(ml_dtypes.bfloat16)
+
+
+def is_supported(dtype: DType) -> bool:
+    return dtype in DTYPES or (dtype.kind == "V" and dtype.name == "bfloat16" and dtype.isnative)
+
+
+def is_half(dtype: DType) -> bool:
+    return dtype.itemsize == 2 and is_float(dtype)
+
+
+def finfo(dtype: DType) -> Any:
+    if dtype.kind != "V":
+        return np.finfo(dtype)
+    import ml_dtypes
+
+    return ml_dtypes.finfo(dtype)
 
 
 def accumulator(dtype: DType) -> DType:
     """The dtype in which sums and products of this one are formed."""
-    return FLOAT32 if dtype == FLOAT16 else dtype
+    return FLOAT32 if dtype.itemsize == 2 and dtype.kind in "fV" else dtype

@@ -21,7 +21,7 @@ from pullback.core.program import Atom, Constant, Op, Program, Var
 from pullback.core.staging import StagedTracer, stage_closed
 from pullback.core.storage import Sparse, is_transformed
 from pullback.core.trace import alive, concrete, thread
-from pullback.core.types import DTYPES, Type, Value, stype_of, type_of
+from pullback.core.types import Type, Value, is_supported, stype_of, type_of
 from pullback.graph.names import NamingTrace, rename
 from pullback.graph.stacks import Stack
 from pullback.jitted.call import compiled_call, native
@@ -94,7 +94,7 @@ def _current(host: Any) -> Value:
     """What a host array holds now. A call reads NumPy's memory in place, unless something is recording it."""
     if host is draw:
         return draw(())
-    in_place = type(host) is np.ndarray and host.dtype in DTYPES and thread.scope is None
+    in_place = type(host) is np.ndarray and is_supported(host.dtype) and thread.scope is None
     return host if in_place else read(host)
 
 

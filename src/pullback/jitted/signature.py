@@ -14,7 +14,7 @@ from pullback.core.array import Array
 from pullback.core.errors import error
 from pullback.core.storage import is_transformed
 from pullback.core.trace import thread
-from pullback.core.types import DTYPES, DType, Shape, Type
+from pullback.core.types import DType, Shape, Type, is_supported
 
 
 class Signature(NamedTuple):
@@ -72,7 +72,7 @@ class Call:
         # Only a transform could keep NumPy's memory past the call; without one it needs no copy.
         outermost = thread.scope is None and thread.staging is None
         if outermost and not any(isinstance(x, Array) and is_transformed(x._read()) for x in leaves):
-            leaves = [Array(x) if type(x) is np.ndarray and x.dtype in DTYPES else x for x in leaves]
+            leaves = [Array(x) if type(x) is np.ndarray and is_supported(x.dtype) else x for x in leaves]
         remedy = "Name it in static_argnums or static_argnames if it is a setting."
         return tree.to_arrays(leaves, "jit", self.name, remedy)
 

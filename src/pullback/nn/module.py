@@ -25,7 +25,7 @@ from pullback.core.errors import error
 from pullback.core.setting import Setting
 from pullback.core.storage import is_transformed
 from pullback.core.trace import thread
-from pullback.core.types import is_float
+from pullback.core.types import is_float, is_supported
 from pullback.nn import closures
 from pullback.nn.state import Stateful
 from pullback.numpy.arguments import to_dtype
@@ -153,7 +153,7 @@ class Module(Stateful, metaclass=_Constructed):
 
 def _without_numpy(value: Any) -> Any:
     """NumPy arrays of numbers become ours, so that they can be trained. A container without any stays itself."""
-    if isinstance(value, np.ndarray) and value.dtype.kind in "biuf":
+    if isinstance(value, np.ndarray) and (value.dtype.kind in "biuf" or is_supported(value.dtype)):
         return to_array(value)
     if type(value) not in (list, tuple, dict):
         return value

@@ -7,8 +7,8 @@ batching or compilation rule of its own. Read `conversion` and `promotion` first
 # ruff: noqa: I001, RUF022
 # fmt: off
 from numpy import (
-    bool, bool_, e, finfo, float16, float32, float64, iinfo, inf, int8, int16, int32, int64, nan, newaxis, pi, uint8,
-    uint16, uint32, uint64,
+    bool, bool_, e, float16, float32, float64, inf, int8, int16, int32, int64, nan, newaxis, pi, uint8, uint16, uint32,
+    uint64,
 )
 
 from pullback.numpy import methods  # noqa: F401  (installs the operators and methods on Array)
@@ -50,7 +50,9 @@ from pullback.numpy.shapes import (
     matrix_transpose, moveaxis, ndim, ravel, reshape, rot90, shape, size, squeeze, swapaxes, transpose,
 )
 from pullback.numpy.sorting import argsort, digitize, isin, lexsort, searchsorted, sort
-from pullback.numpy.standard import __array_api_version__, __array_namespace_info__, broadcast_shapes, can_cast, isdtype
+from pullback.numpy.standard import (
+    __array_api_version__, __array_namespace_info__, broadcast_shapes, can_cast, finfo, iinfo, isdtype,
+)
 from pullback.numpy.statistics import (
     average, bincount, corrcoef, cov, histogram, median, nanmax, nanmean, nanmedian, nanmin, nanpercentile, nanprod,
     nanquantile, nanstd, nansum, nanvar, percentile, ptp, quantile,

@@ -12,7 +12,7 @@ from pullback.core.array import Array, supported
 from pullback.core.errors import error
 from pullback.core.storage import Stored
 from pullback.core.trace import DerivativeTracer, Tracer, alive, unstaged
-from pullback.core.types import DType, Shape, Value
+from pullback.core.types import DType, Shape, Value, bfloat16
 from pullback.storage.kernels import fall_back
 
 Integers: TypeAlias = SupportsIndex | Sequence[SupportsIndex]
@@ -95,7 +95,7 @@ def to_axes(axis: Integers | None, ndim: int) -> tuple[int, ...]:
 def to_dtype(dtype: Any, default: Any = None) -> DType:
     dtype = default if dtype is None else dtype
     try:
-        dtype = np.dtype(dtype)
+        dtype = bfloat16() if isinstance(dtype, str) and dtype == "bfloat16" else np.dtype(dtype)
     except TypeError:
         raise error(TypeError, f"{dtype!r} is not a dtype", "Pass one such as pb.float32 or pb.int64.") from None
     return supported(dtype)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -12,7 +12,7 @@ from pullback.core.array import Array, supported, to_array
 from pullback.core.errors import error
 from pullback.core.storage import ROW_SPARSE, SciPyMatrix, check_stype
 from pullback.core.trace import Tracer
-from pullback.core.types import DTYPES, INDEX, DType, Value
+from pullback.core.types import FLOAT16, FLOAT32, INDEX, DType, Value, bfloat16, is_float, is_supported
 from pullback.numpy.arguments import check_device, to_dtype
 from pullback.primitives.elementwise import cast
 from pullback.primitives.shape import concatenate, reshape_to
@@ -25,7 +25,7 @@ HALF_MAX = 65504.0  # no float dtype overflows up to here
 def scalar(number: float, dtype: DType) -> Value:
     """A Python number in that dtype. Floats overflow quietly to infinity; integers raise."""
     try:
-        if dtype.kind != "f" or -HALF_MAX <= number <= HALF_MAX:
+        if not is_float(dtype) or -HALF_MAX <= number <= HALF_MAX:
             return dtype.type(number)
         with np.errstate(over="ignore"):
             return dtype.type(float(number))
@@ -45,7 +45,9 @@ def read(x: Any, dtype: DType | None = None) -> Value:
         return cast(value, dtype)
     if dtype is not None and type(x) in (bool, int, float):
         return scalar(x, dtype)
-    if (isinstance(x, np.ndarray | np.generic) and (dtype is None or x.dtype in DTYPES)) or isinstance(x, SciPyMatrix):
+    if (isinstance(x, np.ndarray | np.generic) and (dtype is None or is_supported(x.dtype))) or isinstance(
+        x, SciPyMatrix
+    ):
         return read(to_array(x), dtype)
     if isinstance(x, list | tuple) and _holds_arrays(x):
         return _stacked(x, dtype)
@@ -68,13 +70,23 @@ def _stacked(items: Sequence[Any], dtype: DType | None) -> Value:
     return stack_values(in_common([read(item, dtype) for item in items]), 0)
 
 
+def by_float16(promote: Callable[..., DType], *operands: Any) -> DType:
+    """NumPy's promotion, extended to bfloat16: it acts as float16 does, and the two together make float32."""
+    dtypes = {x for x in operands if isinstance(x, np.dtype)}
+    if all(dtype.kind != "V" for dtype in dtypes):
+        return promote(*operands)
+    stand_in = FLOAT32 if FLOAT16 in dtypes else FLOAT16
+    result = promote(*(stand_in if isinstance(x, np.dtype) and x.kind == "V" else x for x in operands))
+    return bfloat16() if result == FLOAT16 else result
+
+
 def in_common(values: Sequence[Value], dtype: DType | None = None) -> list[Value]:
     """The values in `dtype`, by default the one they promote to."""
     if dtype is None:
         dtypes = {value.dtype for value in values}
         if len(dtypes) == 1:
             return list(values)
-        dtype = np.result_type(*dtypes)
+        dtype = by_float16(np.result_type, *dtypes)
     return [cast(value, dtype) for value in values]
 
 
@@ -104,7 +116,7 @@ def asarray(
         return Array(value.copy() if isinstance(value, np.ndarray) else value)
     if copy is None or copy:
         return Array(read(a, wanted))
-    shareable = isinstance(a, np.ndarray) and not isinstance(a, np.ma.MaskedArray) and a.dtype in DTYPES
+    shareable = isinstance(a, np.ndarray) and not isinstance(a, np.ma.MaskedArray) and is_supported(a.dtype)
     if not shareable or (wanted is not None and wanted != np.asarray(a).dtype):
         cause = "copy=False needs a NumPy array that already has the dtype wanted, in native byte order"
         raise error(ValueError, cause, "Leave copy=False out.")

@@ -9,7 +9,7 @@ from numpy.typing import ArrayLike
 
 from pullback.core.array import Array
 from pullback.core.errors import error
-from pullback.core.types import FLOAT64, Value, accumulator, is_float
+from pullback.core.types import FLOAT64, Value, accumulator, finfo, is_float
 from pullback.numpy.arguments import integer, refuse_out
 from pullback.numpy.conversion import read, scalar
 from pullback.numpy.promotion import binary, category, floating, is_weak, loop_dtype, operand, promoted, unary, widened
@@ -63,7 +63,7 @@ def _heaviside(x: Value, at_zero: Value) -> Value:
 
 def _nextafter(x: Value, y: Value) -> Value:
     """Adding a little over half a unit in the last place rounds to the neighbour. Small numbers are scaled up first."""
-    limits, up = np.finfo(x.dtype), ops.less(x, y)
+    limits, up = finfo(x.dtype), ops.less(x, y)
     factor = ops.where(ops.less(ops.absolute(x), 1), 4 / limits.eps, 1)
     scaled = ops.multiply(x, factor)
     half = ops.multiply(ops.absolute(scaled), limits.eps / 2 * (1 + limits.eps))
@@ -237,7 +237,7 @@ def nan_to_num(
     (value,), weak = promoted(x)
     result = value
     if is_float(value.dtype):
-        limits = np.finfo(value.dtype)
+        limits = finfo(value.dtype)
         for found, replacement in (
             (ops.not_equal(value, value), nan),
             (ops.equal(value, math.inf), limits.max if posinf is None else posinf),

@@ -16,9 +16,9 @@ from numpy.typing import ArrayLike, DTypeLike
 from pullback.core.array import PYTHON_DTYPES, Array, to_array
 from pullback.core.errors import error
 from pullback.core.storage import SciPyMatrix
-from pullback.core.types import BOOL, DTYPES, FLOAT64, INDEX, DType, Value, accumulator
+from pullback.core.types import BOOL, DTYPES, FLOAT64, INDEX, DType, Value, accumulator, is_float
 from pullback.numpy.arguments import refuse_out, to_dtype
-from pullback.numpy.conversion import HALF_MAX, read
+from pullback.numpy.conversion import HALF_MAX, by_float16, read
 from pullback.primitives.elementwise import cast, less, where
 from pullback.primitives.kinds import Rule
 from pullback.primitives.shape import full
@@ -65,7 +65,7 @@ def category(x: Operand) -> Category:
 # The caches are typed because `np.dtype("float64") == float`.
 @functools.lru_cache(maxsize=4096, typed=True)
 def common_dtype(*categories: Category) -> DType:
-    return np.result_type(*(c(0) if isinstance(c, type) else c for c in categories))
+    return by_float16(np.result_type, *(c(0) if isinstance(c, type) else c for c in categories))
 
 
 @functools.lru_cache(maxsize=None, typed=True)
@@ -75,7 +75,7 @@ def loop_dtype(ufunc: np.ufunc, *categories: Category) -> DType:
     if all(isinstance(c, type) for c in categories):
         operands = [INDEX if c is bool and ufunc not in _KEEP_BOOLS else np.dtype(c) for c in categories]
     try:
-        return ufunc.resolve_dtypes((*operands, None))[0]
+        return by_float16(lambda *dtypes: ufunc.resolve_dtypes((*dtypes, None))[0], *operands)
     except TypeError:
         names = " and ".join(c.__name__ if isinstance(c, type) else c.name for c in categories)
         remedy = "Use ~ and ^ on booleans." if common_dtype(*categories) == BOOL else "Cast with .astype() first."
@@ -92,11 +92,11 @@ def promoted(*xs: Any) -> tuple[list[Value], bool]:
 def floating(x: Any) -> tuple[Value, bool]:
     """The value, with integers and booleans as float64, and whether it was weak."""
     x = operand(x)
-    return read(x, x.dtype if isinstance(x, Array) and x.dtype.kind == "f" else FLOAT64), is_weak(x)
+    return read(x, x.dtype if isinstance(x, Array) and is_float(x.dtype) else FLOAT64), is_weak(x)
 
 
 def widened(rule: Rule) -> Rule:
-    """A rule of several steps that rounds to float16 only at the end."""
+    """A rule of several steps that rounds to 16 bits only at the end."""
 
     def wide_rule(*values: Value) -> Value:
         dtype = values[0].dtype
@@ -180,7 +180,7 @@ def comparison(ufunc: np.ufunc, rule: Rule, doc: str) -> Binary:
     def general(x1: Operand, x2: Operand) -> Value:
         categories = category(x1), category(x2)
         dtype = common_dtype(*categories)
-        if dtype == BOOL or any(np.dtype(c).kind == "f" for c in categories):
+        if dtype == BOOL or any(is_float(np.dtype(c)) for c in categories):
             return rule(read(x1, dtype), read(x2, dtype))
         if not isinstance(x1, Array) and not isinstance(x2, Array):
             return ufunc((x1 > x2) - (x1 < x2), 0)

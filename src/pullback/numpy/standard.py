@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from pullback.core import types
 from pullback.core.array import Array
 from pullback.core.types import DTYPES, FLOAT64, INDEX, DType, Shape
 from pullback.numpy import arguments
@@ -16,7 +17,25 @@ __array_api_version__ = "2024.12"
 
 def isdtype(dtype: Any, kind: Any) -> bool:
     """Whether `dtype` is of a kind such as "integral" or "real floating", is a given dtype, or one of a tuple."""
-    return np.isdtype(dtype, kind)
+    if not any(_is_bfloat16(x) for x in (dtype, *(kind if isinstance(kind, tuple) else [kind]))):
+        return np.isdtype(dtype, kind)
+    if isinstance(kind, tuple):
+        return any(isdtype(dtype, one) for one in kind)
+    return np.isdtype(np.float16, kind) if isinstance(kind, str) else np.dtype(dtype) == kind
+
+
+def _is_bfloat16(x: Any) -> bool:
+    return not isinstance(x, str) and np.dtype(x).name == "bfloat16"
+
+
+def finfo(type: Any, /) -> Any:
+    """The limits of a float dtype, or of that of an array."""
+    return types.finfo(to_dtype(type.dtype if isinstance(type, Array | np.ndarray) else type))
+
+
+def iinfo(type: Any, /) -> Any:
+    """The limits of an integer dtype, or of that of an array."""
+    return np.iinfo(type.dtype if isinstance(type, Array | np.ndarray) else type)
 
 
 def can_cast(from_: Any, to: Any, casting: Any = "safe") -> bool:

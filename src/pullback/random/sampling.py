@@ -11,7 +11,7 @@ from numpy.typing import ArrayLike, DTypeLike
 from pullback import numpy as xp
 from pullback.core.array import Array
 from pullback.core.errors import error
-from pullback.core.types import FLOAT64, DType, Shape, accumulator, is_float
+from pullback.core.types import FLOAT64, DType, Shape, accumulator, finfo, is_float
 from pullback.numpy.arguments import Integers, broadcast_shapes, known, to_dtype, to_shape
 from pullback.numpy.conversion import read
 from pullback.numpy.promotion import category, common_dtype, operand
@@ -72,11 +72,11 @@ def _fractions(shape: Shape, dtype: DType, bits: int, offset: float) -> Array:
 
 
 def half_open_unit(shape: Shape, dtype: DType) -> Array:
-    return _fractions(shape, dtype, np.finfo(dtype).nmant + 1, 0)
+    return _fractions(shape, dtype, finfo(dtype).nmant + 1, 0)
 
 
 def open_unit(shape: Shape, dtype: DType = FLOAT64) -> Array:
-    return _fractions(shape, dtype, np.finfo(dtype).nmant, 0.5)
+    return _fractions(shape, dtype, finfo(dtype).nmant, 0.5)
 
 
 def gaussian(shape: Shape, dtype: DType = FLOAT64) -> Array:

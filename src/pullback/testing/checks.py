@@ -12,6 +12,7 @@ import numpy as np
 from pullback.core import tree
 from pullback.core.array import Array, to_array
 from pullback.core.errors import error
+from pullback.core.types import is_float
 from pullback.jitted.function import jit
 from pullback.testing.differences import Difference, Flat, Floats, flattened, norm, precision_of, weighted, wide
 from pullback.transforms.derivatives import jvp, vjp
@@ -51,7 +52,7 @@ def _compare(got: Any, expected: Any, eps: float, noise: Any, share: float, desc
     with np.errstate(all="ignore"):
         sizes = np.nan_to_num(np.abs(wide(expected)), posinf=0)
         allowed = eps * np.maximum(sizes, min(1, sizes.max(initial=0))) + noise
-        exact = got.dtype.kind != "f" and expected.dtype.kind != "f"
+        exact = not (is_float(got.dtype) or is_float(expected.dtype))
         errors = np.where(got == expected, 0, np.inf if exact else np.abs(wide(got) - wide(expected)))
         missed = ~(errors <= allowed)
         if np.isnan(errors).any() or (missed.any() and missed.mean() > share):

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from pullback.core import tree
 from pullback.core.array import Array, is_array_like, to_array
 from pullback.core.errors import error
-from pullback.core.types import FLOAT16, FLOAT32, FLOAT64, is_float
+from pullback.core.types import is_float
 
 Floats: TypeAlias = NDArray[np.float64]
 Flat: TypeAlias = Callable[..., list[Array]]
@@ -26,15 +26,16 @@ class Precision(NamedTuple):
 
 
 _PRECISIONS = {
-    FLOAT16: Precision(2.0**-10, 4e-3, 2.0**-4, 3e-2),
-    FLOAT32: Precision(2.0**-23, 1e-5, 2.0**-9, 1e-3),
-    FLOAT64: Precision(2.0**-52, 1e-10, 2.0**-19, 1e-6),
+    "bfloat16": Precision(2.0**-7, 3e-2, 2.0**-3, 1e-1),
+    "float16": Precision(2.0**-10, 4e-3, 2.0**-4, 3e-2),
+    "float32": Precision(2.0**-23, 1e-5, 2.0**-9, 1e-3),
+    "float64": Precision(2.0**-52, 1e-10, 2.0**-19, 1e-6),
 }
 
 
 def precision_of(arrays: Sequence[Any]) -> Precision:
     """That of the narrowest float among them."""
-    return max(_PRECISIONS.get(x.dtype, _PRECISIONS[FLOAT64]) for x in arrays)
+    return max(_PRECISIONS.get(x.dtype.name, _PRECISIONS["float64"]) for x in arrays)
 
 
 def wide(x: Any) -> Floats:

@@ -69,7 +69,7 @@ class Tape(Trace):
 
 
 def _kept(operand: Value, source: Source | None) -> Value:
-    return type_of(operand) if source and operand.dtype.kind == "f" else operand
+    return type_of(operand) if source and is_float(operand.dtype) else operand
 
 
 def _results(tape: Tape, step: Step, outs: Sequence[Value], reach: Sequence[int]) -> list[Value]:
@@ -87,7 +87,7 @@ def derive(
     if primitive.multiple:
         reach = _reach_of_call(primitive, active, list(map(type_of, out)), params)
         return out, functools.partial(_pull_reached, pullback or _nothing, reach) if any(reach) else None
-    if out.dtype.kind != "f":
+    if not is_float(out.dtype):
         return out, None
     if pullback is None:  # piecewise constant, as `floor` is
         return out, functools.partial(_zeros, list(map(type_of, args)), active)

@@ -2,18 +2,17 @@
 
 import numpy as np
 
-from primitives.table import ANY, Case
+from primitives.table import ANY, REAL_DTYPES, Case
 from pullback.core.errors import Place
-from pullback.core.types import DTYPES
 from pullback.primitives.elementwise import convert, where
 from pullback.primitives.indexing import check_index
 
 # NumPy leaves undefined the conversion of a float that no integer of the dtype is near.
 CASES = [
     Case(
-        convert, [(19,)], lambda x, to=to: x.astype(to), {"dtype": to}, kinds=ANY, domain=(0, 9), edges=to.kind in "bf"
+        convert, [(19,)], lambda x, to=to: x.astype(to), {"dtype": to}, kinds=ANY, domain=(0, 9), edges=to.kind in "bfV"
     )
-    for to in sorted(DTYPES, key=str)
+    for to in REAL_DTYPES
 ]
 CASES += [
     Case(where, [np.arange(19) % 3 == 0, (2, 19), ()], np.where, kinds=ANY),

@@ -159,7 +159,7 @@ _BOOLEAN = _UNSIGNED | {
     "maximum": Value.__or__,
     "minimum": Value.__and__,
 }
-_BY_KIND = {"f": _FLOAT, "i": _SIGNED, "u": _UNSIGNED, "b": _BOOLEAN}
+_BY_KIND = {"f": _FLOAT, "V": _FLOAT, "i": _SIGNED, "u": _UNSIGNED, "b": _BOOLEAN}
 
 
 def instructions_for(name: str, dtype: DType) -> Operation | None:

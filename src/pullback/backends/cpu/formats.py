@@ -1,7 +1,7 @@
 """How each dtype is held in registers and in memory, and the conversions between dtypes.
 
-A boolean is an i1 in a register and a byte in memory. A float16 is a float in a register, rounded after
-every operation, and an i16 in memory.
+A boolean is an i1 in a register and a byte in memory. A float16 or bfloat16 is a float in a register,
+rounded after every operation, and an i16 in memory.
 """
 
 from __future__ import annotations
@@ -9,7 +9,7 @@ from __future__ import annotations
 import numpy as np
 
 from pullback.backends.cpu.builder import Value
-from pullback.core.types import BOOL, FLOAT16, DType, is_float
+from pullback.core.types import BOOL, FLOAT16, DType, is_float, is_half
 
 
 def register_kind(dtype: DType) -> str:
@@ -19,7 +19,7 @@ def register_kind(dtype: DType) -> str:
 
 
 def memory_kind(dtype: DType) -> str:
-    return f"i{8 * dtype.itemsize}" if dtype in (BOOL, FLOAT16) else register_kind(dtype)
+    return f"i{8 * dtype.itemsize}" if dtype == BOOL or is_half(dtype) else register_kind(dtype)
 
 
 class Formats:
@@ -29,9 +29,11 @@ class Formats:
     def loaded(self, bits: Value, dtype: DType) -> Value:
         if dtype == BOOL:
             return bits.differs(0)
-        if dtype != FLOAT16:
+        if not is_half(dtype):
             return bits
         f = bits.function
+        if dtype != FLOAT16:
+            return f.cast("bitcast", f.cast("zext", bits, "i32") << 16, "float")
         if self._native_half:
             return f.cast("fpext", f.cast("bitcast", bits, "half"), "float")
         wide = f.cast("zext", bits, "i32")
@@ -47,8 +49,13 @@ class Formats:
         f = value.function
         if dtype == BOOL:
             return f.cast("zext", value, "i8")
-        if dtype != FLOAT16:
+        if not is_half(dtype):
             return value
+        if dtype != FLOAT16:  # the upper half, rounded to the nearest or else even; rounding could turn a NaN into 0
+            bits = f.cast("bitcast", value, "i32")
+            return f.cast(
+                "trunc", f.select(value.differs(value), bits | 1 << 22, bits + 0x7FFF + (bits >> 16 & 1)) >> 16, "i16"
+            )
         if self._native_half:
             return f.cast("bitcast", f.cast("fptrunc", value, "half"), "i16")
         bits = f.cast("bitcast", value, "i32")
@@ -60,7 +67,7 @@ class Formats:
         return f.cast("trunc", f.select(magnitude > 0x7F800000, 0x7E00, half) | bits >> 16 & 0x8000, "i16")
 
     def rounded(self, value: Value, dtype: DType) -> Value:
-        return self.loaded(self.storable(value, dtype), dtype) if dtype == FLOAT16 else value
+        return self.loaded(self.storable(value, dtype), dtype) if is_half(dtype) else value
 
     def convert(self, value: Value, source: DType, dtype: DType) -> Value:
         f, kind = value.function, register_kind(dtype)
