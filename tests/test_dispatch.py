@@ -40,7 +40,12 @@ def test_the_namespace_of_an_array():
 
 
 def test_what_we_lack_is_numpys_unless_a_derivative_would_be_lost():
-    for function in (np.fft.fft, np.spacing, lambda x: np.sum(x, initial=1), lambda x: np.multiply(x, np.array(1j))):
+    for function in (
+        np.sort_complex,
+        np.spacing,
+        lambda x: np.sum(x, initial=1),
+        lambda x: np.multiply(x, np.array(2, object)),
+    ):
         np.testing.assert_array_equal(function(pb.asarray(X)), function(X))
         with pytest.raises(TypeError, match=r"pullback lacks .* would drop the derivative .*test_dispatch"):
             pb.grad(function)(X)

@@ -47,7 +47,19 @@ __all__ = [
 ]
 __all__ += _numpy.__all__
 
-_SUBMODULES = ("autograd", "distributed", "graph", "linalg", "nn", "optim", "random", "sparse", "special", "testing")
+_SUBMODULES = (
+    "autograd",
+    "distributed",
+    "fft",
+    "graph",
+    "linalg",
+    "nn",
+    "optim",
+    "random",
+    "sparse",
+    "special",
+    "testing",
+)
 
 
 def __getattr__(name: str) -> _Any:

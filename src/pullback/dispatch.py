@@ -25,8 +25,13 @@ from pullback.numpy.arguments import check_option
 
 Function = Callable[..., Any]
 
-_MODULES = {"numpy": "pullback.numpy", "numpy.linalg": "pullback.linalg", "scipy.special": "pullback.special"}
-_PLAIN = frozenset([Array, float, int])
+_MODULES = {
+    "numpy": "pullback.numpy",
+    "numpy.fft": "pullback.fft",
+    "numpy.linalg": "pullback.linalg",
+    "scipy.special": "pullback.special",
+}
+_PLAIN = frozenset([Array, float, int, complex])
 _NUMPY = frozenset([np.ndarray, *(dtype.type for dtype in DTYPES)])
 _BY_METHOD: dict[tuple[np.ufunc, str], Function] = {
     (np.add, "reduce"): xp.sum,
@@ -60,10 +65,10 @@ def _accepts(function: Function, count: int, names: tuple[str, ...]) -> bool:
 
 
 def _foreign(x: Any) -> bool:
-    """Whether it holds what our arrays cannot: a mask, or elements such as complex numbers."""
-    if isinstance(x, np.ndarray | np.generic):
-        return isinstance(x, np.ma.MaskedArray) or (not is_supported(x.dtype) and x.dtype.kind not in "iuf")
-    return type(x) is complex
+    """Whether it holds what our arrays cannot: a mask, or elements such as strings."""
+    if not isinstance(x, np.ndarray | np.generic):
+        return False
+    return isinstance(x, np.ma.MaskedArray) or (not is_supported(x.dtype) and x.dtype.kind not in "iufc")
 
 
 def _by_numpy(function: Function, name: str, args: Any, kwargs: dict[str, Any]) -> Any:

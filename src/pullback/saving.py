@@ -74,6 +74,10 @@ def _encode(x: Any, keys: _Keys, tensors: _Tensors) -> Any:
             return {x.stype: [list(x.shape), *(_store(part, (*keys, name), tensors) for name, part in names)]}
         case SciPyMatrix():
             return _encode(to_array(x), keys, tensors)
+        case Array() | np.ndarray() | np.generic() if x.dtype.name == "complex128":  # which safetensors lacks
+            z = to_array(x)
+            halves = np.asarray(z._exact("save"), order="C")[..., None].view(np.float64)
+            return {"complex": _encode(Array(halves), keys, tensors) | {"weak": z._weak}}
         case Array():
             return {"weak" if x._weak else "array": _store(x._exact("save"), keys, tensors)}
         case np.ndarray() | np.generic() if is_supported(x.dtype.newbyteorder("=")) and not np.ma.isMaskedArray(x):
@@ -82,6 +86,8 @@ def _encode(x: Any, keys: _Keys, tensors: _Tensors) -> Any:
             return x if abs(x) <= 2**53 else {"int": hex(x)}
         case float():
             return x if math.isfinite(x) else {"float": str(float(x))}
+        case complex():
+            return {"number": [_encode(part, keys, {}) for part in (x.real, x.imag)]}
         case list() | tuple():
             items = [_encode(item, (*keys, n), tensors) for n, item in enumerate(x)]
             return items if isinstance(x, list) else {"tuple": items}
@@ -98,6 +104,10 @@ class _Unknown(Exception):
     """A kind of value that a later release has added to the format."""
 
 
+def _are_pairs(tensor: NDArray[Any], weak: bool) -> bool:
+    return tensor.dtype == np.float64 and (tensor.shape if weak else tensor.shape[-1:]) == (2,)
+
+
 def _decode(node: Any, tensors: _Tensors) -> Any:
     if isinstance(node, list):
         return [_decode(item, tensors) for item in node]
@@ -109,6 +119,10 @@ def _decode(node: Any, tensors: _Tensors) -> Any:
             return Array(tensors[content])
         case "weak", str() if not tensors[content].shape:
             return Array(tensors[content][()], weak=True)
+        case "complex", {"array": str(key), "weak": bool(weak)} if _are_pairs(tensors[key], weak):
+            return Array(tensors[key].view(np.complex128)[..., 0], weak)
+        case "number", [real, imag]:
+            return complex(_decode(real, {}), _decode(imag, {}))
         case "int", str():
             return int(content, 16)
         case "float", "nan" | "inf" | "-inf":
@@ -119,7 +133,7 @@ def _decode(node: Any, tensors: _Tensors) -> Any:
             return dict(_decode(content, tensors))
         case "csr" | "row_sparse", [list() as shape, *names]:
             return getattr(sparse, kind)(*map(tensors.__getitem__, names), shape)
-        case "array" | "weak" | "csr" | "row_sparse" | "int" | "float" | "tuple" | "dict", _:
+        case "array" | "weak" | "complex" | "number" | "csr" | "row_sparse" | "int" | "float" | "tuple" | "dict", _:
             raise ValueError(f"a malformed {kind}")
     raise _Unknown(kind)
 

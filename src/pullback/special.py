@@ -21,6 +21,7 @@ from pullback.numpy.promotion import floating, promoted
 from pullback.numpy.reductions import logsumexp
 from pullback.primitives import activations, elementary, special
 from pullback.primitives import elementwise as ops
+from pullback.primitives.complex_numbers import require_real
 from pullback.primitives.elementary import exp, expm1, log1p, polynomial
 from pullback.primitives.elementwise import absolute, bitwise_and, cast, equal, less, log, scale, where
 from pullback.primitives.kinds import Rule
@@ -42,6 +43,7 @@ _MAX_ORDER = 100  # a little higher, the coefficients of polygamma overflow
 def _apply(rule: Rule, *operands: ArrayLike, wide: bool = False) -> Array:
     """Rounds to float16 only at the end. A `wide` rule magnifies its own rounding errors, so it runs in float64."""
     values, weak = promoted(*operands)
+    require_real(values[0])
     if len(values) > 1:
         broadcast_shapes(rule.__name__.strip("_"), *(x.shape for x in values))
     dtype = values[0].dtype if is_float(values[0].dtype) else FLOAT64

@@ -49,7 +49,10 @@ def assert_values(compiled, stacks):
 @pytest.mark.parametrize("compiled", ["eager", "jit"])
 def test_every_dtype(compiled):
     numbers = np.random.default_rng(1).integers(0, 127, (SIZE, 5))
-    assert_values(COMPILERS[compiled], [(numbers * SIZE).astype(dtype) for dtype in sorted(DTYPES, key=str)])
+    real = sorted((dtype for dtype in DTYPES if dtype.kind != "c"), key=str)
+    assert_values(COMPILERS[compiled], [(numbers * SIZE).astype(dtype) for dtype in real])
+    z = numbers * (1 + 2j)
+    np.testing.assert_array_equal(COMPILERS[compiled](dist.all_reduce)(z[RANK]), z.sum(0), strict=True)
 
 
 @each_mode

@@ -108,7 +108,8 @@ def test_derivatives(row):
 
 
 def test_every_public_name_is_covered_and_documented():
-    assert {"LinAlgError", *re.findall(r"linalg\.(\w+)", " ".join(ROWS))} == set(pb.linalg.__all__)
+    complex_valued = {"eig", "eigvals"}  # see test_complex.py
+    assert {"LinAlgError", *complex_valued, *re.findall(r"linalg\.(\w+)", " ".join(ROWS))} == set(pb.linalg.__all__)
     assert all(getattr(pb.linalg, name).__doc__ for name in pb.linalg.__all__)
 
 

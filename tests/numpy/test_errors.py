@@ -53,7 +53,7 @@ MISTAKES = [
     ("pb.zeros(-1)", ValueError, "negative"),
     ("pb.zeros(2.0)", TypeError, "//"),
     ("pb.zeros(2, 3)", TypeError, "3 is not a dtype"),
-    ("pb.zeros(2, complex)", TypeError, "complex128"),
+    ("pb.zeros(2, object)", TypeError, "object"),
     ("pb.arange(0, 1, 0)", ZeroDivisionError, "step"),
     ("pb.array([[1], [2, 3]])", ValueError, "equal length"),
     ("pb.array(['a'])", TypeError, "dtype"),

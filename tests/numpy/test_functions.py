@@ -102,8 +102,9 @@ ROWS = [
     *(f"xp.{name}(i, c % 8), xp.{name}(c, 3)" for name in BITS.split()),
     *(f"xp.{name}(t), xp.{name}(t, (-1, 0), keepdims=True), xp.{name}(f, 1)" for name in REDUCTIONS.split()),
 ]
-CONSTANTS = """bool bool_ e finfo float16 float32 float64 iinfo inf int8 int16 int32 int64 nan newaxis pi uint8 uint16
+CONSTANTS = """bool bool_ e float16 float32 float64 inf int8 int16 int32 int64 nan newaxis pi uint8 uint16
 uint32 uint64"""
+CONSTANTS += " complex64 complex128"
 TESTED_APART = "result_type broadcast_shapes can_cast isdtype __array_api_version__ __array_namespace_info__"
 REFERENCE = types.SimpleNamespace(**vars(np), logsumexp=scipy.special.logsumexp)
 

@@ -1,7 +1,7 @@
 """Lowers the solves and factorisations to calls of LAPACK, one for each matrix of a stack.
 
 LAPACK stores matrices column by column and overwrites them, so most operands are copied, transposed, and most
-results are transposed views. Work arrays have the documented least length, plus room for blocks of `_BLOCK` columns.
+results are transposed views. Work arrays have the documented least length, plus room for blocks of `BLOCK` columns.
 """
 
 from __future__ import annotations
@@ -9,22 +9,24 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from typing import NamedTuple
+from dataclasses import replace
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from pullback.compiler.ir import Access, Axis, Buffer, Call, Expr, If, Index, Indices, Repeat, constant
 from pullback.compiler.operations import lowers
 from pullback.compiler.tensors import Tensor, Writer, domain, filled, stored
+from pullback.core.primitive import PRIMITIVES, Primitive
 from pullback.core.program import Op
 from pullback.core.types import BOOL, FLOAT32, INDEX, DType, Shape, Type
 from pullback.primitives import linalg
 
-_INTEGER = np.dtype(np.int32)
-_BLOCK = 64
+INTEGER = np.dtype(np.int32)
+BLOCK = 64
 
 
-class _Work(NamedTuple):
+class Work(NamedTuple):
     """An array that the routine uses and leaves, the same for every matrix."""
 
     length: int
@@ -37,7 +39,7 @@ class _Read(NamedTuple):
     buffer: Buffer
 
 
-_Argument = str | int | _Work | _Read | Buffer
+_Argument = str | int | Work | _Read | Buffer
 
 
 def flipped(x: Tensor) -> Tensor:
@@ -92,22 +94,24 @@ def require(writer: Writer, op: Op, holds: Expr, axes: list[Axis]) -> None:
 
 def _pointer(argument: _Argument, at: Indices) -> Access:
     if isinstance(argument, str | int):
-        value = np.array(ord(argument), np.uint8) if isinstance(argument, str) else np.array(argument, _INTEGER)
+        value = np.array(ord(argument), np.uint8) if isinstance(argument, str) else np.array(argument, INTEGER)
         return Access(Buffer((), value.dtype, "constant", value), ())
-    if isinstance(argument, _Work):
+    if isinstance(argument, Work):
         return Access(Buffer((argument.length,), argument.dtype), (Index(),))
     buffer = argument.buffer if isinstance(argument, _Read) else argument
     return Access(buffer, at + (Index(),) * (len(buffer.shape) - len(at)))
 
 
-def _call(writer: Writer, op: Op, routine: str, *arguments: _Argument, screened: bool = True) -> None:
+def _call(
+    writer: Writer, op: Op, routine: str, *arguments: _Argument, screened: bool = True, prefixes: str = "sd"
+) -> None:
     """Calls a routine for each matrix of the first stack among the arguments, and checks its last argument, `info`.
 
     If `screened`, a matrix that is not finite is skipped, and all that the routine would have written is NaN.
     """
     stacks = [x.buffer if isinstance(x, _Read) else x for x in arguments if isinstance(x, _Read | Buffer)]
-    a, info = stored(stacks[0]), Access(Buffer((), _INTEGER), ())
-    symbol, price = ("s" if a.dtype == FLOAT32 else "d") + routine, 200 + a.shape[-1] * math.prod(a.shape[-2:])
+    a, info = stored(stacks[0]), Access(Buffer((), INTEGER), ())
+    symbol, price = prefixes[a.dtype != FLOAT32] + routine, 200 + a.shape[-1] * math.prod(a.shape[-2:])
     finite = Buffer(a.shape[:-2], a.dtype)
     if screened:  # x - x sums to 0 just if every x is finite
         axes, at = domain(a.shape)
@@ -116,7 +120,7 @@ def _call(writer: Writer, op: Op, routine: str, *arguments: _Argument, screened:
         with writer.block() as call:
             call.append(Call(symbol, [*(_pointer(x, at) for x in arguments), info], price))
             if getattr(op.primitive, "failure", None):
-                require(writer, op, Expr("equal", (info.load(), constant(0, _INTEGER)), BOOL), [])
+                require(writer, op, Expr("equal", (info.load(), constant(0, INTEGER)), BOOL), [])
         if not screened:
             writer.statements += call
             return
@@ -179,7 +183,7 @@ def _eigh(writer: Writer, op: Op, a: Tensor) -> Sequence[Tensor]:
         return _empty_results(op)
     n, vectors = a.shape[-1], op.params["vectors"]
     v, w = _copy(writer, flipped(a)), Buffer(a.shape[:-1], a.dtype)
-    work, integers = _Work(1 + (6 + _BLOCK) * n + 2 * n * n * vectors, a.dtype), _Work(3 + 5 * n, _INTEGER)
+    work, integers = Work(1 + (6 + BLOCK) * n + 2 * n * n * vectors, a.dtype), Work(3 + 5 * n, INTEGER)
     _call(writer, op, "syevd", "NV"[vectors], "L", n, v, n, w, work, work.length, integers, integers.length)
     return [stored(w), *[flipped(stored(v))] * 2 * vectors]
 
@@ -192,7 +196,7 @@ def _svd(writer: Writer, op: Op, a: Tensor) -> Sequence[Tensor]:
     k, job = min(m, n), {None: "N", "reduced": "S", "complete": "A"}[op.params["vectors"]]
     shapes = {"N": ((1, 1), (1, 1)), "S": ((k, m), (n, k)), "A": ((m, m), (n, n))}[job]
     s, u, vt = (Buffer((*stack, *shape), a.dtype) for shape in ((k,), *shapes))
-    work = _Work(4 * k * k * (job != "N") + 10 * k + _BLOCK * (m + n), a.dtype)
+    work = Work(4 * k * k * (job != "N") + 10 * k + BLOCK * (m + n), a.dtype)
     results = s, u, u.shape[-1], vt, vt.shape[-1]
     _call(
         writer,
@@ -206,7 +210,7 @@ def _svd(writer: Writer, op: Op, a: Tensor) -> Sequence[Tensor]:
         *results,
         work,
         work.length,
-        _Work(8 * k, _INTEGER),
+        Work(8 * k, INTEGER),
     )
     left, right = flipped(stored(u)), flipped(stored(vt))
     return [stored(s)] if job == "N" else [left, stored(s), right, left, right]
@@ -219,9 +223,35 @@ def _qr(writer: Writer, op: Op, a: Tensor) -> Sequence[Tensor]:
     *stack, m, n = a.shape
     k, width = min(m, n), op.outputs[0].type.shape[-1]
     packed, scales = _copy(writer, flipped(a)), Buffer((*stack, k), a.dtype)
-    work = _Work(_BLOCK * max(n, width), a.dtype)
+    work = Work(BLOCK * max(n, width), a.dtype)
     _call(writer, op, "geqrf", m, n, packed, m, scales, work, work.length)
     q = _copy(writer, filled((*stack, width, m), 0, a.dtype))
     writer.write(q, stored(packed).view((*stack, k, m), tuple))
     _call(writer, op, "orgqr", m, width, k, q, m, _Read(scales), work, work.length)
     return [flipped(stored(q)), flipped(_lower_triangle(stored(packed).view((*stack, n, width), tuple)))]
+
+
+class _ComplexCall(Primitive):
+    """Runs the complex `routine` that computes the primitive `of`, and gives all its operands as it leaves them.
+
+    The first operand is a stack of matrices with their parts interleaved. `layout` has the routine's arguments,
+    and None for each operand.
+    """
+
+    multiple = True
+
+    def infer(self, *types: Type, **params: Any) -> list[Type]:
+        return list(types)
+
+
+complex_call = _ComplexCall("lapack")
+del PRIMITIVES[complex_call.name]  # only the compiler makes it, so it has no eager form and no rules
+
+
+@lowers(complex_call)
+def _complex_call(writer: Writer, op: Op, *operands: Tensor) -> Sequence[Tensor]:
+    buffers = [_copy(writer, x) for x in operands]
+    remaining = iter(buffers)
+    arguments = [next(remaining) if x is None else x for x in op.params["layout"]]
+    _call(writer, replace(op, primitive=op.params["of"]), op.params["routine"], *arguments, prefixes="cz")
+    return list(map(stored, buffers))

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from pullback.compiler.complex_numbers import real_program
 from pullback.compiler.motion import run_moved
 from pullback.core.primitive import Params, Primitive
 from pullback.core.program import Program
@@ -217,5 +218,6 @@ _ALGEBRA: dict[Primitive, Callable[..., Value]] = {
 
 
 def simplify(program: Program) -> Program:
+    program = real_program(program)
     with _Simplifier("jit") as trace, np.errstate(all="ignore"):
         return trace.finish(program(*map(trace.input, program.input_types)))

@@ -13,14 +13,14 @@ from pullback.core._native import Handle, holds_alone
 from pullback.core.errors import error
 from pullback.core.storage import CSR, STORAGE, SciPyMatrix, Sparse, Stored, shown_stype
 from pullback.core.trace import DerivativeTracer, Scope, TapeTracer, Tracer, alive, concrete, thread, untaped
-from pullback.core.types import BOOL, DTYPES, FLOAT64, INDEX, DType, Shape, Value, is_supported, type_of
+from pullback.core.types import BOOL, COMPLEX128, DTYPES, FLOAT64, INDEX, DType, Shape, Value, is_supported, type_of
 
 if TYPE_CHECKING:
     from pullback.core.array_methods import ArrayMethods
 else:
     ArrayMethods = object
 
-PYTHON_DTYPES: dict[type, DType] = {bool: BOOL, int: INDEX, float: FLOAT64}
+PYTHON_DTYPES: dict[type, DType] = {bool: BOOL, int: INDEX, float: FLOAT64, complex: COMPLEX128}
 
 
 class Variable:
@@ -172,6 +172,9 @@ class Array(Handle, ArrayMethods):
     def __float__(self) -> float:
         return float(self._single(self._exact("float()"), "float()"))
 
+    def __complex__(self) -> complex:
+        return complex(self._single(self._exact("complex()"), "complex()"))
+
     def __int__(self) -> int:
         return int(self._single(concrete(self._read(), "int()"), "int()"))
 
@@ -233,12 +236,14 @@ def supported(dtype: Any) -> DType:
     """`dtype` in native byte order. Raises if arrays cannot have it."""
     native: DType = np.dtype(dtype).newbyteorder("=")
     if not is_supported(native):
-        raise error(TypeError, f"arrays cannot have the dtype {native}", "Use booleans, integers or floats.")
+        raise error(
+            TypeError, f"arrays cannot have the dtype {native}", "Use booleans, integers, floats or complex numbers."
+        )
     return np.dtype(native.type if native.kind == "V" else native.str)
 
 
 def is_array_like(x: object) -> bool:
-    return isinstance(x, Array | np.ndarray | np.generic | int | float | SciPyMatrix)
+    return isinstance(x, Array | np.ndarray | np.generic | int | float | complex | SciPyMatrix)
 
 
 def to_array(x: Any) -> Array:
@@ -251,6 +256,8 @@ def to_array(x: Any) -> Array:
         return Array(np.array(x, dtype=x.dtype if x.dtype in DTYPES else supported(x.dtype), order="C"))
     if isinstance(x, float):
         return Array(np.float64(x), weak=True)
+    if isinstance(x, complex):
+        return Array(np.complex128(x), weak=True)
     if isinstance(x, int):
         if not -(2**63) <= x < 2**63:
             raise error(OverflowError, f"the integer {x} does not fit in int64", "Write it as a float.")

@@ -13,7 +13,8 @@ DType: TypeAlias = np.dtype[Any]
 Value: TypeAlias = Any
 
 BOOL, INDEX, FLOAT16, FLOAT32, FLOAT64 = (np.dtype(name) for name in ("bool", "int64", "float16", "float32", "float64"))
-DTYPES = frozenset([BOOL, FLOAT16, FLOAT32, FLOAT64, *(np.dtype(f"{kind}{n}") for kind in "iu" for n in (1, 2, 4, 8))])
+COMPLEX64, COMPLEX128 = np.dtype("complex64"), np.dtype("complex128")
+DTYPES = frozenset(map(np.dtype, ["?", "f2", "f4", "f8", "c8", "c16", "i1", "i2", "i4", "i8", "u1", "u2", "u4", "u8"]))
 DENSE = "default"
 
 
@@ -45,8 +46,23 @@ def stype_of(value: Value) -> str:
 
 
 def is_float(dtype: DType) -> bool:
-    """Whether values of this dtype have derivatives."""
-    return dtype.kind in "fV"
+    """Whether it is floating point, real or complex: whether its values have derivatives."""
+    return dtype.kind in "fVc"
+
+
+def is_complex(dtype: DType) -> bool:
+    return dtype.kind == "c"
+
+
+def real_dtype(dtype: DType) -> DType:
+    """That of the real part."""
+    real: DType = dtype if dtype.kind != "c" else FLOAT32 if dtype == COMPLEX64 else FLOAT64
+    return real
+
+
+def complex_dtype(dtype: DType) -> DType:
+    """The narrowest complex dtype for floats of this one, and the widest for integers."""
+    return COMPLEX64 if accumulator(real_dtype(dtype)) == FLOAT32 else COMPLEX128
 
 
 # `ml_dtypes` takes longer to import than all of this package, so bfloat16 is not in `DTYPES`, and is told by its
@@ -56,7 +72,8 @@ def is_float(dtype: DType) -> bool:
 def bfloat16() -> DType:
     import ml_dtypes
 
-    return np.dtype(ml_dtypes.bfloat16)
+    dtype: DType = np.dtype(ml_dtypes.bfloat16)
+    return dtype
 
 
 def is_supported(dtype: DType) -> bool:
@@ -72,7 +89,7 @@ def finfo(dtype: DType) -> Any:
         return np.finfo(dtype)
     import ml_dtypes
 
-    return ml_dtypes.finfo(dtype)
+    return ml_dtypes.finfo(dtype)  # type: ignore[no-untyped-call]
 
 
 def accumulator(dtype: DType) -> DType:

@@ -21,8 +21,9 @@ from pullback.compiler.tensors import Tensor, Writer, stored
 from pullback.core.primitive import Params, Primitive, Pullback
 from pullback.core.program import Op
 from pullback.core.trace import thread
-from pullback.core.types import BOOL, INDEX, Type, Value, accumulator, type_of
+from pullback.core.types import BOOL, INDEX, Type, Value, accumulator, is_complex, type_of
 from pullback.distributed import world
+from pullback.primitives.complex_numbers import compose, deinterleave, interleave, parts
 from pullback.primitives.elementwise import cast, where
 from pullback.primitives.shape import move_axis, reduce_sum, reshape_to, slice_axis
 
@@ -34,7 +35,10 @@ def _request(operand: Type, kind: str, root: int, name: str) -> NDArray[np.int64
 
 
 def run(x: Value, cause: Value, kind: str, root: int, name: str) -> list[Value]:
-    """`exchange`, for any dtype: MPI cannot add 16-bit floats."""
+    """`exchange`, for any dtype: MPI cannot add 16-bit floats, and is given complex numbers as pairs."""
+    if is_complex(x.dtype):
+        pairs, ticket = run(interleave(*parts(x)), cause, kind, root, name)
+        return [compose(*deinterleave(pairs)), ticket]
     wide = accumulator(x.dtype) if kind == "sum" else x.dtype
     result, ticket = exchange(cast(x, wide), cause, kind=kind, root=root, name=name)
     return [cast(result, x.dtype), ticket]

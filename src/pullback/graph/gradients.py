@@ -16,6 +16,7 @@ from pullback.core.types import Value, is_float, type_of
 from pullback.graph.graphs import Compiled, GraphTrace
 from pullback.graph.stacks import Stack
 from pullback.numpy.conversion import read
+from pullback.primitives.complex_numbers import conjugated, require_real
 from pullback.primitives.shape import broadcast_to
 from pullback.primitives.storage import store_like
 from pullback.transforms.forward import or_zeros
@@ -66,8 +67,8 @@ def _pull_back(output: Value, seed: Value, wrt: Sequence[Any]) -> list[Value]:
                     made = trace.split(step(*(trace.join(graph.value(x), sources[x]) for x in operands)))[1]
                 for var, source in zip(op.outputs, made, strict=True):
                     note(var, source)
-        reached = backpropagate([sources.get(program.outputs[0])], [broadcast_to(seed, output.shape)])
-        return [or_zeros(reached.get(leaves[var]), var.type) for var in variables]
+        reached = backpropagate([sources.get(program.outputs[0])], [broadcast_to(conjugated(seed), output.shape)])
+        return [or_zeros(conjugated(reached.get(leaves[var])), var.type) for var in variables]
 
     return list(map(store_like, graph.splice(*stage(backward, [], "graph.grad")), wrt))
 
@@ -79,6 +80,7 @@ def grad(loss: Array, wrt: Sequence[Array]) -> list[Array]: ...
 def grad(loss: Array, wrt: Array | Sequence[Array]) -> Array | list[Array]:
     """The symbolic gradient of a scalar by an array of its graph, or a list of them by a list."""
     output = _float_value(loss, "graph.grad", "the loss")
+    require_real(output, "the gradient of a loss")
     if type_of(output).size != 1:
         cause = f"graph.grad: the loss must be a scalar, but is {type_of(output)}"
         raise error(TypeError, cause, "Reduce it with .sum() or .mean(), or use pb.graph.Autodiff.")

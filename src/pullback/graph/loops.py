@@ -32,7 +32,7 @@ _WHO = "graph.loop"
 
 
 def _array(x: Any) -> Array:
-    return to_array(x) if isinstance(x, Array | int | float) else asarray(x)
+    return to_array(x) if isinstance(x, Array | int | float | complex) else asarray(x)
 
 
 class Description:

@@ -22,7 +22,7 @@ from pullback.core.errors import is_ours
 _MAX_SLOTS = 20_000
 _MAX_DEPTH = 12
 _LIBRARIES = tuple({sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")})
-_ENDS = (type(None), int, float, str, np.ndarray, np.generic)
+_ENDS = (type(None), int, float, complex, str, np.ndarray, np.generic)
 
 ABSENT = object()
 

@@ -66,7 +66,11 @@ class _Marker:
 
 
 def _constant(x: Any) -> _Pattern:
-    if not isinstance(x, Hashable) or (isinstance(x, float | np.floating) and not x):  # 0.0 equals -0.0
+    if (
+        not isinstance(x, Hashable)
+        or (isinstance(x, float | np.floating) and not x)
+        or isinstance(x, complex | np.complexfloating)
+    ):  # 0.0 equals -0.0
         return _Pattern(_Test.SAME, operand=x)
     return _Pattern(_Test.EQUAL, type=type(x), operand=(x, hash(x)))
 
@@ -105,7 +109,7 @@ class _Patterns:
             )
             test, operand = (_Test.KEYS, tuple(x)) if type(x) is dict else (_Test.SIZED, len(x))
             return _Pattern(test, -1, type(x), operand, items)
-        if x is marked or isinstance(x, int | float | str):
+        if x is marked or isinstance(x, int | float | complex | str):
             return _constant(x)
         if type(x) is Setting:
             return _Pattern(

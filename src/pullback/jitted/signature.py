@@ -35,7 +35,7 @@ def _static_key(value: Any) -> Hashable:
     except TypeError:
         cause = f"jit: a static argument must be hashable, but one is a {type(value).__name__}"
         raise error(TypeError, cause, "Use a tuple for a list, and pass arrays as ordinary arguments.") from None
-    key: tuple[Any, Any] = type(value), repr(value) if isinstance(value, float | np.floating) else value
+    key: tuple[Any, Any] = type(value), repr(value) if isinstance(value, float | complex | np.inexact) else value
     return key
 
 

@@ -5,7 +5,7 @@ Matrices are the last two axes, and any others make a stack of them. Floats keep
 
 from numpy.linalg import LinAlgError
 
-from pullback.linalg.factorisations import cholesky, eigh, eigvalsh, qr, svd, svdvals
+from pullback.linalg.factorisations import cholesky, eig, eigh, eigvals, eigvalsh, qr, svd, svdvals
 from pullback.linalg.norms import cond, matrix_norm, norm, vector_norm
 from pullback.linalg.powers import expm, matrix_power
 from pullback.linalg.products import cross, diagonal, multi_dot, outer, trace
@@ -14,8 +14,8 @@ from pullback.numpy import matmul, matrix_transpose, tensordot, vecdot
 
 # fmt: off
 __all__ = [
-    "LinAlgError", "cho_solve", "cholesky", "cond", "cross", "det", "diagonal", "eigh", "eigvalsh", "expm", "inv",
-    "lstsq", "matmul", "matrix_norm", "matrix_power", "matrix_rank", "matrix_transpose", "multi_dot", "norm", "outer",
-    "pinv", "qr", "slogdet", "solve", "solve_triangular", "svd", "svdvals", "tensordot", "trace", "vecdot",
-    "vector_norm",
+    "LinAlgError", "cho_solve", "cholesky", "cond", "cross", "det", "diagonal", "eig", "eigh", "eigvals", "eigvalsh",
+    "expm", "inv", "lstsq", "matmul", "matrix_norm", "matrix_power", "matrix_rank", "matrix_transpose", "multi_dot",
+    "norm", "outer", "pinv", "qr", "slogdet", "solve", "solve_triangular", "svd", "svdvals", "tensordot", "trace",
+    "vecdot", "vector_norm",
 ]

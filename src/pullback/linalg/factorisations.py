@@ -7,15 +7,21 @@ from typing import Any, NamedTuple
 from numpy.typing import ArrayLike
 
 from pullback.core.array import Array
-from pullback.core.types import Value
+from pullback.core.types import Value, complex_dtype
 from pullback.linalg.operands import matrices
 from pullback.numpy.arguments import check_option
 from pullback.primitives import linalg
-from pullback.primitives.elementwise import less_equal, where
-from pullback.primitives.linalg import flipped, mask, symmetric
+from pullback.primitives.elementwise import cast, less_equal, where
+from pullback.primitives.kinds import Rule
+from pullback.primitives.linalg import adjoint, mask, symmetric
 
 
 class EighResult(NamedTuple):
+    eigenvalues: Array
+    eigenvectors: Array
+
+
+class EigResult(NamedTuple):
     eigenvalues: Array
     eigenvectors: Array
 
@@ -31,16 +37,16 @@ class SVDResult(NamedTuple):
     Vh: Array
 
 
-def triangle(x: Value, upper: bool) -> Value:
+def triangle(x: Value, upper: bool, turn: Rule = adjoint) -> Value:
     """One triangle of `x` as a lower one, so that what the other holds cannot matter."""
-    return where(mask(less_equal, x), flipped(x) if upper else x, 0)
+    return where(mask(less_equal, x), turn(x) if upper else x, 0)
 
 
 def cholesky(a: ArrayLike, /, *, upper: bool = False) -> Array:
-    """The lower triangle `L` with `a == L @ L.T`, or with `upper` its transpose. Reads only that triangle of `a`."""
+    """The lower `L` with `a == L @ L.conj().T`, or with `upper` the second factor. Reads one triangle."""
     x, finish = matrices("cholesky", a, square=True)
     (factor,) = linalg.cholesky(triangle(x, upper))
-    return finish(flipped(factor) if upper else factor)
+    return finish(adjoint(factor) if upper else factor)
 
 
 def _eigen(who: str, a: ArrayLike, uplo: str, vectors: bool) -> list[Array]:
@@ -50,13 +56,28 @@ def _eigen(who: str, a: ArrayLike, uplo: str, vectors: bool) -> list[Array]:
 
 
 def eigh(a: ArrayLike, UPLO: str = "L") -> EighResult:
-    """The rising eigenvalues of a symmetric matrix, and its eigenvectors as columns. Reads only one triangle."""
+    """The rising eigenvalues of a symmetric or Hermitian matrix, and eigenvectors as columns. Reads one triangle."""
     return EighResult(*_eigen("eigh", a, UPLO, True))
 
 
 def eigvalsh(a: ArrayLike, UPLO: str = "L") -> Array:
-    """The rising eigenvalues of a symmetric matrix. Reads only one triangle."""
+    """The rising eigenvalues of a symmetric or Hermitian matrix. Reads only one triangle."""
     return _eigen("eigvalsh", a, UPLO, False)[0]
+
+
+def _general_eigen(who: str, a: ArrayLike, vectors: bool) -> list[Array]:
+    x = matrices(who, a, square=True)[0]
+    return list(map(Array, linalg.eig(cast(x, complex_dtype(x.dtype)), vectors=vectors)))
+
+
+def eig(a: ArrayLike) -> EigResult:
+    """The eigenvalues of any square matrix, in no set order, and eigenvectors of length 1. Both are complex."""
+    return EigResult(*_general_eigen("eig", a, True))
+
+
+def eigvals(a: ArrayLike) -> Array:
+    """The eigenvalues of any square matrix, as complex numbers in no set order."""
+    return _general_eigen("eigvals", a, False)[0]
 
 
 def qr(a: ArrayLike, mode: str = "reduced") -> Any:

@@ -10,7 +10,7 @@ from numpy.typing import ArrayLike
 import pullback.numpy as xp
 from pullback.core.array import Array
 from pullback.core.errors import error
-from pullback.core.types import Value, accumulator
+from pullback.core.types import Value, accumulator, is_complex, real_dtype
 from pullback.linalg.factorisations import svdvals
 from pullback.linalg.operands import check_matrices, matrices
 from pullback.numpy.arguments import Integers, check_option, to_axes, untraced
@@ -18,16 +18,18 @@ from pullback.numpy.promotion import floating
 from pullback.numpy.reductions import root_of_squares
 from pullback.primitives import elementwise as ops
 from pullback.primitives import linalg
+from pullback.primitives.complex_numbers import magnitude
 from pullback.primitives.reduction import reduce_max, reduce_min
 from pullback.primitives.shape import full, kept, reduce_sum, reduced, reshape_to
 
 
 def _p_norm(x: Value, axes: tuple[int, ...], p: float) -> Value:
     if any(x.shape[axis] == 0 for axis in axes) and p >= 0:
-        return full(reduced(x, axes).shape, 0, x.dtype)
+        return full(reduced(x, axes).shape, 0, real_dtype(x.dtype))
     if p == 2:
         return root_of_squares(x, axes)
-    sizes = ops.absolute(x)
+    sizes = magnitude(x)
+    x = sizes if is_complex(x.dtype) else x
     if p in (0, 1):
         return reduce_sum(sizes if p else ops.cast(ops.not_equal(x, 0), x.dtype), axes=axes)
     extreme = (reduce_max if p > 0 else reduce_min)(sizes, axes=axes)
@@ -44,16 +46,16 @@ def vector_norm(x: ArrayLike, /, *, axis: Integers | None = None, keepdims: bool
     """`sum(abs(x) ** ord) ** (1 / ord)` over the axes, by default all. `ord` may be `inf`, or 0 to count nonzeros."""
     if isinstance(ord, str):
         raise error(ValueError, f"ord={ord!r} is not a norm of vectors", "Pass a number, or two axes for matrices.")
-    value = floating(x)[0]
+    value = floating(x, or_complex=True)[0]
     axes = tuple(sorted(to_axes(axis, value.ndim)))
     result = _p_norm(ops.cast(value, accumulator(value.dtype)), axes, float(untraced(ord, "ord")))
-    return Array(ops.cast(reshape_to(result, kept(value.shape, axes)) if keepdims else result, value.dtype))
+    return Array(ops.cast(reshape_to(result, kept(value.shape, axes)) if keepdims else result, real_dtype(value.dtype)))
 
 
 def matrix_norm(x: ArrayLike, /, *, keepdims: bool = False, ord: float | str = "fro") -> Array:
     """The Frobenius or nuclear ("nuc") norm, or the extreme column sum (±1), singular value (±2) or row sum (±inf)."""
     check_option("ord", untraced(ord, "ord"), "fro", "f", "nuc", 1, -1, 2, -2, math.inf, -math.inf)
-    a = Array(floating(x)[0])
+    a = Array(floating(x, or_complex=True)[0])
     check_matrices("matrix_norm", a)
     if isinstance(ord, str):
         result = xp.sum(svdvals(a), -1) if ord == "nuc" else vector_norm(a, axis=(-2, -1))

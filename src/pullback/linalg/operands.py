@@ -9,7 +9,7 @@ from numpy.typing import ArrayLike
 
 from pullback.core.array import Array
 from pullback.core.errors import error
-from pullback.core.types import Value, accumulator
+from pullback.core.types import Value, accumulator, is_half
 from pullback.numpy.promotion import floating
 from pullback.primitives.elementwise import cast
 
@@ -21,7 +21,7 @@ def check_matrices(who: str, x: Value, square: bool = False) -> None:
 
 
 def matrices(who: str, a: ArrayLike, square: bool = False) -> tuple[Value, Callable[[Value], Array]]:
-    """The value in float32 or float64, and the function that gives a result the dtype that users expect."""
-    x = floating(a)[0]
+    """The value in at least 32 bits, and the function that gives a result the dtype that users expect."""
+    x = floating(a, or_complex=True)[0]
     check_matrices(who, x, square)
-    return cast(x, accumulator(x.dtype)), lambda result: Array(cast(result, x.dtype))
+    return cast(x, accumulator(x.dtype)), lambda result: Array(cast(result, x.dtype) if is_half(x.dtype) else result)

@@ -38,10 +38,10 @@ def matrix_power(a: ArrayLike, n: int) -> Array:
 
 def expm(A: ArrayLike) -> Array:
     """The matrix exponential, by scaling and squaring."""
-    value, finish = matrices("expm", A, square=True)
-    if 0 in value.shape:
-        return finish(value)
-    value = cast(value, FLOAT64)  # each squaring doubles the rounding error
+    given, finish = matrices("expm", A, square=True)
+    if 0 in given.shape:
+        return finish(given)
+    value = cast(given, np.promote_types(given.dtype, FLOAT64))  # each squaring doubles the rounding error
     size = matrix_norm(Array(stop_gradient(value)), ord=1, keepdims=True)
     halvings = xp.where(xp.isfinite(size), xp.ceil(xp.log2(xp.maximum(size / _REACH, 1))), 0)
     a = Array(value) * xp.exp2(-halvings)
@@ -58,4 +58,5 @@ def expm(A: ArrayLike) -> Array:
     def square(i: Array, x: Array) -> Array:
         return xp.where(i < halvings, x @ x, x)
 
-    return finish(fori_loop(0, halvings.max().astype(INDEX), square, solve(even - odd, even + odd))._read())
+    result = fori_loop(0, halvings.max().astype(INDEX), square, solve(even - odd, even + odd))
+    return finish(cast(result._read(), given.dtype))

@@ -11,16 +11,17 @@ from numpy.typing import ArrayLike
 import pullback.numpy as xp
 from pullback.core.array import Array
 from pullback.core.errors import error
-from pullback.core.types import Value, accumulator
+from pullback.core.types import Value, accumulator, real_dtype
 from pullback.linalg.factorisations import triangle
 from pullback.linalg.operands import check_matrices, matrices
 from pullback.numpy.arguments import broadcast_shapes, check_option
 from pullback.numpy.conversion import in_common, read
 from pullback.numpy.promotion import floating
 from pullback.primitives import linalg
+from pullback.primitives.complex_numbers import conjugated, squared_magnitude
 from pullback.primitives.elementwise import add, cast, divide, equal, less, multiply, stop_gradient, subtract, where
 from pullback.primitives.kinds import Rule
-from pullback.primitives.linalg import as_column, as_row, flipped, mask, product, symmetric
+from pullback.primitives.linalg import adjoint, as_column, as_row, flipped, mask, product, symmetric
 from pullback.primitives.shape import broadcast_to, reshape_to
 from pullback.transforms.batching import batch_flat
 from pullback.transforms.custom_call import ForwardRule, call_custom
@@ -32,7 +33,7 @@ class SlogdetResult(NamedTuple):
 
 
 def _system(who: str, a: ArrayLike, b: ArrayLike, square: bool = True) -> list[Value]:
-    x, y = in_common([floating(a)[0], floating(b)[0]])
+    x, y = in_common([floating(a, or_complex=True)[0], floating(b, or_complex=True)[0]])
     check_matrices(who, x, square)
     if y.shape[-2:][:1] != x.shape[-2:-1]:
         cause = f"{who}: matrices of shape {x.shape} do not fit a right-hand side of shape {y.shape}"
@@ -67,7 +68,8 @@ def solve_triangular(
     check_option("trans", trans, 0, 1, 2, "N", "T", "C")
 
     def solver(a: Value, b: Value) -> Value:
-        a = triangle(where(mask(equal, a), 1, a) if unit_diagonal else a, not lower)
+        a = triangle(where(mask(equal, a), 1, a) if unit_diagonal else a, not lower, flipped)
+        a = conjugated(a) if trans in (2, "C") else a
         return linalg.solve_lower(a, b, transposed=(trans in (0, "N")) != bool(lower))[0]
 
     return _solved("solve_triangular", solver, a, b)
@@ -80,7 +82,9 @@ def cho_solve(c_and_lower: tuple[ArrayLike, bool], b: ArrayLike) -> Array:
 
     def solver(factor: Value, b: Value) -> Value:
         factor = triangle(factor, not c_and_lower[1])
-        return linalg.solve_lower(factor, *linalg.solve_lower(factor, b, transposed=False), transposed=True)[0]
+        return linalg.solve_lower(
+            conjugated(factor), *linalg.solve_lower(factor, b, transposed=False), transposed=True
+        )[0]
 
     return _solved("cho_solve", solver, c_and_lower[0], b)
 
@@ -128,16 +132,16 @@ def _pseudo_inverse(x: Value, rtol: ArrayLike | None) -> Value:
     """With the derivative of Golub and Pereyra (1973), which unlike that of the SVD exists where values tie."""
     u, s, vt = linalg.svd(stop_gradient(x), vectors="reduced")[:3]
     weights = stop_gradient(where(_significant(s, x, rtol), divide(1, s), multiply(s, 0)))
-    value = product(multiply(flipped(vt), as_row(weights)), flipped(u))
+    value = product(multiply(adjoint(vt), as_row(cast(weights, x.dtype))), adjoint(u))
 
     def rule(operands: Sequence[Value], tangents: Sequence[Value]) -> tuple[list[Value], list[Value]]:
         a, (p,), da = operands[0], attached(*operands), tangents[0]
         wide = a.shape[-2] < a.shape[-1]  # then transposes keep every square matrix small
-        a, q, da = map(flipped, (a, p, da)) if wide else (a, p, da)
-        outside = product(q, flipped(q), flipped(da) - product(flipped(da), a, q))
-        unseen = product(flipped(da), flipped(q), q)
+        a, q, da = map(adjoint, (a, p, da)) if wide else (a, p, da)
+        outside = product(q, adjoint(q), adjoint(da) - product(adjoint(da), a, q))
+        unseen = product(adjoint(da), adjoint(q), q)
         dp = outside + unseen - product(q, a, unseen) - product(q, da, q)
-        return [p], [flipped(dp) if wide else dp]
+        return [p], [adjoint(dp) if wide else dp]
 
     def attached(a: Value, p: Value) -> Sequence[Value]:
         return call_custom(lambda a, p: [stop_gradient(p)], ForwardRule(rule), [a, p], 1)
@@ -169,6 +173,9 @@ def lstsq(a: ArrayLike, b: ArrayLike, rcond: float | None = None) -> tuple[Array
     solution = product(inverse, y)
     # One step of refinement restores the accuracy that an explicit inverse loses.
     solution = add(solution, product(inverse, subtract(y, product(x, solution))))
-    squares = xp.sum(Array(subtract(y, product(x, solution))) ** 2, 0)[: None if x.shape[0] > x.shape[1] else 0]
+    squares = xp.sum(Array(squared_magnitude(subtract(y, product(x, solution)))), 0)[
+        : None if x.shape[0] > x.shape[1] else 0
+    ]
     result = Array(cast(reshape_to(solution, x.shape[1:] + given.shape[1:]), given.dtype))
-    return result, squares.astype(given.dtype), xp.sum(Array(_significant(s, x, rcond))), Array(cast(s, given.dtype))
+    real = real_dtype(given.dtype)
+    return result, squares.astype(real), xp.sum(Array(_significant(s, x, rcond))), Array(cast(s, real))

@@ -13,6 +13,7 @@ from pullback.core.types import Value
 from pullback.numpy.arguments import check_option
 from pullback.numpy.promotion import floating, promoted, widened
 from pullback.primitives import activations, elementary
+from pullback.primitives.complex_numbers import require_real
 from pullback.primitives.elementwise import add, divide, less, multiply, scale, where
 from pullback.primitives.kinds import Rule
 
@@ -25,7 +26,7 @@ def _apply(rule: Rule, input: ArrayLike) -> Array:
 def relu(input: ArrayLike) -> Array:
     """`maximum(input, 0)`, with a derivative of 0 at 0."""
     (x,), weak = promoted(input)
-    return Array(x if x.dtype.kind == "b" else activations.relu(x), weak)
+    return Array(x if x.dtype.kind == "b" else activations.relu(require_real(x, "relu")), weak)
 
 
 def leaky_relu(input: ArrayLike, negative_slope: float = 0.01) -> Array:

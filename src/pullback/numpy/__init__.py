@@ -7,8 +7,8 @@ batching or compilation rule of its own. Read `conversion` and `promotion` first
 # ruff: noqa: I001, RUF022
 # fmt: off
 from numpy import (
-    bool, bool_, e, float16, float32, float64, inf, int8, int16, int32, int64, nan, newaxis, pi, uint8, uint16, uint32,
-    uint64,
+    bool, bool_, complex64, complex128, e, float16, float32, float64, inf, int8, int16, int32, int64, nan, newaxis, pi,
+    uint8, uint16, uint32, uint64,
 )
 
 from pullback.numpy import methods  # noqa: F401  (installs the operators and methods on Array)
@@ -23,7 +23,7 @@ from pullback.numpy.elementwise import (
     cos, cosh, deg2rad, divide, divmod, exp, exp2, expm1, fabs, float_power, floor, floor_divide, fmax, fmin, fmod,
     heaviside, hypot, imag, log, log10, log1p, log2, logaddexp, logaddexp2, maximum, minimum, multiply, nan_to_num,
     negative, nextafter, positive, power, rad2deg, real, reciprocal, remainder, rint, round, sign, sin, sinc, sinh,
-    sqrt, square, subtract, tan, tanh, trunc,
+    sqrt, square, subtract, tan, tanh, trunc, angle,
 )
 from pullback.numpy.indexing import take, take_along_axis
 from pullback.numpy.joining import (
@@ -71,8 +71,8 @@ conj, degrees, fix, radians = conjugate, rad2deg, trunc, deg2rad
 
 __all__ = [
     # dtypes and constants
-    "bool", "bool_", "e", "finfo", "float16", "float32", "float64", "iinfo", "inf", "int8", "int16", "int32", "int64",
-    "nan", "newaxis", "pi", "uint8", "uint16", "uint32", "uint64",
+    "bool", "bool_", "complex64", "complex128", "e", "finfo", "float16", "float32", "float64", "iinfo", "inf", "int8",
+    "int16", "int32", "int64", "nan", "newaxis", "pi", "uint8", "uint16", "uint32", "uint64",
     # conversion
     "array", "asarray", "astype", "copy",
     # creation
@@ -86,7 +86,7 @@ __all__ = [
     "float_power", "floor", "floor_divide", "fmax", "fmin", "fmod", "heaviside", "hypot", "imag", "log", "log10",
     "log1p", "log2", "logaddexp", "logaddexp2", "maximum", "minimum", "multiply", "nan_to_num", "negative", "nextafter",
     "positive", "power", "rad2deg", "real", "reciprocal", "remainder", "rint", "round", "sign", "sin", "sinc", "sinh",
-    "sqrt", "square", "subtract", "tan", "tanh", "trunc",
+    "sqrt", "square", "subtract", "tan", "tanh", "trunc", "angle",
     # indexing
     "take", "take_along_axis",
     # joining

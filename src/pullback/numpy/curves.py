@@ -19,6 +19,7 @@ from pullback.numpy.promotion import floating, operand, result_type
 from pullback.numpy.shapes import at_least, moveaxis, reshape
 from pullback.numpy.sorting import argsort, searchsorted
 from pullback.numpy.statistics import between
+from pullback.primitives.complex_numbers import conjugated
 from pullback.primitives.correlation import convolved, reverse
 
 
@@ -62,7 +63,7 @@ def _filtered(who: str, a: ArrayLike, v: ArrayLike, mode: str) -> Array:
     short, long = sorted(x.shape + y.shape)
     centre = short // 2 if who == "correlate" and x.shape < y.shape else (short - 1) // 2
     parts = {"full": (0, long + short - 1), "same": (centre, long), "valid": (short - 1, long - short + 1)}
-    return Array(convolved(x, reverse(y) if who == "correlate" else y, *parts[mode]))
+    return Array(convolved(x, reverse(conjugated(y)) if who == "correlate" else y, *parts[mode]))
 
 
 def convolve(a: ArrayLike, v: ArrayLike, mode: str = "full") -> Array:
@@ -71,13 +72,13 @@ def convolve(a: ArrayLike, v: ArrayLike, mode: str = "full") -> Array:
 
 
 def correlate(a: ArrayLike, v: ArrayLike, mode: str = "valid") -> Array:
-    """`convolve` with `v` reversed: the dot products of `v` with the stretches of `a`."""
+    """`convolve` with `v` reversed and conjugated: the dot products of `v` with the stretches of `a`."""
     return _filtered("correlate", a, v, mode)
 
 
 def trapezoid(y: ArrayLike, x: ArrayLike | None = None, dx: ArrayLike = 1.0, axis: SupportsIndex = -1) -> Array:
     """The area under the straight lines through samples that lie at `x`, or `dx` apart."""
-    heights = Array(floating(y)[0])
+    heights = Array(floating(y, or_complex=True)[0])
     before = (slice(None),) * to_axis(axis, heights.ndim)
     if x is not None:
         points = asarray(x)
@@ -107,7 +108,7 @@ def _slope(f: Array, spacing: Any, edge_order: int) -> Array:
 def gradient(f: ArrayLike, *varargs: ArrayLike, axis: Integers | None = None, edge_order: int = 1) -> Any:
     """Finite differences of samples along each axis, given a spacing or positions for each. `pb.grad` is exact."""
     check_option("edge_order", edge_order, 1, 2)
-    x = Array(floating(f)[0])
+    x = Array(floating(f, or_complex=True)[0])
     axes = to_axes(axis, x.ndim)
     spacings = (varargs or (1,)) * (len(axes) if len(varargs) <= 1 else 1)
     if len(spacings) != len(axes):

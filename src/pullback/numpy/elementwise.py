@@ -9,14 +9,14 @@ from numpy.typing import ArrayLike
 
 from pullback.core.array import Array
 from pullback.core.errors import error
-from pullback.core.types import FLOAT64, Value, accumulator, finfo, is_float
+from pullback.core.types import FLOAT64, Value, accumulator, finfo, is_complex, is_float
 from pullback.numpy.arguments import integer, refuse_out
 from pullback.numpy.conversion import read, scalar
 from pullback.numpy.promotion import binary, category, floating, is_weak, loop_dtype, operand, promoted, unary, widened
 from pullback.primitives import elementary
 from pullback.primitives import elementwise as ops
+from pullback.primitives.complex_numbers import compose, conjugated, magnitude, parts, phase, real_part, require_real
 from pullback.primitives.kinds import Rule
-from pullback.primitives.shape import zeros_like
 
 # Each multiplication adds half a unit in the last place, so these stay within four.
 _MULTIPLIED_EXPONENTS = frozenset(range(-4, 9)) - {0}
@@ -106,10 +106,10 @@ _power = binary(np.power, ops.power, "")
 
 negative = unary(np.negative, ops.negative, "`-x`.")
 positive = unary(np.positive, lambda x: x, "`+x`.")
-conjugate = unary(np.conjugate, lambda x: x, "The complex conjugate: the same numbers.")
-absolute = unary(np.absolute, ops.absolute, "The absolute value. Its derivative at 0 is 0.")
+conjugate = unary(np.conjugate, conjugated, "The complex conjugate.")
+absolute = unary(np.absolute, magnitude, "The absolute value. Its derivative at 0 is 0.")
 fabs = unary(np.fabs, ops.absolute, "The absolute value, as a float.")
-sign = unary(np.sign, ops.sign, "-1, 0 or 1, or NaN for NaN.")
+sign = unary(np.sign, phase, "`x / abs(x)`, or 0 for 0.")
 square = unary(np.square, lambda x: ops.multiply(x, x), "`x * x`.")
 reciprocal = unary(np.reciprocal, _reciprocal, "`1 / x`, rounded towards 0 for integers.")
 floor = unary(np.floor, _on_floats(ops.floor), "The largest whole number that is not above `x`.")
@@ -149,13 +149,19 @@ def sinc(x: ArrayLike) -> Array:
 
 
 def real(val: ArrayLike) -> Array:
-    """The real part: the array itself."""
-    return Array(read(val), view=True)
+    """The real part."""
+    return Array(real_part(read(val)), is_weak(operand(val)), view=True)
 
 
 def imag(val: ArrayLike) -> Array:
-    """The imaginary part: zeros."""
-    return Array(zeros_like(read(val)), view=True)
+    """The imaginary part."""
+    return Array(parts(read(val))[1], is_weak(operand(val)), view=True)
+
+
+def angle(z: ArrayLike, deg: bool = False) -> Array:
+    """The angle from the positive real axis, from -pi to pi or in degrees."""
+    radians = arctan2(imag(z), real(z))
+    return rad2deg(radians) if deg else radians
 
 
 def _by_squaring(x: Value, n: int) -> Value:
@@ -224,7 +230,7 @@ def clip(
     steps = [(rule, bound) for rule, bound in ((ops.maximum, low), (ops.minimum, high)) if bound is not None]
     (value, *bounds), weak = promoted(x, *(bound for _, bound in steps))
     for (rule, _), bound in zip(steps, bounds, strict=True):
-        value = rule(value, bound)
+        value = rule(require_real(value, "clip"), bound)
     return Array(value, weak)
 
 
@@ -236,7 +242,9 @@ def nan_to_num(
         raise error(ValueError, "nan_to_num does not work in place", "Write x[...] = pb.nan_to_num(x).")
     (value,), weak = promoted(x)
     result = value
-    if is_float(value.dtype):
+    if is_complex(value.dtype):
+        result = compose(*(read(nan_to_num(Array(part), True, nan, posinf, neginf)) for part in parts(value)))
+    elif is_float(value.dtype):
         limits = finfo(value.dtype)
         for found, replacement in (
             (ops.not_equal(value, value), nan),

@@ -10,12 +10,13 @@ from numpy.typing import ArrayLike
 
 from pullback.core.array import Array
 from pullback.core.errors import error
-from pullback.core.types import BOOL, Value, is_float
+from pullback.core.types import BOOL, Value, is_complex, is_float
 from pullback.numpy.conversion import read
 from pullback.numpy.promotion import Binary, binary, comparison, floating, is_weak, operand, promoted, unary
 from pullback.numpy.reductions import all
 from pullback.numpy.selection import nonzero
 from pullback.primitives import elementwise as ops
+from pullback.primitives.complex_numbers import parts
 from pullback.primitives.elementary import copysign
 from pullback.primitives.kinds import Rule
 from pullback.primitives.shape import full
@@ -28,8 +29,15 @@ def _logical(ufunc: np.ufunc, rule: Rule, doc: str) -> Binary:
     return binary(ufunc, on_truths, doc, lambda x, y: rule(read(x, BOOL), read(y, BOOL)))
 
 
-def _float_test(rule: Rule, otherwise: bool) -> Rule:
-    return lambda x: rule(x) if is_float(x.dtype) else full(x.shape, otherwise, BOOL)
+def _float_test(rule: Rule, ordinary: bool) -> Rule:
+    """A complex number gives the `ordinary` answer, that of an integer, only if both its parts do."""
+
+    def test(x: Value) -> Value:
+        if is_complex(x.dtype):
+            return (ops.bitwise_and if ordinary else ops.bitwise_or)(*map(rule, parts(x)))
+        return rule(x) if is_float(x.dtype) else full(x.shape, ordinary, BOOL)
+
+    return test
 
 
 def finite(x: Value) -> Value:
@@ -93,7 +101,7 @@ def isclose(
     a: ArrayLike, b: ArrayLike, rtol: ArrayLike = 1e-5, atol: ArrayLike = 1e-8, equal_nan: bool = False
 ) -> Array:
     """Whether `abs(a - b) <= atol + rtol * abs(b)`. Infinities are close only to themselves."""
-    x, y = operand(a), Array(*floating(b))
+    x, y = operand(a), Array(*floating(b, or_complex=True))
     close = (less_equal(abs(x - y), abs(y) * rtol + atol) & isfinite(y)) | equal(x, y)
     return close | (isnan(x) & isnan(y)) if equal_nan else close
 

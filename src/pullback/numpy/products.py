@@ -16,6 +16,7 @@ from pullback.numpy.conversion import in_common, read, stack_values
 from pullback.numpy.joining import unstack
 from pullback.numpy.reductions import along
 from pullback.numpy.shapes import at_least
+from pullback.primitives.complex_numbers import conjugated
 from pullback.primitives.contraction import Labels, contract
 from pullback.primitives.elementwise import multiply
 from pullback.primitives.shape import move_axis, reshape_to
@@ -58,10 +59,10 @@ def matmul(x1: ArrayLike, x2: ArrayLike, /, out: None = None) -> Array:
 
 
 def vecdot(x1: ArrayLike, x2: ArrayLike, /, *, axis: SupportsIndex = -1) -> Array:
-    """The dot products of the vectors along an axis, broadcast over the others."""
+    """The dot products of the vectors along an axis, broadcast over the others. `x1` is conjugated."""
     a, b = (move_axis(x, to_axis(axis, x.ndim), x.ndim - 1) for x in _pair(x1, x2))
     left, right, labels = _batched("vecdot", a.shape, b.shape, False, False)
-    return Array(contract(reshape_to(a, left), reshape_to(b, right), labels=labels))
+    return Array(contract(reshape_to(conjugated(a), left), reshape_to(b, right), labels=labels))
 
 
 def _summed(who: str, a: Value, b: Value, first: Sequence[int], second: Sequence[int]) -> Array:
@@ -96,9 +97,9 @@ def outer(a: ArrayLike, b: ArrayLike, out: None = None) -> Array:
 
 
 def vdot(a: ArrayLike, b: ArrayLike, /) -> Array:
-    """The dot product of the flattened arrays."""
+    """The dot product of the flattened arrays, of which `a` is conjugated."""
     x, y = (along(value, None)[0] for value in _pair(a, b))
-    return _summed("vdot", x, y, [0], [0])
+    return _summed("vdot", conjugated(x), y, [0], [0])
 
 
 def kron(a: ArrayLike, b: ArrayLike) -> Array:

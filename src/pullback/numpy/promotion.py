@@ -16,9 +16,10 @@ from numpy.typing import ArrayLike, DTypeLike
 from pullback.core.array import PYTHON_DTYPES, Array, to_array
 from pullback.core.errors import error
 from pullback.core.storage import SciPyMatrix
-from pullback.core.types import BOOL, DTYPES, FLOAT64, INDEX, DType, Value, accumulator, is_float
+from pullback.core.types import BOOL, DTYPES, FLOAT64, INDEX, DType, Value, accumulator, is_complex, is_float
 from pullback.numpy.arguments import refuse_out, to_dtype
 from pullback.numpy.conversion import HALF_MAX, by_float16, read
+from pullback.primitives.complex_numbers import require_real
 from pullback.primitives.elementwise import cast, less, where
 from pullback.primitives.kinds import Rule
 from pullback.primitives.shape import full
@@ -26,13 +27,14 @@ from pullback.primitives.shape import full
 Operand: TypeAlias = Array | float
 Category: TypeAlias = DType | type
 
-_PYTHON_TYPES = {"b": bool, "i": int, "f": float}
+_PYTHON_TYPES = {"b": bool, "i": int, "f": float, "c": complex}
 _NUMBERS = (float, int)
 _UINT64 = np.dtype(np.uint64)
+_ORDERING = (np.less, np.less_equal, np.greater, np.greater_equal, np.maximum, np.minimum, np.fmax, np.fmin)
 _KEEP_BOOLS = (np.bitwise_and, np.bitwise_or, np.bitwise_xor, np.invert, np.maximum, np.minimum)
 
 # For anything else an operator returns NotImplemented, so that the other operand gets its turn.
-OPERANDS = (Array, float, int, np.ndarray, np.generic, list, tuple, range, SciPyMatrix)
+OPERANDS = (Array, float, int, complex, np.ndarray, np.generic, list, tuple, range, SciPyMatrix)
 # For each function that `binary` made, one that does so itself, which saves a call in every operation.
 OPERATORS: dict[Callable[..., Any], Callable[..., Any]] = {}
 
@@ -49,7 +51,7 @@ def operand(x: Any) -> Operand:
     if isinstance(x, Array) or type(x) in PYTHON_DTYPES:
         same: Operand = x
         return same
-    return to_array(x) if isinstance(x, int | float) else Array(read(x))
+    return to_array(x) if isinstance(x, int | float | complex) else Array(read(x))
 
 
 def is_weak(x: Operand) -> bool:
@@ -60,6 +62,10 @@ def category(x: Operand) -> Category:
     if isinstance(x, Array):
         return _PYTHON_TYPES[x.dtype.kind] if x._weak else x.dtype
     return type(x)
+
+
+def _unordered(ufunc: np.ufunc) -> Exception:
+    return error(TypeError, f"{ufunc.__name__} is not defined for complex numbers", "Compare abs(z), z.real or z.imag.")
 
 
 # The caches are typed because `np.dtype("float64") == float`.
@@ -74,6 +80,8 @@ def loop_dtype(ufunc: np.ufunc, *categories: Category) -> DType:
     operands: list[Any] = [BOOL if c is bool else c for c in categories]
     if all(isinstance(c, type) for c in categories):
         operands = [INDEX if c is bool and ufunc not in _KEEP_BOOLS else np.dtype(c) for c in categories]
+    if ufunc in _ORDERING and any(is_complex(np.dtype(c)) for c in categories):
+        raise _unordered(ufunc)
     try:
         return by_float16(lambda *dtypes: ufunc.resolve_dtypes((*dtypes, None))[0], *operands)
     except TypeError:
@@ -89,10 +97,12 @@ def promoted(*xs: Any) -> tuple[list[Value], bool]:
     return [read(x, dtype) for x in operands], all(map(is_weak, operands))
 
 
-def floating(x: Any) -> tuple[Value, bool]:
+def floating(x: Any, or_complex: bool = False) -> tuple[Value, bool]:
     """The value, with integers and booleans as float64, and whether it was weak."""
     x = operand(x)
-    return read(x, x.dtype if isinstance(x, Array) and is_float(x.dtype) else FLOAT64), is_weak(x)
+    dtype = x.dtype if isinstance(x, Array) else PYTHON_DTYPES[type(x)]
+    value = read(x, dtype if is_float(dtype) else FLOAT64)
+    return value if or_complex else require_real(value), is_weak(x)
 
 
 def widened(rule: Rule) -> Rule:
@@ -122,7 +132,7 @@ def _named(function: Callable[..., Array], ufunc: np.ufunc, doc: str) -> None:
 def _unpromoted(ufunc: np.ufunc) -> frozenset[DType]:
     """The dtypes in which `ufunc` computes as they are. The fast paths test for these."""
     loops = {signature.partition("->")[0] for signature in ufunc.types}
-    candidates = (dtype for dtype in DTYPES if dtype.char * ufunc.nin in loops)
+    candidates = (dtype for dtype in DTYPES if dtype.char * ufunc.nin in loops and not is_complex(dtype))
     return frozenset(dtype for dtype in candidates if loop_dtype(ufunc, *[dtype] * ufunc.nin) == dtype)
 
 
@@ -180,6 +190,8 @@ def comparison(ufunc: np.ufunc, rule: Rule, doc: str) -> Binary:
     def general(x1: Operand, x2: Operand) -> Value:
         categories = category(x1), category(x2)
         dtype = common_dtype(*categories)
+        if ufunc in _ORDERING and is_complex(dtype):
+            raise _unordered(ufunc)
         if dtype == BOOL or any(is_float(np.dtype(c)) for c in categories):
             return rule(read(x1, dtype), read(x2, dtype))
         if not isinstance(x1, Array) and not isinstance(x2, Array):

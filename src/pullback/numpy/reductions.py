@@ -10,12 +10,13 @@ from numpy.typing import ArrayLike, DTypeLike
 
 from pullback.core.array import Array
 from pullback.core.errors import error
-from pullback.core.types import BOOL, FLOAT64, INDEX, DType, Value, accumulator, is_float, type_of
+from pullback.core.types import BOOL, FLOAT64, INDEX, DType, Value, accumulator, is_float, real_dtype, type_of
 from pullback.numpy.arguments import Integers, refuse_out, to_axes, to_axis, to_dtype
 from pullback.numpy.conversion import join, read
 from pullback.numpy.promotion import widened
 from pullback.primitives import elementary, reduction
 from pullback.primitives import elementwise as ops
+from pullback.primitives.complex_numbers import magnitude, real_part, require_real, squared_magnitude
 from pullback.primitives.kinds import Rule
 from pullback.primitives.shape import full, kept, reduce_sum, reduced, reshape_to
 
@@ -56,7 +57,8 @@ def fractional(x: Value, dtype: DTypeLike | None = None) -> tuple[Value, DType]:
     return ops.cast(x, accumulator(result)), result
 
 
-def _check_nonempty(who: str, x: Value, axes: Axes) -> None:
+def _check_extreme(who: str, x: Value, axes: Axes) -> None:
+    require_real(x, who)
     if _count(x, axes) == 0:
         raise error(ValueError, f"{who} of {type_of(x)} runs over an empty axis", "Check .size first.")
 
@@ -101,12 +103,12 @@ def _deviations(x: Value, axes: Axes, ddof: float, correction: float | None) -> 
 def root_of_squares(x: Value, axes: Axes, divisor: float = 1) -> Value:
     """`sqrt(sum(x**2) / divisor)`. Very large or small `x` is scaled by a power of two first, which rounds nothing."""
     if _count(x, axes) == 0:
-        return ops.divide(_over(reduce_sum, x, axes), divisor)
-    largest, bits = _over(reduction.reduce_max, ops.absolute(ops.stop_gradient(x)), axes), np.finfo(x.dtype).maxexp
-    limit, step = 2.0 ** (2 * bits // 5), x.dtype.type(2.0 ** (3 * bits // 5))
+        return ops.divide(_over(reduce_sum, real_part(x), axes), divisor)
+    largest, bits = _over(reduction.reduce_max, magnitude(ops.stop_gradient(x)), axes), np.finfo(x.dtype).maxexp
+    limit, step = 2.0 ** (2 * bits // 5), largest.dtype.type(2.0 ** (3 * bits // 5))
     factor = ops.where(ops.less(limit, largest), 1 / step, ops.where(ops.less(largest, 1 / limit), step, 1))
-    x = ops.multiply(x, reshape_to(factor, kept(x.shape, axes)))
-    return ops.divide(elementary.sqrt(ops.divide(_over(reduce_sum, ops.multiply(x, x), axes), divisor)), factor)
+    x = ops.multiply(x, ops.cast(reshape_to(factor, kept(x.shape, axes)), x.dtype))
+    return ops.divide(elementary.sqrt(ops.divide(_over(reduce_sum, squared_magnitude(x), axes), divisor)), factor)
 
 
 def var(
@@ -123,8 +125,8 @@ def var(
     x, axes = _begin(a, axis, out)
     x, result = fractional(x, dtype)
     centred, freedom = _deviations(x, axes, ddof, correction)
-    variance = ops.divide(_over(reduce_sum, ops.multiply(centred, centred), axes), freedom)
-    return _finish(ops.cast(variance, result), x, axes, keepdims)
+    variance = ops.divide(_over(reduce_sum, squared_magnitude(centred), axes), freedom)
+    return _finish(ops.cast(variance, real_dtype(result)), x, axes, keepdims)
 
 
 def std(
@@ -141,20 +143,20 @@ def std(
     x, axes = _begin(a, axis, out)
     x, result = fractional(x, dtype)
     centred, freedom = _deviations(x, axes, ddof, correction)
-    return _finish(ops.cast(root_of_squares(centred, axes, freedom), result), x, axes, keepdims)
+    return _finish(ops.cast(root_of_squares(centred, axes, freedom), real_dtype(result)), x, axes, keepdims)
 
 
 def max(a: ArrayLike, axis: Integers | None = None, out: None = None, keepdims: bool = False) -> Array:
     """The largest element over the axes, or NaN. Ties share the gradient equally."""
     x, axes = _begin(a, axis, out)
-    _check_nonempty("max", x, axes)
+    _check_extreme("max", x, axes)
     return _finish(_over(reduction.reduce_max, x, axes), x, axes, keepdims)
 
 
 def min(a: ArrayLike, axis: Integers | None = None, out: None = None, keepdims: bool = False) -> Array:
     """The smallest element over the axes, or NaN. Ties share the gradient equally."""
     x, axes = _begin(a, axis, out)
-    _check_nonempty("min", x, axes)
+    _check_extreme("min", x, axes)
     return _finish(_over(reduction.reduce_min, x, axes), x, axes, keepdims)
 
 
@@ -191,7 +193,7 @@ def along(x: Value, axis: SupportsIndex | None) -> tuple[Value, int]:
 def _position(primitive: Rule, a: ArrayLike, axis: SupportsIndex | None, out: None, keepdims: bool) -> Array:
     x, axes = _begin(a, axis, out)
     line, number = along(x, axis)
-    _check_nonempty(str(primitive), x, axes)
+    _check_extreme(str(primitive), x, axes)
     return _finish(primitive(line, axis=number), x, axes, keepdims)
 
 
@@ -247,7 +249,7 @@ def cumulative_prod(
 def logsumexp(x: ArrayLike, axis: Integers | None = None, keepdims: bool = False) -> Array:
     """`log(sum(exp(x)))` over the axes, without overflow. Where all are -inf it is -inf, with a gradient of zeros."""
     value, axes = _begin(x, axis)
-    value, result = fractional(value)
+    value, result = fractional(require_real(value, "logsumexp"))
     if _count(value, axes) == 0:
         shift = full(reduced(value, axes).shape, 0, value.dtype)
     else:  # Any constant shift gives the same function, so no derivative need pass through the maximum.

@@ -16,6 +16,7 @@ from pullback.numpy.logic import where
 from pullback.numpy.reductions import along
 from pullback.numpy.shapes import flip, ravel
 from pullback.primitives import sorting
+from pullback.primitives.complex_numbers import require_real
 from pullback.primitives.elementwise import stop_gradient, subtract
 from pullback.primitives.kinds import Rule
 from pullback.primitives.shape import move_axis, slice_axis
@@ -23,7 +24,7 @@ from pullback.primitives.shape import move_axis, slice_axis
 
 def _along_last(rule: Rule, a: ArrayLike, axis: SupportsIndex | None, kind: str | None) -> Array:
     check_option("kind", kind, None, "quicksort", "mergesort", "heapsort", "stable")
-    x, axis = along(read(a), axis)
+    x, axis = along(require_real(read(a), "sorting"), axis)
     return Array(move_axis(rule(move_axis(x, axis, x.ndim - 1)), x.ndim - 1, axis))
 
 
@@ -67,7 +68,7 @@ def argsort(
 
 def lexsort(keys: ArrayLike, axis: SupportsIndex = -1) -> Array:
     """The indices that order by the last of the keys, break its ties by the one before, and so on."""
-    lines = [read(key) for key in (keys if isinstance(keys, tuple | list) else asarray(keys))]
+    lines = [require_real(read(key), "sorting") for key in (keys if isinstance(keys, tuple | list) else asarray(keys))]
     if len({line.shape for line in lines}) != 1:
         raise error(ValueError, "lexsort needs at least one key, and all of one shape")
     last = lines[0].ndim - 1
@@ -83,7 +84,7 @@ def searchsorted(a: ArrayLike, v: ArrayLike, side: str = "left", sorter: ArrayLi
     """Where each of `v` belongs in the rising vector `a`, or `a[sorter]`: before its equals, or to their "right"."""
     check_option("side", side, "left", "right")
     table, values = in_common([read(a), read(v)])
-    check_ndim("searchsorted", table, 1, 1)
+    check_ndim("searchsorted", require_real(table, "searchsorted"), 1, 1)
     if sorter is not None:
         table = read(take(Array(table), sorter))
     return Array(sorting.search(stop_gradient(table), stop_gradient(values), side=side))

@@ -8,7 +8,7 @@ import numpy as np
 
 from pullback.core import types
 from pullback.core.array import Array
-from pullback.core.types import DTYPES, FLOAT64, INDEX, DType, Shape
+from pullback.core.types import COMPLEX128, DTYPES, FLOAT64, INDEX, DType, Shape
 from pullback.numpy import arguments
 from pullback.numpy.arguments import Integers, check_device, to_dtype, to_shape
 
@@ -63,7 +63,7 @@ class __array_namespace_info__:
 
     def default_dtypes(self, *, device: str | None = None) -> dict[str, DType]:
         check_device(device)
-        return {"real floating": FLOAT64, "integral": INDEX, "indexing": INDEX}
+        return {"real floating": FLOAT64, "complex floating": COMPLEX128, "integral": INDEX, "indexing": INDEX}
 
     def dtypes(self, *, device: str | None = None, kind: Any = None) -> dict[str, DType]:
         """Those of the standard, by name."""

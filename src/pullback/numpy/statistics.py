@@ -10,7 +10,7 @@ from numpy.typing import ArrayLike, DTypeLike
 
 from pullback.core.array import Array
 from pullback.core.errors import error
-from pullback.core.types import FLOAT64, INDEX, accumulator, is_float
+from pullback.core.types import FLOAT64, INDEX, accumulator, is_float, real_dtype
 from pullback.numpy import reductions
 from pullback.numpy.arguments import (
     Integers,
@@ -33,6 +33,7 @@ from pullback.numpy.promotion import floating, promoted, result_type
 from pullback.numpy.shapes import atleast_2d, moveaxis, ravel, reshape, squeeze
 from pullback.numpy.sorting import searchsorted, sort
 from pullback.numpy.updates import scatter_add
+from pullback.primitives.complex_numbers import squared_magnitude
 from pullback.primitives.elementwise import scale, stop_gradient
 from pullback.primitives.shape import kept
 from pullback.primitives.sorting import take_last
@@ -161,7 +162,7 @@ def nanmin(a: ArrayLike, axis: Integers | None = None, out: None = None, keepdim
 
 def _mean_of(x: Array, present: Array, axis: Integers | None, keepdims: bool, ddof: float = 0) -> Array:
     count = reductions.sum(present, axis, keepdims=keepdims).astype(x.dtype) - ddof
-    return reductions.sum(where(present, x, 0), axis, keepdims=keepdims) / where(count > 0, count, math.nan)
+    return reductions.sum(where(present, x, 0), axis, keepdims=keepdims) / where(count.real > 0, count, math.nan)
 
 
 def nanmean(
@@ -175,19 +176,19 @@ def nanmean(
 
 def _nan_variance(value: Any, axis: Integers | None, ddof: float, keepdims: bool) -> Array:
     x, present = Array(value), ~isnan(Array(value))
-    return _mean_of((x - _mean_of(x, present, axis, True)) ** 2, present, axis, keepdims, ddof)
+    return _mean_of(Array(squared_magnitude(read(x - _mean_of(x, present, axis, True)))), present, axis, keepdims, ddof)
 
 
 def nanvar(a: ArrayLike, axis: Integers | None = None, *, ddof: float = 0, keepdims: bool = False) -> Array:
     """`var` of the elements that are not NaN."""
     x, result = reductions.fractional(read(a))
-    return _nan_variance(x, axis, ddof, keepdims).astype(result)
+    return _nan_variance(x, axis, ddof, keepdims).astype(real_dtype(result))
 
 
 def nanstd(a: ArrayLike, axis: Integers | None = None, *, ddof: float = 0, keepdims: bool = False) -> Array:
     """`std` of the elements that are not NaN."""
     x, result = reductions.fractional(read(a))
-    return sqrt(_nan_variance(x, axis, ddof, keepdims)).astype(result)
+    return sqrt(_nan_variance(x, axis, ddof, keepdims)).astype(real_dtype(result))
 
 
 def average(
@@ -199,7 +200,7 @@ def average(
     keepdims: bool = False,
 ) -> Any:
     """The mean by weights that have the shape of `a` or of its `axis`; if `returned`, also the sum of those."""
-    x = Array(floating(a)[0])
+    x = Array(floating(a, or_complex=True)[0])
     w, axes = ones(x.shape, x.dtype) if weights is None else asarray(weights), to_axes(axis, x.ndim)
     if w.shape != x.shape:
         if axis is None or w.shape != tuple(x.shape[n] for n in axes):
@@ -225,18 +226,19 @@ def cov(
     dtype: DTypeLike | None = None,
 ) -> Array:
     """The covariances of the rows of `m` and `y`, or unless `rowvar` of their columns. By default in float64."""
-    parts = [asarray(part, dtype or FLOAT64) for part in (m, y) if part is not None]
+    parts = [asarray(part) for part in (m, y) if part is not None]
+    parts = [asarray(part, dtype or result_type(FLOAT64, *parts)) for part in parts]
     for part in parts:
         check_ndim("cov", part, 0, 2)
     x = concatenate([atleast_2d(part if rowvar else part.T) for part in parts])
     x, count = x.astype(accumulator(x.dtype)), x.shape[1]
-    frequency, trust = (ones(count, x.dtype) if w is None else asarray(w, x.dtype) for w in (fweights, aweights))
+    frequency, trust = (asarray(ones(count) if w is None else w, real_dtype(x.dtype)) for w in (fweights, aweights))
     if frequency.shape != (count,) or trust.shape != (count,):
         raise error(ValueError, f"cov needs one weight for each of the {count} observations")
     w = frequency * trust
     centred = x - average(x, 1, w, keepdims=True)
     freedom = w.sum() - ((not bias) if ddof is None else ddof) * (w * trust).sum() / w.sum()
-    return squeeze(centred @ (centred * w).T / maximum(freedom, 0)).astype(parts[0].dtype)
+    return squeeze(centred @ (centred * w).conj().T / maximum(freedom, 0)).astype(parts[0].dtype)
 
 
 def corrcoef(x: ArrayLike, y: ArrayLike | None = None, rowvar: bool = True, *, dtype: DTypeLike | None = None) -> Array:

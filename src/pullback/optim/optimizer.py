@@ -16,7 +16,7 @@ from pullback import numpy as xp
 from pullback.core import tree
 from pullback.core.array import Array, to_array
 from pullback.core.errors import error
-from pullback.core.types import FLOAT64, accumulator, is_float
+from pullback.core.types import FLOAT64, accumulator, is_complex, is_float
 from pullback.nn.state import Stateful, assign
 from pullback.numpy.arguments import known
 from pullback.optim.rows import update_rows
@@ -32,6 +32,8 @@ def arrays_in(nested: Any, who: str) -> list[Array]:
             found = leaf.dtype if isinstance(leaf, Array) else type(leaf).__name__
             remedy = "Pass model.parameters(), or float arrays made with pb.asarray."
             raise error(TypeError, f"{who}: a parameter must be a float array, not {found}", remedy)
+        if is_complex(leaf.dtype):
+            raise error(TypeError, f"{who}: a parameter is {leaf.dtype}", "Keep two real ones, and use x + 1j * y.")
     return leaves
 
 

@@ -52,7 +52,7 @@ class _Correlate(Declared):
 
 correlate: _Correlate = _Correlate(
     "correlate",
-    lambda x, taps: np.correlate(x.astype(accumulator(x.dtype), copy=False), taps).astype(x.dtype, copy=False),
+    lambda x, taps: np.correlate(x.astype(accumulator(x.dtype), copy=False), taps.conj()).astype(x.dtype, copy=False),
     lambda x, taps: Type((x.shape[0] - taps.shape[0] + 1,), x.dtype),
     batch=lambda args, batched: correlate.expand(*all_batched(args, batched)),
 )

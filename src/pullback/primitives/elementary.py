@@ -7,8 +7,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from pullback.core.types import Value
-from pullback.primitives.elementwise import Elementwise, absolute, add, equal, less, multiply, sign, where
+from pullback.core.types import Value, is_complex, real_dtype
+from pullback.primitives.elementwise import Elementwise, absolute, add, convert, equal, less, multiply, sign, where
 
 
 def _erf(x: Value) -> Value:
@@ -27,7 +27,7 @@ def _gaussian(x: Value) -> Value:
     return 2 / math.sqrt(math.pi) * exp(-(x * x))
 
 
-def _direction(x: Value, y: Value) -> Value:
+def direction(x: Value, y: Value) -> Value:
     """`x / hypot(x, y)`, or 0 at the origin. By the ratio of the two, so that its own derivative does not cancel."""
     major = less(absolute(y), absolute(x))
     ratio = where(major, y / x, x / where(equal(y, 0), 1, absolute(y)))
@@ -36,7 +36,11 @@ def _direction(x: Value, y: Value) -> Value:
 
 def _one_less_square(x: Value) -> Value:
     """The factors keep the value accurate near 1, but their derivatives cancel near 0."""
-    return where(less(absolute(x), 0.5), 1 - x * x, (1 - x) * (1 + x))
+    return where(
+        less(absolute(convert(x, dtype=real_dtype(x.dtype)) if is_complex(x.dtype) else x), 0.5),
+        1 - x * x,
+        (1 - x) * (1 + x),
+    )
 
 
 def polynomial(coefficients: Sequence[float], x: Value) -> Value:
@@ -50,7 +54,7 @@ def polynomial(coefficients: Sequence[float], x: Value) -> Value:
 copysign = Elementwise("copysign", np.copysign, (lambda out, x, y: sign(x) * sign(out), None))
 sqrt: Elementwise = Elementwise("sqrt", np.sqrt, lambda out, x: 0.5 / out)
 cbrt = Elementwise("cbrt", np.cbrt, lambda out, x: 1 / (3 * out * out))
-hypot = Elementwise("hypot", np.hypot, (lambda out, x, y: _direction(x, y), lambda out, x, y: _direction(y, x)))
+hypot = Elementwise("hypot", np.hypot, (lambda out, x, y: direction(x, y), lambda out, x, y: direction(y, x)))
 
 exp: Elementwise = Elementwise("exp", np.exp, lambda out, x: out)
 exp2 = Elementwise("exp2", np.exp2, lambda out, x: math.log(2) * out)
@@ -68,13 +72,13 @@ atan = Elementwise("atan", np.arctan, lambda out, x: 1 / (1 + x * x))
 atan2 = Elementwise(
     "atan2",
     np.arctan2,
-    (lambda out, y, x: _direction(x, y) / hypot(x, y), lambda out, y, x: -_direction(y, x) / hypot(x, y)),
+    (lambda out, y, x: direction(x, y) / hypot(x, y), lambda out, y, x: -direction(y, x) / hypot(x, y)),
 )
 
 sinh: Elementwise = Elementwise("sinh", np.sinh, lambda out, x: cosh(x))
 cosh: Elementwise = Elementwise("cosh", np.cosh, lambda out, x: sinh(x))
 tanh = Elementwise("tanh", np.tanh, lambda out, x: 1 - out * out)
-asinh = Elementwise("asinh", np.arcsinh, lambda out, x: 1 / hypot(x, 1))
+asinh = Elementwise("asinh", np.arcsinh, lambda out, x: 1 / (sqrt(1 + x * x) if is_complex(x.dtype) else hypot(x, 1)))
 acosh = Elementwise("acosh", np.arccosh, lambda out, x: 1 / (sqrt(x - 1) * sqrt(x + 1)))
 atanh = Elementwise("atanh", np.arctanh, lambda out, x: 1 / _one_less_square(x))
 

@@ -102,7 +102,15 @@ def _chain(derivative: Value, partial: Value) -> Value:
 
 
 def _guarded_product(a: Value, b: Value) -> Value:
+    if a.dtype.kind == "c":
+        product = np.multiply(a, b)
+        return np.where(np.isnan(product) & ((a == 0) | (b == 0)), 0, product)
     return guarded_product(a, b).astype(a.dtype, copy=False)
+
+
+def _convert(x: Value, dtype: DType) -> Value:
+    """From complex to real, it takes the real part."""
+    return (x.real if x.dtype.kind == "c" and dtype.kind not in "bc" else x).astype(dtype)
 
 
 class _Convert(Elementwise):
@@ -126,7 +134,13 @@ def negative_power(place: Any) -> Exception:
 
 
 def cast(x: Value, dtype: DType) -> Value:
-    return x if x.dtype == dtype else convert(x, dtype=dtype)
+    if x.dtype == dtype:
+        return x
+    if x.dtype.kind == "c" and dtype.kind not in "bc":
+        raise error(
+            TypeError, f"converting {x.dtype} to {dtype} would drop the imaginary part", "Take .real or abs() first."
+        )
+    return convert(x, dtype=dtype)
 
 
 def _share(wins: Value, x: Value, y: Value) -> Value:
@@ -145,7 +159,7 @@ def _power_by_exponent(out: Value, x: Value, y: Value) -> Value:
 _ANY, _NUMBER, _BITS = "biuf", "iuf", "biu"
 _PRODUCT_RULE = (lambda out, x, y: y, lambda out, x, y: x)
 
-convert = _Convert("convert", lambda x, dtype: x.astype(dtype), 1, _ANY)
+convert = _Convert("convert", _convert, 1, _ANY)
 stop_gradient = Elementwise("stop_gradient", lambda x: x, kinds=_ANY)
 where = Elementwise("where", np.where, (None, lambda out, c, x, y: c, lambda out, c, x, y: bitwise_not(c)), kinds=_ANY)
 
@@ -178,6 +192,7 @@ minimum = Elementwise(
 )
 absolute = Elementwise("absolute", np.absolute, lambda out, x: sign(x), _ANY)
 sign: Elementwise = Elementwise("sign", np.sign, kinds=_NUMBER)
+sign.compute = lambda x: np.sign(x) + x.dtype.type(0)  # bfloat16's own keeps the sign of a zero
 floor = Elementwise("floor", np.floor)
 ceil = Elementwise("ceil", np.ceil)
 trunc = Elementwise("trunc", np.trunc)

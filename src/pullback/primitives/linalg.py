@@ -1,4 +1,4 @@
-"""Solves and factorisations of stacks of float32 or float64 matrices, which LAPACK computes.
+"""Solves and factorisations of stacks of matrices, in 32 or 64 bits, real or complex, which LAPACK computes.
 
 The operands of one primitive have the same leading axes. A matrix that holds a NaN or an infinity never reaches
 LAPACK, which might not return: all its results are NaN. The rules follow Giles, "An extended collection of matrix
@@ -16,8 +16,9 @@ import numpy as np
 from pullback.core.errors import Place, error
 from pullback.core.primitive import Params, Pullback
 from pullback.core.trace import thread
-from pullback.core.types import Shape, Type, Value
+from pullback.core.types import Shape, Type, Value, is_complex, is_float, real_dtype
 from pullback.primitives import elementwise as ops
+from pullback.primitives.complex_numbers import conjugated, magnitude, phase, real_part
 from pullback.primitives.contraction import contract
 from pullback.primitives.elementary import exp
 from pullback.primitives.elementwise import cast, equal, less, less_equal, scale, stop_gradient, where
@@ -51,6 +52,10 @@ def refusal(reason: tuple[str, str], place: Place | None) -> Exception:
 
 def flipped(x: Value) -> Value:
     return move_axis(x, x.ndim - 1, x.ndim - 2)
+
+
+def adjoint(x: Value) -> Value:
+    return conjugated(flipped(x))
 
 
 def product(a: Value, *others: Value) -> Value:
@@ -103,11 +108,19 @@ def _inner(a: Value, b: Value) -> Value:
     return reduce_sum(scale(a, b), axes=(a.ndim - 2, a.ndim - 1))
 
 
+def _imaginary(z: Value) -> Value:
+    return z - cast(real_part(z), z.dtype)
+
+
 def _each(function: Rule, out: Type, *stacks: Value) -> Value:
     result = np.empty(out.shape, out.dtype)
     for at in np.ndindex(stacks[0].shape[:-2] if result.size else 0):
         result[at] = function(*(x[at] for x in stacks))
     return result
+
+
+class _Real(tuple[int, ...]):
+    """The shape of a result that is real even if the matrix is complex."""
 
 
 class OnMatrices(General):
@@ -121,7 +134,10 @@ class OnMatrices(General):
         self.total = failure is None
 
     def _infer(self, a: Type, *others: Type, **params: Any) -> list[Type]:
-        return [Type(a.shape[:-2] + shape, a.dtype) for shape in self._shapes(*a.shape[-2:], **params)]
+        return [
+            Type(a.shape[:-2] + shape, real_dtype(a.dtype) if isinstance(shape, _Real) else a.dtype)
+            for shape in self._shapes(*a.shape[-2:], **params)
+        ]
 
     def _lanes(self, args: Sequence[Value], batched: Sequence[bool], **params: Any) -> Any:
         return self(*all_batched(args, batched), **params)
@@ -132,7 +148,7 @@ class OnMatrices(General):
             results = self._compute(
                 np.where(finite[..., None, None], a, np.eye(*a.shape[-2:], dtype=a.dtype)), *others, **params
             )
-            return [np.where(finite.T, x.T, x.dtype.type(np.nan if x.dtype == a.dtype else 1)).T for x in results]
+            return [np.where(finite.T, x.T, x.dtype.type(np.nan if is_float(x.dtype) else 1)).T for x in results]
         try:
             return list(self._routine(a, *others, **params))
         except np.linalg.LinAlgError:
@@ -234,14 +250,15 @@ class _Determinant(OnMatrices):
         factors, pivots = lu(a)
         exchanged = ops.not_equal(pivots, cast(ops.add(iota(count=a.shape[-1]), 1), PIVOT))
         terms, axes = _diagonal(factors), (a.ndim - 2,)
-        sign = reduce_prod(ops.sign(where(exchanged, -terms, terms)), axes=axes) + 0.0
-        logarithm = reduce_sum(ops.log(ops.absolute(terms)), axes=axes)
+        sign = reduce_prod(phase(where(exchanged, -terms, terms)), axes=axes) + 0.0
+        sizes = magnitude(terms)
+        logarithm = reduce_sum(ops.log(sizes), axes=axes)
         if self is slogdet:
             return [sign, logarithm]
         # The plain product is the more accurate, unless it left the range of the dtype on its way.
-        plain, limits = reduce_prod(ops.absolute(terms), axes=axes), np.finfo(a.dtype)
-        reach = reduce_sum(ops.absolute(ops.log(ops.absolute(terms))), axes=axes)
-        return [sign * where(less(reach, -math.log(limits.tiny)), plain, exp(logarithm))]
+        plain, limits = reduce_prod(sizes, axes=axes), np.finfo(a.dtype)
+        reach = reduce_sum(ops.absolute(ops.log(sizes)), axes=axes)
+        return [sign * cast(where(less(reach, -math.log(limits.tiny)), plain, exp(logarithm)), a.dtype)]
 
 
 def _small_cofactors(a: Value) -> Value:
@@ -258,9 +275,9 @@ def _small_cofactors(a: Value) -> Value:
 
 def _balance(a: Value, axis: int) -> Value:
     """Constants by which to divide the rows or columns to make them equally large. Their product is 1."""
-    size = _reduced(reduce_max, ops.absolute(stop_gradient(a)), axis)
+    size = _reduced(reduce_max, magnitude(stop_gradient(a)), axis)
     logarithm = ops.log(where(equal(size, 0), 1, size))
-    return exp(logarithm - _reduced(reduce_sum, logarithm, -3 - axis) / a.shape[-1])
+    return cast(exp(logarithm - _reduced(reduce_sum, logarithm, -3 - axis) / a.shape[-1]), a.dtype)
 
 
 def _cofactors(a: Value) -> Value:
@@ -278,7 +295,7 @@ def _cofactors(a: Value) -> Value:
     u, s, vt = svd(stop_gradient(a), vectors="reduced")[:3]
     s, largest = as_row(s), _columns(as_row(s), 0, 1)
     floor = where(less(iota(count=n), k), where(equal(largest, 0), 1, largest) * float(np.finfo(a.dtype).eps), 0)
-    b = identity_like(a) * ops.maximum(s, floor) + product(flipped(u), a - stop_gradient(a), flipped(vt))
+    b = identity_like(a) * cast(ops.maximum(s, floor), a.dtype) + product(adjoint(u), a - stop_gradient(a), adjoint(vt))
     top, bottom = _rows(b, 0, k), _rows(b, k, n)
     regular, corner = _columns(top, 0, k), _columns(bottom, k, n)
     inverted = inverse(regular)
@@ -290,13 +307,14 @@ def _cofactors(a: Value) -> Value:
     padded = embed(volume * inverted, window=((0, 1),) * a.ndim, shape=a.shape)
     adjugate = padded + product(right, flipped(minors), left)
     factor = as_matrix(slogdet(product(u, vt))[0] * det(regular)[0])
-    return factor * product(u, flipped(adjugate), vt) / weights
+    return factor * product(conjugated(u), flipped(adjugate), conjugated(vt)) / weights
 
 
 def _log_det_tangent(out: list[Value], args: Sequence[Value], tangents: Sequence[Value]) -> list[Value]:
     singular = as_matrix(equal(out[0], 0))
     partial = flipped(inverse(where(singular, identity_like(args[0]), args[0])))
-    return [None, _inner(tangents[0], where(singular, math.nan, partial))]
+    change = _inner(tangents[0], where(singular, math.nan, partial))
+    return [scale(_imaginary(change), out[0]) if is_complex(change.dtype) else None, real_part(change)]
 
 
 def _det(a: Value) -> list[Value]:
@@ -304,17 +322,18 @@ def _det(a: Value) -> list[Value]:
 
 
 det: OnMatrices = _Determinant("det", _det, lambda m, n: [()], lambda out, a, da: [_inner(da[0], _cofactors(a[0]))])
-slogdet: OnMatrices = _Determinant("slogdet", np.linalg.slogdet, lambda m, n: [(), ()], _log_det_tangent)
+slogdet: OnMatrices = _Determinant("slogdet", np.linalg.slogdet, lambda m, n: [(), _Real()], _log_det_tangent)
 
 
 def symmetric(a: Value) -> Value:
-    """The symmetric matrix with the lower triangle of `a`."""
-    return where(mask(less_equal, a), a, flipped(a))
+    """The symmetric or Hermitian matrix with the lower triangle of `a`."""
+    a = where(mask(equal, a), cast(real_part(a), a.dtype), a) if is_complex(a.dtype) else a
+    return where(mask(less_equal, a), a, adjoint(a))
 
 
 def _cholesky_tangent(out: list[Value], args: Sequence[Value], tangents: Sequence[Value]) -> list[Value]:
     (half,) = solve_lower(out[0], symmetric(tangents[0]), transposed=False)
-    (whole,) = solve_lower(out[0], flipped(half), transposed=False)
+    (whole,) = solve_lower(out[0], adjoint(half), transposed=False)
     return [product(out[0], where(mask(less, whole), whole, where(mask(equal, whole), 0.5 * whole, 0)))]
 
 
@@ -332,8 +351,8 @@ def _over(gaps: Value, values: Value, at_tie: float) -> Value:
     """The reciprocals of the gaps between pairs of values, with zeros on the diagonal."""
     if gaps.shape[-1] == 0:
         return gaps
-    noise = _reduced(reduce_max, ops.absolute(as_row(values)), -1) * (4 * float(np.finfo(gaps.dtype).eps))
-    return where(mask(equal, gaps), 0, where(less_equal(ops.absolute(gaps), noise), at_tie, 1 / gaps))
+    noise = _reduced(reduce_max, magnitude(as_row(values)), -1) * (4 * float(np.finfo(gaps.dtype).eps))
+    return where(mask(equal, gaps), 0, where(less_equal(magnitude(gaps), noise), at_tie, 1 / gaps))
 
 
 def _eigh(a: Value, vectors: bool) -> list[Value]:
@@ -346,15 +365,33 @@ def _eigh(a: Value, vectors: bool) -> list[Value]:
 def _eigh_tangent(out: list[Value], args: Sequence[Value], tangents: Sequence[Value], vectors: bool) -> list[Value]:
     w, *bases = out if vectors else eigh(*args, vectors=True)
     moved = product(symmetric(tangents[0]), bases[1])
-    dw = reduce_sum(scale(moved, bases[1]), axes=(moved.ndim - 2,))
+    dw = real_part(reduce_sum(scale(moved, conjugated(bases[1])), axes=(moved.ndim - 2,)))
     if not vectors:
         return [dw]
-    rotated, gaps = product(flipped(bases[1]), moved), as_row(w) - as_column(w)
+    rotated, gaps = product(adjoint(bases[1]), moved), cast(as_row(w) - as_column(w), moved.dtype)
     return [dw, *(product(v, scale(rotated, _over(gaps, w, tie))) for v, tie in zip(bases, _AT_A_TIE, strict=True))]
 
 
 eigh: OnMatrices = OnMatrices(
-    "eigh", _eigh, lambda m, n, vectors: [(n,), *[(n, n)] * 2 * vectors], _eigh_tangent, _UNCONVERGED
+    "eigh", _eigh, lambda m, n, vectors: [_Real([n]), *[(n, n)] * 2 * vectors], _eigh_tangent, _UNCONVERGED
+)
+
+
+def _eig_tangent(out: list[Value], args: Sequence[Value], tangents: Sequence[Value], vectors: bool) -> list[Value]:
+    w, v = out if vectors else eig(*args, vectors=True)
+    (rotated,) = solve(v, product(tangents[0], v), transposed=False)
+    if not vectors:
+        return [_diagonal(rotated)]
+    dv = product(v, scale(rotated, _over(as_row(w) - as_column(w), w, math.inf)))
+    return [_diagonal(rotated), dv - v * _reduced(reduce_sum, scale(dv, conjugated(v)), -2)]  # their length stays 1
+
+
+eig: OnMatrices = OnMatrices(  # of complex matrices
+    "eig",
+    lambda a, vectors: np.linalg.eig(a) if vectors else [np.linalg.eigvals(a)],
+    lambda m, n, vectors: [(n,), (n, n)][: 1 + vectors],
+    _eig_tangent,
+    _UNCONVERGED,
 )
 
 
@@ -363,7 +400,7 @@ def _completed(q: Value, leading: Value, tangent: Value) -> Value:
     k, n = tangent.shape[-1], q.shape[-1]
     if k == n:
         return tangent
-    rest = -product(_columns(q, 0, k), product(flipped(leading), _columns(q, k, n)))
+    rest = -product(_columns(q, 0, k), product(adjoint(leading), _columns(q, k, n)))
     return concatenate(tangent, rest, axis=q.ndim - 1)
 
 
@@ -377,18 +414,18 @@ def _svd(a: Value, vectors: str | None) -> list[Value]:
 def _svd_shapes(m: int, n: int, vectors: str | None) -> list[Shape]:
     k = min(m, n)
     u, vt = ((m, m), (n, n)) if vectors == "complete" else ((m, k), (k, n))
-    return [u, (k,), vt, u, vt] if vectors else [(k,)]
+    return [u, _Real([k]), vt, u, vt] if vectors else [_Real([k])]
 
 
 def _svd_tangent(out: list[Value], args: Sequence[Value], tangents: Sequence[Value], vectors: str | None) -> Any:
     shown_u, s, shown_vt, all_u, all_vt = out if vectors else svd(*args, vectors="reduced")
     (da,), k = tangents, s.shape[-1]
-    u, v = _columns(all_u, 0, k), _columns(flipped(all_vt), 0, k)
+    u, v = _columns(all_u, 0, k), _columns(adjoint(all_vt), 0, k)
     moved = product(da, v)
-    ds = where(equal(s, 0), 0, reduce_sum(scale(moved, u), axes=(da.ndim - 2,)))  # as for `abs`
+    ds = where(equal(s, 0), 0, real_part(reduce_sum(scale(moved, conjugated(u)), axes=(da.ndim - 2,))))  # as for `abs`
     if not vectors:
         return [ds]
-    p = product(flipped(u), moved)
+    p, s = product(adjoint(u), moved), cast(s, da.dtype)
 
     def side(basis: Value, turn: Value, image: Value, within: Value, at_tie: float) -> Value:
         tangent = product(_columns(basis, 0, k), turn)
@@ -398,14 +435,16 @@ def _svd_tangent(out: list[Value], args: Sequence[Value], tangents: Sequence[Val
         return tangent + scale(leaving, as_row(where(equal(s, 0), at_tie, 1 / s)))
 
     def both(left: Value, right: Value, at_tie: float) -> tuple[Value, Value]:
-        together = 0.5 * scale(p + flipped(p), _over(as_row(s) - as_column(s), s, at_tie))
-        apart = 0.5 * scale(p - flipped(p), _over(as_row(s) + as_column(s), s, at_tie))
+        together = 0.5 * scale(p + adjoint(p), _over(as_row(s) - as_column(s), s, at_tie))
+        apart = 0.5 * scale(p - adjoint(p), _over(as_row(s) + as_column(s), s, at_tie))
+        if is_complex(p.dtype):  # the two sides share the change in the phase of each pair
+            apart = where(mask(equal, p), scale(_imaginary(p), as_row(where(equal(s, 0), 0, 0.5 / s))), apart)
         du = side(left, together + apart, moved, p, at_tie)
-        return du, side(flipped(right), together - apart, product(flipped(da), u), flipped(p), at_tie)
+        return du, side(adjoint(right), together - apart, product(adjoint(da), u), adjoint(p), at_tie)
 
     (du, dv), (still_u, still_v) = map(both, (shown_u, all_u), (shown_vt, all_vt), _AT_A_TIE)
     dus = [_completed(all_u, still_u, d) for d in (du, still_u)]
-    dvts = [flipped(_completed(flipped(all_vt), still_v, d)) for d in (dv, still_v)]
+    dvts = [adjoint(_completed(adjoint(all_vt), still_v, d)) for d in (dv, still_v)]
     return [dus[0], ds, dvts[0], dus[1], dvts[1]]
 
 
@@ -421,11 +460,13 @@ def _qr_tangent(out: list[Value], args: Sequence[Value], tangents: Sequence[Valu
     (da,), k = tangents, min(args[0].shape[-2:])
     q, r = _columns(out[0], 0, k), _rows(out[1], 0, k)
     divided = flipped(solve_lower(flipped(_columns(r, 0, k)), flipped(_columns(da, 0, k)), transposed=False)[0])
-    within = product(flipped(q), divided)
+    within = product(adjoint(q), divided)
     below = where(mask(less, within), within, 0)
-    turn = below - flipped(below)
+    turn = below - adjoint(below)
+    if is_complex(da.dtype):  # the diagonal of `r` stays real
+        turn = where(mask(equal, turn), _imaginary(within), turn)
     dq = product(q, turn - within) + divided
-    dr = where(mask(less, r), 0, product(flipped(q), da) - product(turn, r))
+    dr = where(mask(less, r), 0, product(adjoint(q), da) - product(turn, r))
     return [_completed(out[0], dq, dq), embed(dr, window=((0, 1),) * da.ndim, shape=out[1].shape)]
 
 

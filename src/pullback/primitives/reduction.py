@@ -9,8 +9,8 @@ import numpy as np
 
 from pullback.core.errors import error
 from pullback.core.types import INDEX, Type, Value, accumulator
+from pullback.primitives.complex_numbers import magnitude
 from pullback.primitives.elementwise import (
-    absolute,
     bitwise_and,
     bitwise_not,
     bitwise_or,
@@ -49,7 +49,7 @@ def _flip(x: Value, axis: int) -> Value:
     return slice_axis(x, axis, x.shape[axis] - 1, x.shape[axis], -1)
 
 
-def _delay(x: Value, axis: int, distance: int, fill: float) -> Value:
+def delay(x: Value, axis: int, distance: int, fill: float) -> Value:
     """`x` moved `distance` places up the axis, which is at least that long."""
     start = full((*x.shape[:axis], distance, *x.shape[axis + 1 :]), fill, x.dtype)
     return concatenate(start, slice_axis(x, axis, 0, x.shape[axis] - distance), axis=axis)
@@ -64,7 +64,7 @@ def _extreme_tangent(out: Value, args: Sequence[Value], tangents: Sequence[Value
 
 
 def _ordinary(x: Value) -> Value:
-    return bitwise_and(less(np.finfo(x.dtype).tiny, absolute(x)), less(absolute(x), math.inf))
+    return bitwise_and(less(np.finfo(x.dtype).tiny, magnitude(x)), less(magnitude(x), math.inf))
 
 
 def _product_tangent(out: Value, args: Sequence[Value], tangents: Sequence[Value], axes: tuple[int, ...]) -> Value:
@@ -75,8 +75,8 @@ def _product_tangent(out: Value, args: Sequence[Value], tangents: Sequence[Value
     order = [axis for axis in range(args[0].ndim) if axis not in axes] + list(axes)
     x, tangent = (reshape_to(permute(v, order), (*out.shape, count)) for v in (*args, *tangents))
     last = out.ndim
-    before = _delay(cumprod(x, axis=last), last, 1, 1)
-    after = _flip(_delay(cumprod(_flip(x, last), axis=last), last, 1, 1), last)
+    before = delay(cumprod(x, axis=last), last, 1, 1)
+    after = _flip(delay(cumprod(_flip(x, last), axis=last), last, 1, 1), last)
     # The product from the far end may leave the dtype's range while the whole does not. Then there is no zero.
     whole = reshape_to(out, (*out.shape, 1))
     strayed = bitwise_and(_ordinary(whole), bitwise_not(_ordinary(after)))
@@ -87,8 +87,8 @@ def _cumprod_tangent(out: Value, args: Sequence[Value], tangents: Sequence[Value
     """The product rule on windows that double in length, which again needs no division."""
     (x,), (tangent,), distance = args, tangents, 1
     while distance < x.shape[axis]:
-        earlier = _delay(x, axis, distance, 1)
-        tangent = scale(tangent, earlier) + scale(_delay(tangent, axis, distance, 0), x)
+        earlier = delay(x, axis, distance, 1)
+        tangent = scale(tangent, earlier) + scale(delay(tangent, axis, distance, 0), x)
         x, distance = x * earlier, 2 * distance
     return tangent
 

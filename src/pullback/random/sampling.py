@@ -11,7 +11,7 @@ from numpy.typing import ArrayLike, DTypeLike
 from pullback import numpy as xp
 from pullback.core.array import Array
 from pullback.core.errors import error
-from pullback.core.types import FLOAT64, DType, Shape, accumulator, finfo, is_float
+from pullback.core.types import FLOAT64, DType, Shape, accumulator, finfo, is_complex, is_float
 from pullback.numpy.arguments import Integers, broadcast_shapes, known, to_dtype, to_shape
 from pullback.numpy.conversion import read
 from pullback.numpy.promotion import category, common_dtype, operand
@@ -37,8 +37,10 @@ class Sample:
     def __init__(self, who: str, size: Size, dtype: DTypeLike | None, *parameters: ArrayLike) -> None:
         operands = [operand(x) for x in parameters]
         self.who, self.dtype = who, to_dtype(dtype, common_dtype(float, *map(category, operands)))
-        if not is_float(self.dtype):
-            raise error(TypeError, f"{who}: the dtype must be a float, not {self.dtype}", "Cast the result instead.")
+        if not is_float(self.dtype) or is_complex(self.dtype):
+            raise error(
+                TypeError, f"{who}: the dtype must be a real float, not {self.dtype}", "Cast the result instead."
+            )
         self.wide = accumulator(self.dtype)
         self.parameters = [Array(read(x, self.wide)) for x in operands]
         self.shape = sample_shape(who, size, *(x.shape for x in self.parameters))

@@ -49,11 +49,12 @@ def _allowed_share(who: str, strict: bool, fail_ratio: float, **positive: float 
 
 def _compare(got: Any, expected: Any, eps: float, noise: Any, share: float, describe: Callable[[int], str]) -> None:
     """Entries smaller than both 1 and the largest one get the tolerance of the lesser of those."""
+    common = complex if np.iscomplexobj(got) or np.iscomplexobj(expected) else float
     with np.errstate(all="ignore"):
-        sizes = np.nan_to_num(np.abs(wide(expected)), posinf=0)
+        sizes = np.nan_to_num(np.abs(expected.astype(common)), posinf=0)
         allowed = eps * np.maximum(sizes, min(1, sizes.max(initial=0))) + noise
         exact = not (is_float(got.dtype) or is_float(expected.dtype))
-        errors = np.where(got == expected, 0, np.inf if exact else np.abs(wide(got) - wide(expected)))
+        errors = np.where(got == expected, 0, np.inf if exact else np.abs(got.astype(common) - expected.astype(common)))
         missed = ~(errors <= allowed)
         if np.isnan(errors).any() or (missed.any() and missed.mean() > share):
             worst = int(np.argmax(np.where(missed, errors / allowed, 0)))

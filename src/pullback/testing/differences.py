@@ -12,7 +12,8 @@ from numpy.typing import NDArray
 from pullback.core import tree
 from pullback.core.array import Array, is_array_like, to_array
 from pullback.core.errors import error
-from pullback.core.types import is_float
+from pullback.core.types import is_complex, is_float, real_dtype
+from pullback.primitives.complex_numbers import compose, deinterleave, interleave, parts
 
 Floats: TypeAlias = NDArray[np.float64]
 Flat: TypeAlias = Callable[..., list[Array]]
@@ -35,11 +36,20 @@ _PRECISIONS = {
 
 def precision_of(arrays: Sequence[Any]) -> Precision:
     """That of the narrowest float among them."""
-    return max(_PRECISIONS.get(x.dtype.name, _PRECISIONS["float64"]) for x in arrays)
+    return max(_PRECISIONS.get(real_dtype(x.dtype).name, _PRECISIONS["float64"]) for x in arrays)
 
 
 def wide(x: Any) -> Floats:
     return np.asarray(x, np.float64)
+
+
+def as_reals(x: Array) -> Array:
+    """Complex numbers are checked as their two parts, along a last axis."""
+    return Array(interleave(*parts(x._read()))) if is_complex(x.dtype) else x
+
+
+def _from_reals(x: Array, like: Array) -> Array:
+    return Array(compose(*deinterleave(x._read())), like._weak) if is_complex(like.dtype) else x
 
 
 def flattened(who: str, f: Callable[..., Any], args: Sequence[Any]) -> tuple[Flat, list[Array], list[str]]:
@@ -50,18 +60,18 @@ def flattened(who: str, f: Callable[..., Any], args: Sequence[Any]) -> tuple[Fla
         raise error(TypeError, f"{who}: no argument is a float", "Use floats for what is differentiated.")
 
     def flat(*values: Array) -> list[Array]:
+        given = {k: _from_reals(x, to_array(leaves[k])) for k, x in zip(chosen, values, strict=True)}
         # Copies of the handles, so that `f` may assign to its arguments.
-        given = dict(zip(chosen, values, strict=True))
         inputs = (given.get(k, leaf) for k, leaf in enumerate(leaves))
         call: Any = structure.unflatten(
             to_array(x).__copy__() if isinstance(x, Array | np.ndarray) else x for x in inputs
         )
-        outs = [y for y in tree.flatten_arrays(f(*call), who, "result")[0] if is_float(y.dtype)]
+        outs = [as_reals(y) for y in tree.flatten_arrays(f(*call), who, "result")[0] if is_float(y.dtype)]
         if not outs:
             raise error(TypeError, f"{who}: the function returns no float", "Only floats have derivatives.")
         return outs
 
-    return flat, [to_array(leaves[k]) for k in chosen], [tree.path(structure, k, "args") for k in chosen]
+    return flat, [as_reals(to_array(leaves[k])) for k in chosen], [tree.path(structure, k, "args") for k in chosen]
 
 
 class Difference:

@@ -19,7 +19,7 @@ from pullback.transforms.checkpoints import Checkpoints
 from pullback.transforms.loop import Values, run_loop
 from pullback.transforms.streams import Split
 
-_KINDS = "buifV"  # a Python number fits its own kind and those after it
+_KINDS = "buifVc"  # a Python number fits its own kind and those after it
 
 
 def _fits(weak: Array, other: Array) -> bool:

@@ -22,6 +22,7 @@ from pullback.core.errors import error, is_ours
 from pullback.core.staging import StagedTracer, StagingTrace
 from pullback.core.trace import DerivativeTracer, ReadOnlyScope, Scope, Tracer, thread
 from pullback.core.types import Value, type_of
+from pullback.primitives.complex_numbers import conjugated
 from pullback.primitives.elementwise import cast
 from pullback.transforms import streams
 from pullback.transforms.custom_call import Backward, ForwardRule, ReverseRule, Values, call_custom
@@ -275,12 +276,12 @@ class custom_vjp(_Custom):
                     saved = structure.unflatten(
                         Array(next(kept), x._weak) if isinstance(x, Array) else x for x in leaves
                     )
-                    gradients = bwd(*call.fixed.values(), saved, outs.wrap(cotangents))
+                    gradients = bwd(*call.fixed.values(), saved, outs.wrap(list(map(conjugated, cotangents))))
                     if not isinstance(gradients, tuple | list) or len(gradients) != len(args):
                         cause = f"custom_vjp: bwd must return a tuple of {len(args)}, a cotangent for each argument"
                         raise error(TypeError, cause, "Write (ct,) for one argument, and None for a zero.")
                     inputs = Nest(args, "custom_vjp", "args")
-                    return inputs.derivatives(_with_zeros(tuple(gradients), inputs), "cotangent")
+                    return list(map(conjugated, inputs.derivatives(_with_zeros(tuple(gradients), inputs), "cotangent")))
 
             return outs.values, [*operands, *arrays], backward
 

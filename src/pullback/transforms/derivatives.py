@@ -13,6 +13,7 @@ from pullback.core.errors import error
 from pullback.core.trace import Scope, Trace, alive
 from pullback.core.types import Type, Value, is_float, type_of
 from pullback.primitives import elementwise
+from pullback.primitives.complex_numbers import conjugated
 from pullback.primitives.storage import store_like
 from pullback.transforms.forward import ForwardTrace, or_zeros
 from pullback.transforms.reverse import FlatPullback, ReverseTrace, record, transposed
@@ -50,6 +51,11 @@ class Nest:
                     f"{self.who}: {self.name(position)} is {type_of(x)}, and {kind} values have no derivative",
                     "Use floats (2.0 instead of 2, or .astype(pb.float64)), or leave it out of what is differentiated.",
                 )
+
+    def require_real(self, remedy: str) -> None:
+        for position, x in enumerate(self.values):
+            if x.dtype.kind == "c":
+                raise error(TypeError, f"{self.who}: {self.name(position)} must be real, but is {type_of(x)}", remedy)
 
     def derivatives(self, nested: Any, kind: str) -> list[Value]:
         """The values of a tangent or cotangent of these arrays, in their dtypes."""
@@ -124,6 +130,11 @@ class Differentiated:
         self.outputs.values = outs
         return pullback
 
+    def reverse_for_users(self) -> FlatPullback:
+        """`reverse`, with complex cotangents as users know them."""
+        pullback = self.reverse()
+        return lambda cotangents: list(map(conjugated, pullback(list(map(conjugated, cotangents)))))
+
     def result(self) -> Any:
         return self.outputs.wrap(self.outputs.values)
 
@@ -151,7 +162,7 @@ def select_arguments(who: str, f: Function, argnums: Argnums, args: Any, kwargs:
 
 
 def _gradient(call: Differentiated) -> Any:
-    pullback, outs = call.reverse(), call.outputs.values
+    pullback, outs = call.reverse_for_users(), call.outputs.values
     if not call.outputs.structure.is_leaf() or outs[0].shape or not is_float(outs[0].dtype):
         found: Type | str = (
             type_of(outs[0]) if call.outputs.structure.is_leaf() else tree.outline(call.outputs.structure)
@@ -161,6 +172,7 @@ def _gradient(call: Differentiated) -> Any:
             f"{call.who}: the function must return a float scalar, but returns {found}",
             "Reduce it with .sum() or .mean(), use pb.jacrev for every derivative, or has_aux=True for more results.",
         )
+    call.outputs.require_real("Return a real loss, such as abs(z) ** 2 or z.real; pb.jvp takes complex results.")
     return call.inputs.gradients(pullback([outs[0].dtype.type(1)]))
 
 
@@ -198,7 +210,7 @@ def _argument_list(inputs: Any) -> tuple[Any, ...]:
 def vjp(f: Function, *primals: Any, has_aux: bool = False) -> tuple[Any, ...]:
     """Returns `f(*primals)` and a function from a cotangent of it to a tuple with one of each primal; then any aux."""
     call = Differentiated("vjp", lambda args: f(*args), primals, has_aux)
-    pullback = call.reverse()
+    pullback = call.reverse_for_users()
     gradients = lambda ct: call.inputs.gradients(pullback(call.outputs.derivatives(ct, "cotangent")))
     return call.and_aux(call.result(), gradients)
 

@@ -48,6 +48,7 @@ def jacfwd(f: Function, argnums: Argnums = 0, has_aux: bool = False) -> Function
     @functools.wraps(f)
     def jacobian(*args: Any, **kwargs: Any) -> Any:
         call = select_arguments("jacfwd", f, argnums, args, kwargs, has_aux)
+        call.inputs.require_real("Pass the real and imaginary parts, or use pb.jvp or pb.hvp for one direction.")
         blocks = _blocks(
             lambda *units: list(map(or_zeros, call.forward(units), call.outputs.values)), call.inputs.values
         )
@@ -63,7 +64,8 @@ def jacrev(f: Function, argnums: Argnums = 0, has_aux: bool = False) -> Function
     @functools.wraps(f)
     def jacobian(*args: Any, **kwargs: Any) -> Any:
         call = select_arguments("jacrev", f, argnums, args, kwargs, has_aux)
-        pullback = call.reverse()
+        pullback = call.reverse_for_users()
+        call.outputs.require_real("Return the real and imaginary parts, or use pb.jacfwd if the inputs are real.")
         call.outputs.require_floats()
         blocks = _blocks(lambda *units: list(map(or_zeros, pullback(units), call.inputs.values)), call.outputs.values)
         return _nest_blocks(call, lambda k, j: blocks[k][j])

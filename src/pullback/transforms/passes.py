@@ -12,7 +12,8 @@ from pullback.core.array import Array, Variable, to_array
 from pullback.core.errors import error
 from pullback.core.primitive import Pullback
 from pullback.core.trace import TapeTracer, thread
-from pullback.core.types import Type, Value, is_float, type_of
+from pullback.core.types import Type, Value, is_complex, is_float, type_of
+from pullback.primitives.complex_numbers import conjugated
 from pullback.primitives.elementwise import add_terms, cast, scale
 from pullback.primitives.shape import broadcast_to, full, zeros_like
 from pullback.primitives.storage import store_like
@@ -49,12 +50,14 @@ def _seed(head: Value, given: Any, who: str) -> Value:
     if not is_float(head.dtype):
         raise error(TypeError, f"{who}: a head is {type_of(head)}, which has no derivative", "Use a float array.")
     if given is None:
+        if is_complex(head.dtype):
+            raise error(TypeError, f"{who}: a head is {type_of(head)}", "Use a real loss, or give its gradient.")
         return full(head.shape, 1, head.dtype)
     seed = to_array(np.array(given) if isinstance(given, list | tuple) else given)._read()
     if seed.shape not in (head.shape, ()):
         cause = f"{who}: a head has the shape {head.shape}, but its gradient has {seed.shape}"
         raise error(ValueError, cause, "The two shapes must be equal.")
-    return broadcast_to(cast(seed, head.dtype), head.shape)
+    return broadcast_to(conjugated(cast(seed, head.dtype)), head.shape)
 
 
 def _seeds(heads: Sequence[Value], given: Any, who: str) -> list[Value]:
@@ -111,7 +114,7 @@ def backward(heads: Any, head_grads: Any = None, retain_graph: bool = False, tra
         for leaf, ct in reached.items():
             if leaf.variable is None:
                 raise _crossing("backward")
-            buffer, request = leaf.variable.grad, leaf.variable.request
+            buffer, request, ct = leaf.variable.grad, leaf.variable.request, conjugated(ct)
             if id(buffer) in totals:
                 totals[id(buffer)] = buffer, add_terms(totals[id(buffer)][1], ct)
             elif request != "null":
@@ -202,7 +205,7 @@ def grad(
         sweep.run(_seeds(outs, head_grads, "grad"))
         gradients = []
         for array, x, target in zip(arrays, inputs, targets, strict=True):
-            total = zeros_like(x) if sweep.totals[target] is None else sweep.totals[target]
+            total = zeros_like(x) if sweep.totals[target] is None else conjugated(sweep.totals[target])
             if create_graph and not (current_tape().owns(total) and total.source[0].active):
                 total = add_terms(total, scale(x, 0))  # a constant gradient has the derivative zero
             gradients.append(Array(store_like(total, (target.grad if isinstance(target, Variable) else array)._value)))
