@@ -150,6 +150,11 @@ def constant_on_some_ranks(x, rank, total):
     return x * total(pb.where(rank == 0, x, 1.0))
 
 
+def checkpointed(x, rank, total):
+    step = lambda y: pb.where(rank == 0, pb.sin(total(y)), y * x)
+    return pb.checkpoint(step)(pb.scan(lambda y, _: (step(y), None), x, None, 4, checkpoints=2)[0])
+
+
 def nested_loops(x, rank, total):
     def outer(_, y):
         inner = pb.fori_loop(0, 2, lambda _, z: pb.sin(total(z)), y)
@@ -167,6 +172,7 @@ def nested_loops(x, rank, total):
         equal_where_the_constant_is_one,
         dead_on_some_ranks,
         constant_on_some_ranks,
+        checkpointed,
         nested_loops,
     ],
 )
