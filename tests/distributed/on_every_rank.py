@@ -242,6 +242,23 @@ def test_parts_of_a_batch_train_as_the_whole_does(compiled):
         assert (dist.all_gather(weights) == weights).all()
 
 
+@each_mode
+def test_a_row_sparse_gradient_gets_every_ranks_rows(compiled):
+    table = pb.nn.Embedding(2 * SIZE + 1, 2, sparse=True)
+
+    @compiled
+    def step(rows):
+        with pb.autograd.record():
+            loss = table(rows).sum()
+        loss.backward()
+        dist.average_gradients(table)
+
+    step(pb.asarray([2 * RANK + 1]))
+    data, rows = pb.sparse.parts(table.weight.grad)
+    assert rows.tolist() == list(range(1, 2 * SIZE, 2))
+    assert (data == np.float32(1 / SIZE)).all()
+
+
 def test_buckets_set_the_number_of_messages(monkeypatch):
     sent, call = [], world.call
     monkeypatch.setattr(world, "call", lambda asked, data, cause: sent.append(data.size) or call(asked, data, cause))

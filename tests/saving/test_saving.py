@@ -12,6 +12,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import scipy.sparse
 from safetensors import safe_open
 from safetensors.numpy import load_file, save_file
 
@@ -61,6 +62,33 @@ def test_version_1_is_read_and_is_what_is_written(path):
     save(path, VERSION_1)
     with safe_open(path, "numpy") as new, safe_open(fixture, "numpy") as old:
         assert (new.metadata(), described(new.get_tensors())) == (old.metadata(), described(old.get_tensors()))
+
+
+def test_version_1_sparse_arrays_are_read():
+    dense = np.array([[0, 2, 0], [0, 0, 0], [1, 0, 3]], np.float32)
+    loaded = load(Path(__file__).with_name("version_1_sparse.safetensors"))
+    assert [(x.stype, described(x)) for x in loaded] == [(stype, described(dense)) for stype in ("csr", "row_sparse")]
+
+
+def test_sparse_arrays_stay_small(path):
+    table = pb.sparse.row_sparse(np.ones((2, 3), np.float16), [7, 10**11], (10**12, 3))
+    save(path, [table, scipy.sparse.eye_array(3, 10**9), pb.zeros((2, 0), stype="csr")])
+    rows, matrix, empty = load(path)
+    assert (rows.shape, described(pb.sparse.parts(rows))) == (table.shape, described(pb.sparse.parts(table)))
+    assert (matrix.shape, [x.tolist() for x in pb.sparse.parts(matrix)]) == (
+        (3, 10**9),
+        [[1] * 3, [0, 1, 2], [0, 1, 2, 3]],
+    )
+    assert (empty.shape, empty.stype) == ((2, 0), "csr")
+
+
+@pytest.mark.parametrize(
+    "node", ['"csr":[[2,2],"x","i","i"]', '"row_sparse":[[5],"x","i"]', '"row_sparse":[["9"],"x"]']
+)
+def test_damaged_sparse_arrays_are_refused(path, node):
+    save_file({"x": np.ones(2), "i": np.array([0, 5])}, path, {"pullback": f'{{"version":1,"tree":{{{node}}}}}'})
+    with pytest.raises(ValueError, match="damaged metadata"):
+        load(path)
 
 
 @pytest.mark.parametrize("dtype", sorted(DTYPES, key=str), ids=str)
