@@ -1,4 +1,12 @@
+from contextlib import ExitStack
+
+import numpy as np
 import pytest
+
+
+def pytest_addoption(parser):
+    choices = "cpu", "cuda", "emulated"
+    parser.addoption("--device", choices=choices, default="cpu", help="where every compiled program of the suite runs")
 
 
 @pytest.fixture(autouse=True, scope="session")
@@ -6,4 +14,35 @@ def empty_disk_cache(tmp_path_factory):
     """The tests compile for real, and leave the user's cache alone."""
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("PULLBACK_CACHE_DIR", str(tmp_path_factory.mktemp("cache")))
+        yield
+
+
+def compile_for_gpu(program, donated=None):
+    """Stands in for the CPU's `compile_program`: NumPy arrays go in and come out."""
+    from pullback.backends.cuda import driver, executable
+
+    compiled, donated = executable.Executable(program), donated or {}
+
+    def run(*args):
+        stored = (executable.Stored(driver.upload(x), x.shape, x.dtype) for x in map(np.asarray, args))
+        results = [driver.download(*y) for y in compiled(*stored)]
+        for argument, result in donated.items():
+            args[argument][...] = results[result]
+        return [y for position, y in enumerate(results) if position not in donated.values()]
+
+    return run
+
+
+@pytest.fixture(autouse=True)
+def compiled_on_device(request):
+    """The back ends' own tests choose their devices themselves."""
+    device = request.config.getoption("device")
+    with ExitStack() as stack:
+        if device != "cpu" and "backends" not in request.path.parts[-3:]:
+            patch = stack.enter_context(pytest.MonkeyPatch.context())
+            patch.setattr("pullback.backends.cpu.executable.compile_program", compile_for_gpu)
+            if device == "emulated":
+                from backends.cuda.emulator import emulating
+
+                stack.enter_context(emulating())
         yield

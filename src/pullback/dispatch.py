@@ -18,6 +18,7 @@ import numpy as np
 
 import pullback.numpy as xp
 from pullback.core.array import Array
+from pullback.core.devices import CUDA
 from pullback.core.errors import error
 from pullback.core.storage import is_transformed
 from pullback.core.types import DTYPES, is_supported
@@ -77,6 +78,9 @@ def _by_numpy(function: Function, name: str, args: Any, kwargs: dict[str, Any]) 
             return type(x)(map(value, x))
         if not isinstance(x, Array):
             return x
+        if x.device == CUDA:
+            cause = f"pullback lacks NumPy's {name}, at least for these arguments, and NumPy cannot run on a GPU"
+            raise error(TypeError, cause, 'Move the array with .to_device("cpu") first.')
         x._exact(f"NumPy's {name}, which pullback lacks at least for these arguments,")
         return x.numpy()
 

@@ -109,7 +109,7 @@ def test_what_the_standard_has_a_library_tell():
 @pytest.mark.parametrize(
     ("function", "kind", "message"),
     [
-        (lambda: pb.ones(2, device="cuda"), ValueError, "device='cuda'"),
+        (lambda: pb.ones(2, device="tpu"), ValueError, "device='tpu'"),
         (lambda: pb.sort(3.0), ValueError, "at least 1"),
         (lambda: pb.quantile([1, 2], 1.5), ValueError, "between 0 and 1"),
         (lambda: pb.searchsorted([[1, 2]], 1), ValueError, "of 1 dimensions"),

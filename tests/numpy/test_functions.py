@@ -105,7 +105,9 @@ ROWS = [
 CONSTANTS = """bool bool_ e float16 float32 float64 inf int8 int16 int32 int64 nan newaxis pi uint8 uint16
 uint32 uint64"""
 CONSTANTS += " complex64 complex128"
-TESTED_APART = "result_type broadcast_shapes can_cast isdtype __array_api_version__ __array_namespace_info__"
+TESTED_APART = """
+result_type broadcast_shapes can_cast isdtype from_dlpack __array_api_version__ __array_namespace_info__
+"""
 REFERENCE = types.SimpleNamespace(**vars(np), logsumexp=scipy.special.logsumexp)
 
 

@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pullback.core._native import Handle, holds_alone
+from pullback.core.devices import CUDA, Resident, device_of
 from pullback.core.errors import error
 from pullback.core.storage import CSR, STORAGE, SciPyMatrix, Sparse, Stored, shown_stype
 from pullback.core.trace import DerivativeTracer, Scope, TapeTracer, Tracer, alive, concrete, thread, untaped
@@ -153,7 +154,7 @@ class Array(Handle, ArrayMethods):
         return self.shape[0]
 
     def numpy(self) -> NDArray[Any]:
-        """The value as a read-only NumPy array, without a copy."""
+        """The value as a read-only NumPy array: without a copy, unless it is on a GPU."""
         shared: NDArray[Any] = np.asarray(self._exact("converting to NumPy")).view()
         shared.flags.writeable = False
         return shared
@@ -189,7 +190,8 @@ class Array(Handle, ArrayMethods):
         value = self._read()
         while isinstance(value, DerivativeTracer):
             value = value.primal
-        return value.known("printing") if isinstance(value, Stored) and not isinstance(value, Sparse) else value
+        whole = isinstance(value, Resident | Stored) and not isinstance(value, Sparse)
+        return value.known("printing") if whole else value
 
     def __repr__(self) -> str:
         value = self._shown()
@@ -198,7 +200,8 @@ class Array(Handle, ArrayMethods):
             return f"Array({type_of(value)}, stype={value.stype!r}, stored {unit}: {len(value.values)})"
         if isinstance(value, Tracer):
             return f"Array({type_of(self._value)}, traced by {value.trace.name})"
-        return f"Array({np.array2string(np.asarray(value), separator=', ', prefix='Array(')}, dtype={self.dtype})"
+        elements = np.array2string(np.asarray(value), separator=", ", prefix="Array(")
+        return f"Array({elements}, dtype={self.dtype}{f', device={CUDA!r}' * (device_of(self._read()) == CUDA)})"
 
     def __format__(self, spec: str) -> str:
         value = self._shown()

@@ -15,6 +15,7 @@ from numpy.typing import ArrayLike
 
 from pullback.core import drawing
 from pullback.core.array import PYTHON_DTYPES, Array
+from pullback.core.devices import CPU, CUDA, Resident, device_of, mixed
 from pullback.core.errors import error, user_place
 from pullback.core.primitive import Params, Primitive
 from pullback.core.program import Atom, Constant, Op, Program, Var
@@ -25,8 +26,10 @@ from pullback.core.types import Type, Value, is_supported, stype_of, type_of
 from pullback.graph.names import NamingTrace, rename
 from pullback.graph.stacks import Stack
 from pullback.jitted.call import compiled_call, native
+from pullback.numpy.arguments import check_device
 from pullback.numpy.conversion import read
 from pullback.primitives.elementwise import stop_gradient
+from pullback.primitives.placement import moved
 from pullback.primitives.threefry import UINT64
 from pullback.transforms.custom_call import custom_call
 from pullback.transforms.streams import draw
@@ -38,9 +41,9 @@ Output = Array | Stack | tuple[Array | Stack, Callback | None]
 class GraphTrace(NamingTrace):
     remedy = "Get it from graph.compile([x]).execute(), branch with pb.cond or pb.where, or loop with pb.graph.loop."
 
-    def __init__(self) -> None:
+    def __init__(self, device: str = CPU) -> None:
         super().__init__("a graph")
-        self.level = 0
+        self.level, self.device = 0, device
         self.hosts: dict[Var, Any] = {}
 
     @functools.cached_property
@@ -51,6 +54,10 @@ class GraphTrace(NamingTrace):
         return tracer
 
     def atom(self, value: Value) -> Atom:
+        if isinstance(value, Resident):
+            if self.device != CUDA:
+                raise mixed("a graph")
+            value = value.known("a graph's constant")
         if is_transformed(alive(value)) and value.trace is not self:
             if isinstance(value.trace, GraphTrace):
                 cause = f"arrays of two graphs are mixed: one was made at {self.place}, one at {value.trace.place}"
@@ -119,7 +126,8 @@ class Compiled(_Drawn):
     def __init__(self, trace: GraphTrace, outputs: Sequence[Value], callbacks: Sequence[Callback | None] = ()) -> None:
         self._trace, self._callbacks = trace, callbacks
         self._program = trace.with_names(trace.program(outputs))
-        native(self._program, tuple(var.stype for var in self._program.inputs))
+        if trace.device == CPU:
+            native(self._program, tuple(var.stype for var in self._program.inputs))
 
     def execute(self) -> list[Array]:
         """Computes the outputs from the host arrays as they are now, calls the callbacks in order, and returns them."""
@@ -128,7 +136,10 @@ class Compiled(_Drawn):
             if (value.shape, value.dtype) != var.type[:2]:
                 cause = f"execute: the input {self._trace.names[var]!r} was {var.type}, but is now {type_of(value)}"
                 raise error(ValueError, cause, "Change only its elements, or build another graph.")
-        results = [Array(value) for value in compiled_call(*values, program=self._program)]
+        if self._trace.device == CPU and CUDA in map(device_of, values):
+            raise mixed("a graph")
+        outputs = compiled_call(*(moved(x, self._trace.device) for x in values), program=self._program)
+        results = [Array(moved(value, self._trace.device)) for value in outputs]
         for callback, result in zip(self._callbacks, results, strict=False):
             if callback is not None:
                 callback(result)
@@ -138,8 +149,9 @@ class Compiled(_Drawn):
 class Graph(_Drawn):
     """Collects the operations on its inputs, and computes nothing until some outputs are compiled and executed."""
 
-    def __init__(self) -> None:
-        self._trace = GraphTrace()
+    def __init__(self, device: str = CPU) -> None:
+        """On "cuda", each execution copies the inputs that are not there yet, and leaves the outputs there."""
+        self._trace = GraphTrace(check_device(device) or CPU)
 
     @property
     def _program(self) -> Program:  # type: ignore[override]

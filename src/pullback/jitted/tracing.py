@@ -15,6 +15,7 @@ import numpy as np
 from pullback.core import tree
 from pullback.core._native import holds_alone
 from pullback.core.array import Array, Variable, is_array_like
+from pullback.core.devices import Resident
 from pullback.core.errors import error
 from pullback.core.staging import StagingTrace
 from pullback.core.trace import Scope, untaped
@@ -220,7 +221,8 @@ class Traced:
             outputs = [x._read() for x in (*results.made, *(state.handles[position] for position in self.written))]
             self.program, self.captured = trace.finish(outputs), trace.captured
         # A call that makes state, as for a lazy start, differs from the next; and captured tracers will die.
-        self.repeatable = not self.captured and all(_same_nesting(old, new) for _, old, new in rebound)
+        lasting = all(isinstance(x, Resident) for x in self.captured)
+        self.repeatable = lasting and all(_same_nesting(old, new) for _, old, new in rebound)
         self.read = list(state.inputs)
         self.weak = [x._weak for x in results.made]
         self.donated = [n for n in self.written if n in state.inputs and _is_plain(state.handles[n])]

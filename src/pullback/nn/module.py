@@ -11,7 +11,7 @@ import copy
 import dataclasses
 from abc import ABCMeta
 from collections import OrderedDict
-from collections.abc import Hashable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from types import MethodType
 from typing import Any, NamedTuple, Self
 
@@ -21,6 +21,7 @@ from numpy.typing import ArrayLike, DTypeLike
 
 from pullback.core import tree
 from pullback.core.array import Array, to_array
+from pullback.core.devices import Resident
 from pullback.core.errors import error
 from pullback.core.setting import Setting
 from pullback.core.storage import is_transformed
@@ -45,7 +46,7 @@ class _Constructed(ABCMeta):
         module = super().__call__(*args, **kwargs)
         vars(module).update({name: _without_numpy(value) for name, value in vars(module).items()})
         for parameter in module.parameters():
-            if parameter.grad is None and not is_transformed(parameter._read()):
+            if parameter.grad is None and (isinstance(x := parameter._read(), Resident) or not is_transformed(x)):
                 parameter.attach_grad()
         return module
 
@@ -134,9 +135,17 @@ class Module(Stateful, metaclass=_Constructed):
 
     def astype(self, dtype: DTypeLike) -> Self:
         """An independent copy whose parameters have this float dtype. Buffers keep theirs."""
-        wanted, twins = to_dtype(dtype), {}
+        wanted = to_dtype(dtype)
+        return self._converted(lambda x: x.astype(wanted), {})
+
+    def to_device(self, device: str) -> Self:
+        """An independent copy whose parameters and buffers are on "cpu" or "cuda". Make its optimiser afterwards."""
+        buffers = {id(x): x.detach().to_device(device) for x in self.buffers()}
+        return self._converted(lambda x: x.to_device(device), buffers)
+
+    def _converted(self, convert: Callable[[Array], Array], twins: dict[int, Array]) -> Self:
         for parameter in self.parameters():
-            twin = twins[id(parameter)] = parameter.detach().astype(wanted)
+            twin = twins[id(parameter)] = convert(parameter.detach())
             variable = parameter._get("_variable")
             twin.attach_grad(*(() if variable is None else (variable.request, variable.grad.stype)))
         return copy.deepcopy(self, twins)

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 from pullback.core.array import Array
 from pullback.core.errors import error
 from pullback.numpy.conversion import read
+from pullback.primitives.placement import moved
 
 
 class Unmatched(NamedTuple):
@@ -55,5 +56,5 @@ class Stateful:
 
 
 def assign(handle: Array, value: Array) -> None:
-    """Stores a constant of the handle's shape in it, in the handle's dtype."""
-    handle._write(read(value.detach(), handle.dtype))
+    """Stores a constant of the handle's shape in it, in the handle's dtype and on its device."""
+    handle._write(moved(read(value.detach(), handle.dtype), handle.device))

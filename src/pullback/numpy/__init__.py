@@ -25,6 +25,7 @@ from pullback.numpy.elementwise import (
     negative, nextafter, positive, power, rad2deg, real, reciprocal, remainder, rint, round, sign, sin, sinc, sinh,
     sqrt, square, subtract, tan, tanh, trunc, angle,
 )
+from pullback.numpy.exchange import from_dlpack
 from pullback.numpy.indexing import take, take_along_axis
 from pullback.numpy.joining import (
     array_split, block, column_stack, concatenate, diff, dstack, hsplit, hstack, pad, repeat, roll, split, stack, tile,
@@ -83,7 +84,8 @@ __all__ = [
     # elementwise
     "absolute", "add", "arccos", "arccosh", "arcsin", "arcsinh", "arctan", "arctan2", "arctanh", "cbrt", "ceil", "clip",
     "conjugate", "copysign", "cos", "cosh", "deg2rad", "divide", "divmod", "exp", "exp2", "expm1", "fabs",
-    "float_power", "floor", "floor_divide", "fmax", "fmin", "fmod", "heaviside", "hypot", "imag", "log", "log10",
+    "float_power", "floor", "floor_divide", "fmax", "fmin", "fmod", "from_dlpack",
+    "heaviside", "hypot", "imag", "log", "log10",
     "log1p", "log2", "logaddexp", "logaddexp2", "maximum", "minimum", "multiply", "nan_to_num", "negative", "nextafter",
     "positive", "power", "rad2deg", "real", "reciprocal", "remainder", "rint", "round", "sign", "sin", "sinc", "sinh",
     "sqrt", "square", "subtract", "tan", "tanh", "trunc", "angle",

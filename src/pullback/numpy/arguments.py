@@ -9,6 +9,7 @@ from typing import Any, SupportsIndex, TypeAlias
 import numpy as np
 
 from pullback.core.array import Array, supported
+from pullback.core.devices import CPU, CUDA, Resident
 from pullback.core.errors import error
 from pullback.core.storage import Stored
 from pullback.core.trace import DerivativeTracer, Tracer, alive, unstaged
@@ -25,6 +26,8 @@ def known(value: Value) -> Value | None:
     if isinstance(value, Stored):
         with unstaged():
             return fall_back("this function", [value])[0]
+    if isinstance(value, Resident):
+        return value.known("a check or a shape")
     return None if isinstance(value, Tracer) else value
 
 
@@ -123,9 +126,10 @@ def check_option(name: str, given: object, *choices: object) -> None:
         raise error(ValueError, f"{name}={given!r} is not supported", f"Use {' or '.join(map(repr, choices))}.")
 
 
-def check_device(device: object) -> None:
+def check_device(device: str | None) -> str | None:
     if device is not None:
-        check_option("device", device, "cpu")
+        check_option("device", device, CPU, CUDA)
+    return device
 
 
 def refuse_out(out: object) -> None:

@@ -15,6 +15,7 @@ from pullback.core.trace import Tracer
 from pullback.core.types import FLOAT16, FLOAT32, INDEX, DType, Value, bfloat16, is_float, is_supported
 from pullback.numpy.arguments import check_device, to_dtype
 from pullback.primitives.elementwise import cast
+from pullback.primitives.placement import moved
 from pullback.primitives.shape import concatenate, reshape_to
 from pullback.primitives.storage import store
 from pullback.storage import exchange
@@ -107,7 +108,11 @@ def asarray(
     a: ArrayLike, dtype: DTypeLike | None = None, *, copy: bool | None = None, device: str | None = None
 ) -> Array:
     """`a` as an array. NumPy input is copied, unless `copy=False` asks to share its memory."""
-    check_device(device)
+    if check_device(device):
+        here = asarray(a, dtype, copy=copy)
+        if (there := moved(value := here._read(), device)) is not value and copy is False:
+            raise error(ValueError, f"copy=False cannot move an array to {device!r}", "Leave copy=False out.")
+        return here if there is value else Array(there)
     wanted = None if dtype is None else to_dtype(dtype)
     if isinstance(a, Array) and (wanted is None or wanted == a.dtype):
         if not copy:
@@ -140,11 +145,10 @@ def array(
 
 def astype(x: ArrayLike, dtype: DTypeLike | None, /, *, copy: bool = True, device: str | None = None) -> Array:
     """`x` cast to `dtype`. With `copy=False`, an array that already has it is returned itself."""
-    check_device(device)
     wanted = to_dtype(dtype)
     if isinstance(x, Array) and x.dtype != wanted:
-        return Array(cast(x._read(), wanted))
-    return asarray(x, wanted, copy=copy or None)
+        return Array(moved(cast(x._read(), wanted), check_device(device)))
+    return asarray(x, wanted, copy=copy or None, device=device)
 
 
 def tostype(x: Array, stype: str) -> Array:

@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
 from pullback.core.array import Array
+from pullback.core.devices import CUDA
 from pullback.core.errors import error
 from pullback.core.storage import check_stype, sparse_zeros
 from pullback.core.types import DENSE, FLOAT64, INDEX, Value, accumulator, is_float
@@ -28,13 +29,14 @@ from pullback.numpy.conversion import asarray, read, scalar
 from pullback.numpy.promotion import promoted
 from pullback.primitives import elementwise as ops
 from pullback.primitives.elementary import log10
+from pullback.primitives.placement import moved
 from pullback.primitives.shape import broadcast_to, iota, move_axis, reshape_to, sized
 
 
 def full(shape: Integers, fill_value: ArrayLike, dtype: DTypeLike | None = None, *, device: str | None = None) -> Array:
     """An array of that shape filled with `fill_value`, by default in its dtype."""
-    check_device(device)
-    return Array(broadcast_to(read(fill_value, None if dtype is None else to_dtype(dtype)), to_shape(shape)))
+    value = read(fill_value, None if dtype is None else to_dtype(dtype))
+    return Array(broadcast_to(moved(value, check_device(device)), to_shape(shape)))
 
 
 def zeros(shape: Integers, dtype: DTypeLike | None = None, *, device: str | None = None, stype: str = DENSE) -> Array:
@@ -64,10 +66,10 @@ def full_like(
     shape: Integers | None = None,
     device: str | None = None,
 ) -> Array:
-    """`full`, by default with the shape and dtype of `a`."""
-    check_device(device)
+    """`full`, by default with the shape, dtype and device of `a`."""
     like = a if isinstance(a, Array | np.ndarray) else asarray(a)
-    return full(like.shape if shape is None else shape, fill_value, to_dtype(dtype, like.dtype))
+    device = device or (CUDA if like.device == CUDA else None)
+    return full(like.shape if shape is None else shape, fill_value, to_dtype(dtype, like.dtype), device=device)
 
 
 def zeros_like(
@@ -127,7 +129,7 @@ def arange(
     origin, second = (scalar(first + i * stride if i < count else 0, result).astype(wide) for i in (0, 1))
     values, delta = ops.cast(_counting(count), wide), ops.subtract.eagerly((second, origin), {})
     values = values if delta == 1 else ops.multiply(values, delta)
-    return Array(ops.cast(ops.add(values, origin) if origin else values, result))
+    return Array(moved(ops.cast(ops.add(values, origin) if origin else values, result), device))
 
 
 def linspace(
@@ -154,7 +156,7 @@ def linspace(
     if endpoint and count > 1:
         values = ops.where(ops.equal(index, gaps), last, values)
     wanted = to_dtype(dtype, natural)
-    values = ops.cast(values if is_float(wanted) else ops.floor(values), wanted)
+    values = moved(ops.cast(values if is_float(wanted) else ops.floor(values), wanted), device)
     result = Array(move_axis(values, 0, to_axis(axis, values.ndim)))
     return (result, Array(ops.cast(step, natural))) if retstep else result
 
@@ -211,8 +213,7 @@ def eye(
     device: str | None = None,
 ) -> Array:
     """An N by M matrix with ones on diagonal `k` and zeros elsewhere."""
-    check_device(device)
-    return Array(ops.cast(ops.equal(*diagonal_numbers(N, M, k)), to_dtype(dtype)))
+    return Array(moved(ops.cast(ops.equal(*diagonal_numbers(N, M, k)), to_dtype(dtype)), check_device(device)))
 
 
 def identity(n: SupportsIndex, dtype: DTypeLike | None = None) -> Array:

@@ -16,6 +16,7 @@ from numpy.typing import ArrayLike
 
 from pullback.core.accumulator import SMALL, is_eager
 from pullback.core.array import Array
+from pullback.core.devices import CPU, CUDA, device_of, mixed
 from pullback.core.errors import error, user_place
 from pullback.core.trace import DerivativeTracer, Tracer, thread
 from pullback.core.types import BOOL, DENSE, INDEX, Shape, Value, is_float, type_of
@@ -24,6 +25,7 @@ from pullback.numpy.conversion import read
 from pullback.numpy.reductions import along
 from pullback.primitives import elementwise as ops
 from pullback.primitives.indexing import check_index, gather, out_of_range, scatter_set
+from pullback.primitives.placement import beside
 from pullback.primitives.shape import broadcast_to, iota, move_axis, permute, reshape_to, take_window, zeros_like
 
 _WHOLE = slice(None)
@@ -266,7 +268,9 @@ def setitem(array: Array, key: Any, value: ArrayLike) -> None:
         )
     if array._weak:
         raise error(TypeError, "this scalar stands for a Python number and cannot be assigned to", "Use pb.array(x).")
-    items, new = _items(key), read(value, array.dtype)
+    items, new = _items(key), beside(read(value, array.dtype), array._value)
+    if device_of(new) == CUDA and device_of(array._read()) == CPU:
+        raise mixed("the array that it is assigned to,")
     if (result := _masked_fill(array._read(), items, new)) is not None:
         array._write(result)
         return

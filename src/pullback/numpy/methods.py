@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from pullback.core.array import Array
+from pullback.core.devices import device_of
 from pullback.core.errors import error
 from pullback.core.storage import ROW_SPARSE, Sparse
 from pullback.core.trace import Tracer, thread
@@ -16,6 +17,7 @@ from pullback.core.types import DENSE, Type
 from pullback.numpy import (
     conversion,
     elementwise,
+    exchange,
     indexing,
     joining,
     logic,
@@ -26,7 +28,6 @@ from pullback.numpy import (
     shapes,
     sorting,
 )
-from pullback.numpy.arguments import check_device
 from pullback.numpy.promotion import OPERANDS, OPERATORS, category, loop_dtype, operand
 from pullback.primitives.indexing import gather
 from pullback.transforms import variables
@@ -70,6 +71,7 @@ _LARGE = 4096  # elements: below this a new array is quicker than the checks
 _FUNCTIONS = {
     conversion: "astype copy to_scipy tostype",
     elementwise: "clip conjugate round",
+    exchange: "__dlpack__ __dlpack_device__",
     indexing: "take",
     joining: "repeat",
     matrices: "diagonal trace",
@@ -175,10 +177,9 @@ def sort(self: Array, axis: int = -1, kind: str | None = None, *, stable: bool |
     indexing.setitem(self, ..., sorting.sort(self, axis, kind, stable=stable))
 
 
-def to_device(self: Array, device: str, /, *, stream: None = None) -> Array:
-    """The array on that device, which must be "cpu"."""
-    check_device(device)
-    return self
+def to_device(self: Array, device: str | None, /, *, stream: None = None) -> Array:
+    """The array on "cpu" or "cuda": itself if it is there already, and else a copy that derivatives pass through."""
+    return conversion.asarray(self, device=device)
 
 
 def members() -> dict[str, Any]:
@@ -204,7 +205,7 @@ def members() -> dict[str, Any]:
         "T": property(shapes.transpose),
         "mT": property(shapes.matrix_transpose),
         "conj": elementwise.conjugate,
-        "device": property(lambda self: "cpu"),
+        "device": property(lambda self: device_of(self._read())),
         "real": property(elementwise.real),
         "imag": property(elementwise.imag),
         "itemsize": property(lambda self: self.dtype.itemsize),

@@ -12,6 +12,7 @@ from pullback.numpy.arguments import check_ndim, settled
 from pullback.numpy.conversion import read
 from pullback.numpy.indexing import gather_along
 from pullback.numpy.reductions import along
+from pullback.primitives.placement import beside
 
 _MASK_INSTEAD = "Keep the shape with pb.where(mask, x, other); pb.argsort(~mask) lists the true positions first."
 _SORT_INSTEAD = "Keep the shape: in s = pb.sort(x), each new value starts where s[1:] != s[:-1]."
@@ -38,17 +39,19 @@ def nonzero(a: ArrayLike) -> tuple[Array, ...]:
     """For each axis, the indices of the elements that are not 0."""
     x = read(a)
     check_ndim("nonzero", x, 1)
-    return tuple(map(Array, np.nonzero(settled(x, "nonzero", _MASK_INSTEAD))))
+    return tuple(Array(beside(y, x)) for y in np.nonzero(settled(x, "nonzero", _MASK_INSTEAD)))
 
 
 def flatnonzero(a: ArrayLike) -> Array:
     """The indices of the elements that are not 0 in the flattened array."""
-    return Array(np.flatnonzero(settled(read(a), "flatnonzero", _MASK_INSTEAD)))
+    x = read(a)
+    return Array(beside(np.flatnonzero(settled(x, "flatnonzero", _MASK_INSTEAD)), x))
 
 
 def argwhere(a: ArrayLike) -> Array:
     """The indices of each element that is not 0, as a row."""
-    return Array(np.argwhere(settled(read(a), "argwhere", _MASK_INSTEAD)))
+    x = read(a)
+    return Array(beside(np.argwhere(settled(x, "argwhere", _MASK_INSTEAD)), x))
 
 
 def unique(
@@ -69,7 +72,9 @@ def unique(
     values = settled(whole, "unique", _SORT_INSTEAD)
     _, *found = np.unique(values, True, True, True, None if axis is None else number, equal_nan=equal_nan)
     extras = [
-        Array(y) for y, wanted in zip(found, (return_index, return_inverse, return_counts), strict=True) if wanted
+        Array(beside(y, x))
+        for y, wanted in zip(found, (return_index, return_inverse, return_counts), strict=True)
+        if wanted
     ]
     result = Array(gather_along(x, found[0], number))
     return (result, *extras) if extras else result

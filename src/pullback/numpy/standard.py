@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import importlib.util
 from typing import Any
 
 import numpy as np
@@ -59,7 +60,8 @@ class __array_namespace_info__:
         return "cpu"
 
     def devices(self) -> tuple[str, ...]:
-        return ("cpu",)
+        """A GPU is listed once CuPy is installed, without starting it."""
+        return ("cpu", "cuda") if importlib.util.find_spec("cupy") else ("cpu",)
 
     def default_dtypes(self, *, device: str | None = None) -> dict[str, DType]:
         check_device(device)

@@ -14,6 +14,7 @@ from pullback.core.trace import Scope, Trace, alive
 from pullback.core.types import Type, Value, is_float, type_of
 from pullback.primitives import elementwise
 from pullback.primitives.complex_numbers import conjugated
+from pullback.primitives.placement import beside
 from pullback.primitives.storage import store_like
 from pullback.transforms.forward import ForwardTrace, or_zeros
 from pullback.transforms.reverse import FlatPullback, ReverseTrace, record, transposed
@@ -67,7 +68,7 @@ class Nest:
             if d.shape != x.shape:
                 cause = f"{self.who}: {self.name(position)} has the shape {x.shape}, but its {kind} has {d.shape}"
                 raise error(ValueError, cause, "The two shapes must be equal.")
-        return [elementwise.cast(d, x.dtype) for d, x in zip(given.values, self.values, strict=True)]
+        return [beside(elementwise.cast(d, x.dtype), x) for d, x in zip(given.values, self.values, strict=True)]
 
 
 class _Writes(Scope):
@@ -173,7 +174,7 @@ def _gradient(call: Differentiated) -> Any:
             "Reduce it with .sum() or .mean(), use pb.jacrev for every derivative, or has_aux=True for more results.",
         )
     call.outputs.require_real("Return a real loss, such as abs(z) ** 2 or z.real; pb.jvp takes complex results.")
-    return call.inputs.gradients(pullback([outs[0].dtype.type(1)]))
+    return call.inputs.gradients(pullback([beside(outs[0].dtype.type(1), outs[0])]))
 
 
 def grad(f: Function, argnums: Argnums = 0, has_aux: bool = False) -> Function:

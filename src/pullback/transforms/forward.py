@@ -11,6 +11,7 @@ from pullback.core.primitive import Params, Primitive
 from pullback.core.trace import DerivativeTracer, Trace
 from pullback.core.types import Value, is_float, type_of
 from pullback.primitives.elementwise import scale, stop_gradient
+from pullback.primitives.placement import beside
 from pullback.primitives.shape import zeros_like
 
 FlatFunction = Callable[..., Sequence[Value]]
@@ -49,4 +50,4 @@ def or_zeros(derivative: Value, primal: Value) -> Value:
     """The tangent or cotangent of `primal`, spelled out if it is a symbolic zero."""
     if derivative is not None:
         return derivative
-    return scale(stop_gradient(primal), 0) if type_of(primal).stacked else zeros_like(primal)
+    return scale(stop_gradient(primal), 0) if type_of(primal).stacked else beside(zeros_like(primal), primal)

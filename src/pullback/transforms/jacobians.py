@@ -11,6 +11,7 @@ from typing import Any
 from pullback.core.array import Array
 from pullback.core.types import Value
 from pullback.primitives.elementwise import add, cast, equal
+from pullback.primitives.placement import beside
 from pullback.primitives.shape import iota, move_axis, reshape_to, slice_axis
 from pullback.transforms.batching import batch_flat, with_lanes
 from pullback.transforms.derivatives import Argnums, Differentiated, Function, select_arguments
@@ -23,7 +24,7 @@ def _blocks(linear: FlatFunction, domain: Sequence[Value]) -> list[list[Value]]:
     *starts, total = itertools.accumulate(sizes, initial=0)
     rows = reshape_to(iota(count=total), (total, 1))
     units = [
-        reshape_to(cast(equal(rows, add(iota(count=size), start)), x.dtype), (total, *x.shape))
+        reshape_to(cast(equal(beside(rows, x), add(beside(iota(count=size), x), start)), x.dtype), (total, *x.shape))
         for x, start, size in zip(domain, starts, sizes, strict=True)
     ]
     results = with_lanes(*batch_flat(linear, units, [True] * len(units)), total)

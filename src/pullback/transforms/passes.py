@@ -15,6 +15,7 @@ from pullback.core.trace import TapeTracer, thread
 from pullback.core.types import Type, Value, is_complex, is_float, type_of
 from pullback.primitives.complex_numbers import conjugated
 from pullback.primitives.elementwise import add_terms, cast, scale
+from pullback.primitives.placement import beside
 from pullback.primitives.shape import broadcast_to, full, zeros_like
 from pullback.primitives.storage import store_like
 from pullback.transforms import tape
@@ -68,7 +69,7 @@ def _seeds(heads: Sequence[Value], given: Any, who: str) -> list[Value]:
     if len(given) != len(heads):
         cause = f"{who}: there are {len(heads)} heads but {len(given)} head gradients"
         raise error(ValueError, cause, "Give a list with an array, or None for ones, for each head.")
-    return [_seed(head, seed, who) for head, seed in zip(heads, given, strict=True)]
+    return [beside(_seed(head, seed, who), head) for head, seed in zip(heads, given, strict=True)]
 
 
 def ancestors(sources: Iterable[Source], since: float = 1) -> list[Any]:
@@ -205,7 +206,7 @@ def grad(
         sweep.run(_seeds(outs, head_grads, "grad"))
         gradients = []
         for array, x, target in zip(arrays, inputs, targets, strict=True):
-            total = zeros_like(x) if sweep.totals[target] is None else conjugated(sweep.totals[target])
+            total = beside(zeros_like(x), x) if sweep.totals[target] is None else conjugated(sweep.totals[target])
             if create_graph and not (current_tape().owns(total) and total.source[0].active):
                 total = add_terms(total, scale(x, 0))  # a constant gradient has the derivative zero
             gradients.append(Array(store_like(total, (target.grad if isinstance(target, Variable) else array)._value)))

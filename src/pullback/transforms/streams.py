@@ -16,10 +16,12 @@ from contextlib import contextmanager
 import numpy as np
 
 from pullback.core.array import Array
+from pullback.core.devices import CUDA, Resident, device_of
 from pullback.core.staging import StagedTracer
-from pullback.core.trace import DerivativeTracer, ReadOnlyScope
+from pullback.core.trace import DerivativeTracer, ReadOnlyScope, Scope
 from pullback.core.types import Shape, Value
 from pullback.primitives.elementwise import add, cast, where
+from pullback.primitives.placement import moved
 from pullback.primitives.shape import iota, reshape_to, sized, slice_axis
 from pullback.primitives.threefry import UINT64, threefry
 from pullback.transforms.batching import BatchTracer
@@ -67,7 +69,7 @@ class _State(Array):
 
     @_value.setter
     def _value(self, value: Value) -> None:
-        _threads.value = value
+        _threads.value = value.known("the random state") if isinstance(value, Resident) else value
 
 
 state = _State()
@@ -136,9 +138,21 @@ def _nonce(x: Value) -> Value:
     return getattr(x.trace, "nonce", None) or next(filter(None, map(_nonce, x.trace.captured)), None)
 
 
+class _OnGpu(Scope):
+    def read(self, handle: Array) -> Value:
+        return moved(super().read(handle), CUDA if handle is state else None)
+
+
 @contextmanager
 def beside(x: Value) -> Iterator[None]:
-    """For draws that are applied to `x`. If that is part of a graph, they differ from one execution to the next."""
+    """For draws that are applied to `x`. If that is part of a graph, they differ from one execution to the next.
+
+    If it is on a GPU, they are made there.
+    """
+    if device_of(x) == CUDA:
+        with _OnGpu():
+            yield
+        return
     if (nonce := _nonce(x)) is None:
         yield
         return

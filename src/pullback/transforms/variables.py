@@ -14,6 +14,7 @@ from pullback.core.storage import ROW_SPARSE, check_stype, sparse_zeros
 from pullback.core.trace import Tracer, alive, untaped
 from pullback.core.types import DENSE, is_float, type_of
 from pullback.primitives.elementwise import stop_gradient
+from pullback.primitives.placement import beside
 from pullback.primitives.shape import full
 from pullback.transforms import passes
 
@@ -29,7 +30,9 @@ def _check(x: Array, request: str, who: str) -> None:
 def _zero_gradient(x: Array, stype: str | None) -> Array:
     """The one place that decides how a gradient is stored."""
     stype = x.stype if stype is None else check_stype(stype, x.shape)
-    return Array(full(x.shape, 0, x.dtype) if stype == DENSE else sparse_zeros(x.shape, x.dtype, stype))
+    if stype != DENSE:
+        return Array(sparse_zeros(x.shape, x.dtype, stype))
+    return Array(beside(full(x.shape, 0, x.dtype), x._value))
 
 
 def attach_grad(self: Array, grad_req: str = "write", stype: str | None = None) -> None:

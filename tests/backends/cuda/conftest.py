@@ -1,14 +1,34 @@
-import shutil
+import importlib.util
 
 import pytest
 
 from backends.cuda import emulator
+from pullback.backends.cuda import rules, schedule
 
 
 @pytest.fixture(autouse=True)
-def gpu():
-    """What the host has asked of the emulated GPU so far."""
-    pytest.importorskip("cupy", reason="NVRTC comes with CuPy, which is for Linux")
-    assert shutil.which("g++"), "the emulator builds kernels with g++"
+def gpu(request):
+    """A real one under `--device cuda`, and else the emulator."""
+    if request.config.getoption("device") == "cuda":
+        yield
+        return
+    if not importlib.util.find_spec("cupy"):
+        pytest.skip("NVRTC comes with CuPy, which is not installed")
     with emulator.emulating():
-        yield emulator.log
+        yield
+
+
+@pytest.fixture
+def log(request):
+    """What the host has asked of the GPU."""
+    if request.config.getoption("device") == "cuda":
+        pytest.skip("only the emulator keeps a log")
+    return emulator.log
+
+
+@pytest.fixture
+def as_if_large(monkeypatch):
+    """Schedules small arrays as it would large ones: on grids, through cuBLAS, and with parallel sorts and totals."""
+    monkeypatch.setattr(schedule, "GRID_WORK", 50)
+    monkeypatch.setattr(rules, "LIBRARY_TERMS", 1)
+    monkeypatch.setattr(rules, "LONG_LINE", 2)

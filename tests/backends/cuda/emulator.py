@@ -291,14 +291,41 @@ class Routines:
             self.matrix(u, *left.shape, ldu)[:], self.matrix(vt, *right.shape, ldvt)[:] = left, right
 
 
+class ndarray:
+    """Only for DLPack, with the array itself as the capsule."""
+
+    flags = SimpleNamespace(c_contiguous=True)
+
+    def __init__(self, shape, dtype, memptr):
+        self.shape, self.dtype, self.data = shape, dtype, memptr
+
+    def __dlpack__(self, *, stream=None, max_version=None, dl_device=None, copy=None):
+        return self
+
+    def __dlpack_device__(self):
+        return 2, 0
+
+    def copy(self, order):
+        return ndarray(self.shape, self.dtype, driver.upload(driver.download(self.data, self.shape, self.dtype)))
+
+
+def from_dlpack(array):
+    assert array.__dlpack_device__() == (2, 0)
+    return array.__dlpack__(stream=1, max_version=(1, 0), copy=None)
+
+
 CUPY = SimpleNamespace(
+    ndarray=ndarray,
+    from_dlpack=from_dlpack,
     cuda=SimpleNamespace(
         alloc=lambda size: MemoryPointer(Allocation(size)),
         get_current_stream=current_stream,
-        Device=lambda: SimpleNamespace(compute_capability="90", attributes={"MultiProcessorCount": MULTIPROCESSORS}),
+        Device=lambda: SimpleNamespace(
+            id=0, compute_capability="90", attributes={"MultiProcessorCount": MULTIPROCESSORS}
+        ),
         Module=Module,
         Stream=Stream,
-    )
+    ),
 )
 
 

@@ -3,7 +3,8 @@
 // No thread is ever in step with another unless a barrier says so, and the order of warps and lanes changes after every
 // barrier, so a barrier that is missing shows as a wrong result.
 
-#include <sched.h>
+#undef _FORTIFY_SOURCE  // which refuses a jump to another stack
+#include <setjmp.h>
 #include <ucontext.h>
 
 #include <atomic>
@@ -22,20 +23,33 @@ enum State { READY, SHUFFLE, BARRIER, DONE };
 using Kernel = void (*)(long long*);
 
 struct Thread {
-    ucontext_t context;
+    jmp_buf resume;
+    bool started;
     State state;
     unsigned long long offered;
     std::unique_ptr<char[]> stack{new char[STACK_BYTES]};
 };
 
 thread_local std::vector<Thread> threads(256);
-thread_local ucontext_t scheduler;
+thread_local jmp_buf scheduler;
 thread_local Kernel kernel;
 thread_local long long* arguments;
 
 void suspend(State state) {
     threads[threadIdx.x].state = state;
-    swapcontext(&threads[threadIdx.x].context, &scheduler);
+    if (!_setjmp(threads[threadIdx.x].resume)) _longjmp(scheduler, 1);
+}
+
+// A context only starts a thread on its stack, as switching to one costs a system call.
+void resume(Thread& thread) {
+    if (_setjmp(scheduler)) return;
+    if (thread.started) _longjmp(thread.resume, 1);
+    ucontext_t context;
+    getcontext(&context);
+    context.uc_stack = {thread.stack.get(), 0, STACK_BYTES};
+    makecontext(&context, [] { for (;;) kernel(arguments), suspend(DONE); }, 0);
+    thread.started = true;
+    setcontext(&context);
 }
 
 // Where all the lanes of a warp have got to, or READY if they part ways.
@@ -43,7 +57,7 @@ State run_warp(unsigned first, unsigned lanes, bool backwards) {
     for (;;) {
         for (unsigned n = 0; n < lanes; n++) {
             threadIdx.x = first + (backwards ? lanes - 1 - n : n);
-            swapcontext(&scheduler, &threads[threadIdx.x].context);
+            resume(threads[threadIdx.x]);
         }
         const State state = threads[first].state;
         for (unsigned n = 0; n < lanes; n++)
@@ -54,12 +68,7 @@ State run_warp(unsigned first, unsigned lanes, bool backwards) {
 
 bool run_block(Kernel entry, long long* words, unsigned block, unsigned blocks, unsigned size) {
     kernel = entry, arguments = words, blockIdx.x = block, gridDim.x = blocks, blockDim.x = size;
-    for (unsigned n = 0; n < size; n++) {
-        ucontext_t* context = &threads[n].context;
-        getcontext(context);
-        context->uc_stack = {threads[n].stack.get(), 0, STACK_BYTES};
-        makecontext(context, [] { kernel(arguments), suspend(DONE); }, 0);
-    }
+    for (Thread& thread : threads) thread.started &= thread.state == DONE;
     const unsigned warps = (size + 31) / 32;
     for (bool backwards = block % 2;; backwards = !backwards) {
         State all = READY;
@@ -78,7 +87,7 @@ bool run_block(Kernel entry, long long* words, unsigned block, unsigned blocks, 
 extern "C" {
 
 void __syncthreads() { suspend(BARRIER); }
-void __nanosleep(unsigned) { sched_yield(); }
+void __nanosleep(unsigned) { std::this_thread::sleep_for(std::chrono::microseconds(50)); }
 
 unsigned long long shuffle_down(unsigned mask, unsigned long long bits, int distance) {
     if (mask != ~0u) __builtin_trap();

@@ -38,7 +38,7 @@ RESIDENT = 2  # blocks of a cooperative kernel that each multiprocessor is sure 
 _REGISTER_BYTES = 256  # a private buffer up to this size is a plain array
 _LOCAL_BYTES = 4096  # for a thread's larger ones; the driver reserves as much for every thread that the GPU can hold
 _SHARED_BYTES = 40 * 1024  # of the 48 KB that a block may declare
-_POLL_TRIPS = 256  # between looks for a reason to stop
+_POLL_TRIPS = {None: 1024, "block": 128, "grid": 16}  # between looks for a reason to stop
 _LONG = 1 << 16  # trips
 
 
@@ -260,7 +260,7 @@ class _Kernel:
                 code.line(f"if (!{self._decide(loop, team)}) break;")
             if loop in self.emitted.polling:
                 stops = f"{team}.share({team}.leads() && halts(status))" if team else "halts(status)"
-                code.line(f"if ({trip} % {_POLL_TRIPS} == {_POLL_TRIPS - 1} && {stops}) return;")
+                code.line(f"if (({trip} + 1) % {_POLL_TRIPS[team]} == 0 && {stops}) return;")
             position = code.let(type, f"{trips} - 1 - {trip}") if loop.reverse else trip
             code.variables[loop.counter] = Variable(position, limit)
             self._run(loop.body, team)

@@ -1,0 +1,43 @@
+"""Runs a function on the GPU, and compares it with the CPU back end."""
+
+import numpy as np
+
+import pullback as pb
+from pullback.core import tree
+from pullback.core.types import is_float
+
+
+def to_gpu(nested):
+    leaves, structure = tree.flatten(nested)
+    return structure.unflatten(pb.asarray(x, device="cuda") for x in leaves)
+
+
+def from_gpu(nested):
+    leaves = tree.flatten(nested)[0]
+    assert {x.device for x in leaves} == {"cuda"}
+    return [x.numpy() for x in leaves]
+
+
+def on_gpu(f, *args):
+    """The leaves of the result, as NumPy arrays."""
+    return from_gpu(pb.jit(f)(*to_gpu(args)))
+
+
+def assert_close(results, expected, slack=1):
+    for got, wanted in zip(results, map(np.asarray, tree.flatten(expected)[0]), strict=True):
+        assert (got.shape, got.dtype) == (wanted.shape, wanted.dtype)
+        if is_float(got.dtype):
+            got, wanted, tolerance = got.astype(float), wanted.astype(float), {2: 8e-3, 4: 1e-5, 8: 1e-12}[got.itemsize]
+            np.testing.assert_allclose(
+                got, wanted, 0, slack * tolerance * np.abs(wanted[np.isfinite(wanted)]).max(initial=0)
+            )
+        else:
+            np.testing.assert_array_equal(got, wanted)
+
+
+def agrees(f, *args, slack=1):
+    assert_close(on_gpu(f, *args), pb.jit(f)(*args), slack)
+
+
+def normal(*shape, dtype=np.float32, seed=0):
+    return np.random.default_rng([seed, *shape]).standard_normal(shape).astype(dtype)

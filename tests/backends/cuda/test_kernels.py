@@ -1,0 +1,182 @@
+"""Each way of sharing out a loop gives the CPU's result, and the kernels are of the kind that the manual promises."""
+
+import re
+
+import numpy as np
+import pytest
+
+import pullback as pb
+from backends.cuda.comparing import agrees, assert_close, from_gpu, normal, on_gpu, to_gpu
+
+
+def source(f, *args):
+    return pb.inspect(f, *args).source("cuda").partition('extern "C"')[2]
+
+
+def test_sums_along_every_axis():
+    f = lambda *xs: [(x.sum(), x.sum(0), x.max(1), x.argmin(-1)) for x in xs]
+    agrees(f, *(1 + normal(*shape) for shape in [(3, 40_001), (20_011, 5), (150, 402), (7, 90, 130)]))
+
+
+def test_rows_share_a_block_and_move_whole_packs():
+    f, x = pb.value_and_grad(lambda x: pb.logsumexp(x, -1).mean()), normal(130, 1000)
+    agrees(f, x)
+    assert all(word in source(f, x) for word in ("Pack<float32, 4>", "__shared__", "across_block"))
+
+
+def test_rows_too_long_for_shared_memory():
+    agrees(lambda x: pb.nn.softmax(pb.nn.softmax(x, -1) * x, -1), normal(130, 5200, dtype=np.float64))
+
+
+def test_unaligned_slices_are_not_packed():
+    agrees(lambda x: (x[:, 1:1025] * x[:, 4:1028], x[::2, :1024] + 1, x[:, 1027:3:-1] * 2), normal(40, 1030))
+
+
+def test_a_short_batch_of_heavy_work_fills_the_grid():
+    f = lambda x: (y := pb.tanh(x).reshape(4, 150, 150), y.sum(1), y.max(2), (y * y).sum())
+    agrees(f, normal(4, 22_500))
+
+
+def test_halves_are_summed_in_float32():
+    assert on_gpu(lambda x: x.sum(), np.full(200_000, 0.25, np.float16)) == [50_000]
+
+
+def test_only_huge_arrays_have_64_bit_positions():
+    def positions(n):
+        text = source(lambda x: (x * pb.arange(n).astype(np.float32)).sum() + x, np.float32(1))
+        return set(re.findall(r"for \((\w+) i\d+ = int\(blockIdx", text))
+
+    assert (positions(2**20), positions(2**33)) == ({"int"}, {"int64"})
+    assert re.search(r"\[65536ll \* ", source(lambda x: pb.sin(x[:, None] + x), np.ones(65_536, np.float32)))
+
+
+def test_scatters():
+    index, updates = np.random.default_rng(0).integers(0, 50, 3000), normal(3000, 24)
+
+    def f(index, updates):
+        written = pb.zeros((50, 24), np.float32)
+        written[index] = updates
+        return written, pb.scatter_add(written, index, updates), pb.bincount(index, minlength=50)
+
+    agrees(f, index, updates)
+    assert "add_atomically" in source(f, index, updates)
+
+
+def test_long_sorts_and_running_totals():
+    ties = np.where(normal(2, 1301) > 2, np.nan, normal(2, 1301, seed=1).round(1))
+    got = on_gpu(lambda x, y: (pb.argsort(x), y.cumsum(0)), ties, normal(9001, 3, dtype=np.float64))
+    assert_close(got, [np.argsort(ties, stable=True), normal(9001, 3, dtype=np.float64).cumsum(0)])
+
+
+@pytest.mark.parametrize("dtype", ["float16", "float32", "float64"])
+@pytest.mark.usefixtures("as_if_large")
+def test_products_of_every_layout(dtype):
+    def f(a, b, batch):
+        products = a @ b, b.T @ a.T, a[1:, 2:] @ b[2:, :-1], a[::2, ::-1] @ b, batch @ b, batch.mT @ batch
+        return *products, pb.einsum("bik,bjk->jbi", batch, batch), pb.einsum("bik,bij->kj", batch, batch)
+
+    agrees(f, normal(40, 24, dtype=dtype), normal(24, 33, dtype=dtype), normal(3, 20, 24, dtype=dtype))
+
+
+def test_large_products_and_convolutions_go_to_cublas(log):
+    agrees(
+        lambda x, w: pb.nn.conv2d(x, w, padding=1), normal(4, 8, 16, 16, dtype="f2"), normal(16, 8, 3, 3, dtype="f2")
+    )
+    assert "cublasGemmStridedBatchedEx" in log
+
+
+def test_wide_and_singular_matrices():
+    agrees(lambda a: (pb.linalg.svdvals(a), pb.linalg.pinv(a)), normal(2, 3, 5, dtype=np.float64), slack=100)
+    for f in (pb.linalg.cholesky, pb.linalg.inv, lambda a: pb.linalg.solve_triangular(a, a, lower=True)):
+        with pytest.raises(np.linalg.LinAlgError, match=r"test_kernels\.py|comparing\.py"):
+            on_gpu(f, np.zeros((3, 3)))
+
+
+def series(x):
+    step = lambda state, i: ((state[0] * x, state[1] + i * pb.sin(state[0])), None)
+    return pb.scan(step, (x, x), pb.arange(300.0))[0][1].sum()
+
+
+def halvings(x):
+    return pb.while_loop(lambda x: x.sum() > 1, lambda x: x * 0.5 + 0.01 * pb.sin(x) * x, x).sum()
+
+
+def test_a_loop_over_lanes_runs_forward_and_backward_in_one_kernel(log):
+    agrees(pb.grad(series), np.linspace(0.1, 0.9, 700))
+    assert log.count("kernel") + log.count("cooperative") == 1
+
+
+def test_a_loop_with_a_small_state_runs_in_one_kernel(log):
+    agrees(pb.value_and_grad(halvings), np.array([1e3, 2.0]))
+    assert log.count("kernel") + log.count("cooperative") == 1
+
+
+def test_lanes_that_stop_at_different_times_never_ask_the_host(log):
+    agrees(pb.vmap(pb.grad(halvings)), np.random.default_rng(0).uniform(0, 30, (2001, 2)))
+    assert "cooperative" in log
+    assert log.index("download") == max(n for n, name in enumerate(log) if name in ("kernel", "cooperative")) + 1
+
+
+def test_stacks_grow_and_later_calls_start_with_the_room(log):
+    def f(x, trips):
+        return pb.fori_loop(0, trips, lambda i, y: pb.sin(y) + 0.5 * y, x).sum()
+
+    gradient, x = pb.jit(pb.grad(f)), normal(2048, dtype=np.float64)
+    launches = []
+    for trips in (3, 150, 150):
+        log.clear()
+        assert_close(from_gpu(gradient(to_gpu(x), trips)), gradient(x, trips))
+        launches.append(log.count("download"))
+    assert launches[1] > launches[0] == launches[2]
+
+
+def test_second_derivatives_and_stacks_between_calls():
+    x = np.array([30.0, 2.0])
+    agrees(pb.hessian(halvings), x)
+    assert_close(from_gpu(pb.grad(pb.jit(halvings))(to_gpu(x))), pb.grad(halvings)(x))
+
+
+@pytest.mark.usefixtures("as_if_large")
+def test_loops_and_branches_around_library_calls():
+    def f(w, x):
+        step = lambda x: pb.cond(x.sum() > 0, lambda: 0.5 * pb.tanh(x @ w), lambda: -0.5 * x)
+        x = pb.while_loop(lambda x: abs(x).max() > 0.1, step, x)
+        return pb.scan(lambda x, _: (x @ w, None), x, None, length=3)[0].sum()
+
+    agrees(pb.value_and_grad(f), 0.2 * normal(16, 16, dtype=np.float64), normal(16, 16, dtype=np.float64, seed=1))
+
+
+@pytest.mark.usefixtures("as_if_large")
+def test_a_program_of_fixed_shape_replays_as_one_graph(log):
+    f = pb.jit(pb.value_and_grad(lambda w, x: pb.tanh(pb.tanh(x @ w) @ w).sum()))
+    for seed in range(8):
+        args = normal(16, 16, seed=seed), normal(32, 16, seed=seed)
+        log.clear()
+        assert_close(from_gpu(f(*to_gpu(args))), f(*args))
+    assert log == ["graph", "download", "download"]
+
+
+def test_a_bad_index_raises_even_if_a_loop_then_could_not_end():
+    def f(table, index):
+        return pb.while_loop(lambda x: (x < 1).any(), lambda x: x + table[index], pb.zeros(index.shape))
+
+    table, index = np.arange(3.0), np.ones(40_000, int)
+    agrees(f, table, index)
+    index[31_000] = 7
+    with pytest.raises(IndexError, match=r"index 7 is out of range for an axis of length 3 \(test_kernels\.py"):
+        on_gpu(f, table, index)
+
+
+@pytest.mark.parametrize("size", [1, 20, 1100])
+@pytest.mark.usefixtures("as_if_large")
+def test_ctrl_c_stops_a_loop(size, monkeypatch):
+    def interrupt(seconds):
+        raise KeyboardInterrupt
+
+    f = pb.jit(lambda x, step: pb.while_loop(lambda x: x.min() < 3, lambda x: x + step, x))
+    x = pb.zeros(size, device="cuda")
+    with monkeypatch.context() as patch:
+        patch.setattr("time.sleep", interrupt)
+        with pytest.raises(KeyboardInterrupt):
+            f(x, 0.0)
+    assert f(x, 1.0).tolist() == [3] * size
