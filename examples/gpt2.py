@@ -90,10 +90,9 @@ def training_step(model, rate):
 
     @pb.jit
     def step(tokens):
-        with pb.autograd.record():
-            loss = model.loss(tokens)
-        loss.backward()
-        optimizer.step()
+        with pb.autograd.train_mode():
+            loss, gradients = pb.value_and_grad(GPT2.loss)(model, tokens)
+        optimizer.step(gradients)  # unlike `.grad`, these take no memory between steps
         return loss
 
     return step

@@ -69,6 +69,12 @@ def test_it_learns_a_text_and_samples_from_it(folder, tmp_path, capsys):
     assert pb.load(weights).keys() == example.load_model(folder).state_dict().keys()
 
 
+def test_a_training_step_uses_dropout(folder):
+    step, tokens = example.training_step(example.load_model(folder), 0.0), pb.arange(12).reshape(2, 6)
+    pb.random.seed(0)
+    assert step(tokens) != step(tokens)
+
+
 def test_bad_input_gets_a_message(folder, tmp_path):
     text = tmp_path / "text.txt"
     with pytest.raises(SystemExit, match=r"cannot read.*text\.txt"):
