@@ -296,3 +296,24 @@ def test_saving(tmp_path):
     assert_close(loaded, given, 0)
     assert (loaded[4] * np.float32(1)).dtype == pb.complex64
     assert type(loaded[5]) is complex
+
+
+@both_ways
+def test_log1p_and_expm1_are_accurate_near_zero(run):
+    z = np.array([1e-20 + 2e-20j, -3e-9j])
+    np.testing.assert_allclose(run(pb.log1p)(z).real, (z - z * z / 2).real, rtol=1e-14)
+    np.testing.assert_allclose(run(pb.expm1)(z).real, (z + z * z / 2).real, rtol=1e-14)
+
+
+@both_ways
+def test_sparse_matrices(run):
+    a, z = sample(3, 4) * np.eye(3, 4, 1), sample(4)
+    f = lambda a, z: abs(a @ z + a.sum(1)).sum()
+    assert_close(run(pb.value_and_grad(f, 1))(pb.asarray(a).tostype("csr"), z), pb.value_and_grad(f, 1)(a, z))
+    by_matrix = run(pb.grad(lambda a: abs(a @ z).sum()))(pb.asarray(a.real).tostype("csr"))
+    assert_close(by_matrix.tostype("default"), pb.grad(lambda a: abs(a @ z).sum())(a.real))
+
+
+def test_checkpoints():
+    f = lambda z, **options: abs(pb.scan(lambda c, x: (pb.sin(c) * x, None), 0.5j, z, **options)[0])
+    assert_close(pb.jit(pb.grad(lambda z: f(z, checkpoints=2)))(sample(6)), pb.grad(f)(sample(6)))

@@ -17,13 +17,13 @@ from pullback.numpy.creation import (
     arange, empty, empty_like, eye, full, full_like, geomspace, identity, linspace, logspace, meshgrid, ones, ones_like,
     tri, zeros, zeros_like,
 )
-from pullback.numpy.curves import convolve, correlate, gradient, interp, polyval, trapezoid, vander
+from pullback.numpy.curves import convolve, correlate, gradient, interp, polyfit, polyval, trapezoid, vander
 from pullback.numpy.elementwise import (
-    absolute, add, arccos, arccosh, arcsin, arcsinh, arctan, arctan2, arctanh, cbrt, ceil, clip, conjugate, copysign,
-    cos, cosh, deg2rad, divide, divmod, exp, exp2, expm1, fabs, float_power, floor, floor_divide, fmax, fmin, fmod,
-    heaviside, hypot, imag, log, log10, log1p, log2, logaddexp, logaddexp2, maximum, minimum, multiply, nan_to_num,
-    negative, nextafter, positive, power, rad2deg, real, reciprocal, remainder, rint, round, sign, sin, sinc, sinh,
-    sqrt, square, subtract, tan, tanh, trunc, angle,
+    absolute, add, angle, arccos, arccosh, arcsin, arcsinh, arctan, arctan2, arctanh, cbrt, ceil, clip, conjugate,
+    copysign, cos, cosh, deg2rad, divide, divmod, exp, exp2, expm1, fabs, float_power, floor, floor_divide, fmax, fmin,
+    fmod, heaviside, hypot, imag, log, log10, log1p, log2, logaddexp, logaddexp2, maximum, minimum, multiply,
+    nan_to_num, negative, nextafter, positive, power, rad2deg, real, reciprocal, remainder, rint, round, sign, sin,
+    sinc, sinh, sqrt, square, subtract, tan, tanh, trunc,
 )
 from pullback.numpy.exchange import from_dlpack
 from pullback.numpy.indexing import take, take_along_axis
@@ -50,7 +50,7 @@ from pullback.numpy.shapes import (
     atleast_1d, atleast_2d, atleast_3d, broadcast_arrays, broadcast_to, expand_dims, flip, fliplr, flipud,
     matrix_transpose, moveaxis, ndim, ravel, reshape, rot90, shape, size, squeeze, swapaxes, transpose,
 )
-from pullback.numpy.sorting import argsort, digitize, isin, lexsort, searchsorted, sort
+from pullback.numpy.sorting import argpartition, argsort, digitize, isin, lexsort, partition, searchsorted, sort
 from pullback.numpy.standard import (
     __array_api_version__, __array_namespace_info__, broadcast_shapes, can_cast, finfo, iinfo, isdtype,
 )
@@ -80,7 +80,7 @@ __all__ = [
     "arange", "empty", "empty_like", "eye", "full", "full_like", "geomspace", "identity", "linspace", "logspace",
     "meshgrid", "ones", "ones_like", "tri", "zeros", "zeros_like",
     # curves
-    "convolve", "correlate", "gradient", "interp", "polyval", "trapezoid", "vander",
+    "convolve", "correlate", "gradient", "interp", "polyfit", "polyval", "trapezoid", "vander",
     # elementwise
     "absolute", "add", "arccos", "arccosh", "arcsin", "arcsinh", "arctan", "arctan2", "arctanh", "cbrt", "ceil", "clip",
     "conjugate", "copysign", "cos", "cosh", "deg2rad", "divide", "divmod", "exp", "exp2", "expm1", "fabs",
@@ -114,7 +114,7 @@ __all__ = [
     "flipud", "matrix_transpose", "moveaxis", "ndim", "ravel", "reshape", "rot90", "shape", "size", "squeeze",
     "swapaxes", "transpose",
     # sorting
-    "argsort", "digitize", "isin", "lexsort", "searchsorted", "sort",
+    "argpartition", "argsort", "digitize", "isin", "lexsort", "partition", "searchsorted", "sort",
     # standard
     "__array_api_version__", "__array_namespace_info__", "broadcast_shapes", "can_cast", "isdtype",
     # statistics

@@ -19,6 +19,7 @@ from pullback.numpy.promotion import floating, operand, result_type
 from pullback.numpy.shapes import at_least, moveaxis, reshape
 from pullback.numpy.sorting import argsort, searchsorted
 from pullback.numpy.statistics import between
+from pullback.primitives import linalg
 from pullback.primitives.complex_numbers import conjugated
 from pullback.primitives.correlation import convolved, reverse
 
@@ -135,3 +136,17 @@ def vander(x: ArrayLike, N: int | None = None, increasing: bool = False) -> Arra
     check_ndim("vander", points, 1, 1)
     powers = arange(points.size if N is None else integer(N, "N"), dtype=INDEX)
     return points[:, None] ** (powers if increasing else powers[::-1])
+
+
+def polyfit(x: ArrayLike, y: ArrayLike, deg: int, *, w: ArrayLike | None = None) -> Array:
+    """The coefficients, highest power first, that fit `y` or each of its columns best. `w` scales the residuals."""
+    points, values, count = asarray(x), asarray(y), integer(deg, "deg") + 1
+    if points.ndim != 1 or values.ndim not in (1, 2) or len(values) != len(points) or not 0 < count <= len(points):
+        cause = f"polyfit: cannot fit the degree {deg} to x of shape {points.shape} and y of shape {values.shape}"
+        raise error(ValueError, cause, "Pass more points than the degree, and a value or row of y for each.")
+    dtype = result_type(points, values, FLOAT64)
+    weights = asarray(1 if w is None else w, FLOAT64)[..., None]
+    q, r = linalg.qr(read(weights * vander(points.astype(dtype), count)), mode="reduced")
+    projected = linalg.product(linalg.adjoint(q), read(weights * reshape(values, (len(points), -1)), dtype))
+    (solution,) = linalg.solve_lower(linalg.flipped(r), projected, transposed=True)
+    return reshape(Array(solution), (count, *values.shape[1:]), copy=True)

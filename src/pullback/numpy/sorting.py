@@ -9,7 +9,7 @@ from numpy.typing import ArrayLike
 from pullback.core.array import Array
 from pullback.core.errors import error
 from pullback.core.types import Value
-from pullback.numpy.arguments import check_ndim, check_option, to_axis
+from pullback.numpy.arguments import Integers, check_ndim, check_option, integers, to_axis
 from pullback.numpy.conversion import asarray, in_common, read
 from pullback.numpy.indexing import take
 from pullback.numpy.logic import where
@@ -64,6 +64,24 @@ def argsort(
 ) -> Array:
     """The indices that put the elements in order along the axis."""
     return _along_last(_falling_order if descending else sorting.argsort, a, axis, kind)
+
+
+def _partitioned(function: Rule, a: ArrayLike, kth: Integers, axis: SupportsIndex | None) -> Array:
+    result: Array = function(a, axis)
+    length = result.shape[0 if axis is None else axis]
+    if not all(-length <= k < length for k in integers(kth, "kth")):
+        raise error(ValueError, f"kth={kth} is out of range for an axis of length {length}")
+    return result
+
+
+def partition(a: ArrayLike, kth: Integers, axis: SupportsIndex | None = -1) -> Array:
+    """An order in which element `kth` is in its sorted place, with none larger before it. It costs a whole sort."""
+    return _partitioned(sort, a, kth, axis)
+
+
+def argpartition(a: ArrayLike, kth: Integers, axis: SupportsIndex | None = -1) -> Array:
+    """The indices of the order that `partition` gives."""
+    return _partitioned(argsort, a, kth, axis)
 
 
 def lexsort(keys: ArrayLike, axis: SupportsIndex = -1) -> Array:

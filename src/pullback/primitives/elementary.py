@@ -23,6 +23,20 @@ def _erfc(x: Value) -> Value:
     return erfc(x).astype(x.dtype, copy=False)
 
 
+def _complex_by_scipy(primitive: Elementwise) -> None:
+    """NumPy's own complex `log1p` cancels near 0, and its `expm1` mishandles infinities."""
+    ufunc = primitive.compute
+
+    def compute(x: Value) -> Value:
+        if not is_complex(x.dtype):
+            return ufunc(x)
+        import scipy.special
+
+        return getattr(scipy.special, primitive.name)(x)
+
+    primitive.compute = compute
+
+
 def _gaussian(x: Value) -> Value:
     return 2 / math.sqrt(math.pi) * exp(-(x * x))
 
@@ -62,6 +76,8 @@ expm1 = Elementwise("expm1", np.expm1, lambda out, x: exp(x))
 log2 = Elementwise("log2", np.log2, lambda out, x: 1 / math.log(2) / x)
 log10 = Elementwise("log10", np.log10, lambda out, x: 1 / math.log(10) / x)
 log1p = Elementwise("log1p", np.log1p, lambda out, x: 1 / (1 + x))
+_complex_by_scipy(expm1)
+_complex_by_scipy(log1p)
 
 sin: Elementwise = Elementwise("sin", np.sin, lambda out, x: cos(x))
 cos: Elementwise = Elementwise("cos", np.cos, lambda out, x: -sin(x))

@@ -17,7 +17,7 @@ from pullback.core.errors import user_place
 from pullback.core.primitive import Params, Primitive
 from pullback.core.storage import CSR, DEFERRED, ROW_SPARSE, STORAGE, TABLE, Sparse
 from pullback.core.trace import Tracer, thread
-from pullback.core.types import DENSE, FLOAT64, INDEX, Shape, Type, Value, is_float, stype_of, type_of
+from pullback.core.types import DENSE, FLOAT64, INDEX, Shape, Type, Value, is_complex, is_float, stype_of, type_of
 from pullback.primitives import elementwise as ew
 from pullback.primitives import lists
 from pullback.primitives import shape as sh
@@ -92,6 +92,8 @@ def fall_back(operation: Primitive | str, args: Sequence[Value]) -> list[Value]:
 
 def _stay_lazy(primitive: Primitive, args: Sequence[Value], params: Params) -> Value:
     x = args[0]
+    if primitive is ew.convert and is_complex(x.dtype) and not is_complex(params["dtype"]):
+        return None  # it takes the real part, which the casts that force a lazy value refuse to
     if primitive is ew.convert and isinstance(x, Table) and x.dtype == x.array.dtype:
         return Table(x.array, params["dtype"])
     if primitive is ew.add_terms and x.shape == args[1].shape and any(isinstance(y, Deferred) for y in args):
@@ -228,7 +230,11 @@ def _same(_: Primitive, x: Sparse) -> Sparse:
 @_kernel(sh.reduce_sum, reduce_max, reduce_min)
 def _reduce(primitive: Primitive, x: Sparse, axes: tuple[int, ...]) -> Value:
     count, indices = len(x.pattern), entries.indices_of(x)
-    values = ew.cast(x.values, FLOAT64) if primitive is sh.reduce_sum and is_float(x.dtype) else x.values
+    values = (
+        ew.cast(x.values, np.promote_types(x.dtype, FLOAT64))
+        if primitive is sh.reduce_sum and is_float(x.dtype)
+        else x.values
+    )
     if inner := tuple(axis - count for axis in axes if axis >= count):
         values = entries.over_blocks(primitive, values, axes=inner)
     kept = [axis for axis in range(count) if axis not in axes]

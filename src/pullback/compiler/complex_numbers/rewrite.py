@@ -22,6 +22,7 @@ from pullback.core.staging import stage_closed
 from pullback.core.trace import thread
 from pullback.core.types import BOOL, DType, Type, Value, is_complex, real_dtype
 from pullback.primitives import elementwise as ops
+from pullback.primitives import lists
 from pullback.primitives.complex_numbers import compose, conj, deinterleave, imag, interleave
 from pullback.primitives.contraction import contract
 from pullback.primitives.kinds import Rule
@@ -31,7 +32,16 @@ from pullback.transforms.branch import branch, run_branch
 from pullback.transforms.custom_call import custom_call
 from pullback.transforms.loop import Loop, loop, stack_length
 
-_BY_PARTS = (ops.add, ops.add_terms, ops.subtract, ops.negative, ops.where, ops.stop_gradient, ops.rint)
+_BY_PARTS: tuple[Primitive, ...] = (
+    ops.add,
+    ops.add_terms,
+    ops.subtract,
+    ops.negative,
+    ops.where,
+    ops.stop_gradient,
+    ops.rint,
+)
+_BY_PARTS += (lists.flatten, lists.join, lists.pick, lists.put)
 
 
 def _has_complex(op: Op) -> bool:
@@ -95,12 +105,24 @@ def _prod(z: Pair, axes: tuple[int, ...]) -> Pair:
     return z.each(lambda x: reshape_to(x, shape))
 
 
+def _by_parts(primitive: Primitive, *args: Any, **params: Any) -> Any:
+    x, y = (primitive(*(getattr(z, part) if isinstance(z, Pair) else z for z in args), **params) for part in "xy")
+    return list(map(Pair, x, y)) if primitive.multiple else Pair(x, y)
+
+
+def _combine(table: Any, starts: Value, positions: Value, *weights: Any, **params: Any) -> Any:
+    if not (weights and isinstance(table, Pair)):
+        return _by_parts(lists.combine, table, starts, positions, *weights, **params)
+    return [product(table, weights[0], lambda a, b: lists.combine(a, starts, positions, b, **params)[0])]
+
+
 _RULES: dict[Primitive, Rule] = FORMULAS | {
     ops.convert: _convert,
     compose: Pair,
     imag: lambda z: z.y,
     conj: lambda z: Pair(z.x, -z.y),
     contract: lambda a, b, labels: product(a, b, functools.partial(contract, labels=labels)),
+    lists.combine: _combine,
     cumprod: _cumprod,
     reduce_prod: _prod,
     stack_length: lambda z: stack_length(z.x),
@@ -140,12 +162,8 @@ def _apply(op: Op, args: Sequence[Any]) -> Any:
         results = lambda *xs: [*y] if isinstance(y := primitive.expand(*xs, **params), list | tuple) else [y]
         outs = _run(stage_closed(results, [x.type for x in op.inputs]), args)
         return outs if primitive.multiple else outs[0]
-    elif primitive in _BY_PARTS or (
-        primitive.linear and not primitive.multiple and not isinstance(primitive, ops.Elementwise)
-    ):
-        result = Pair(
-            *(primitive(*(getattr(x, part) if isinstance(x, Pair) else x for x in args), **params) for part in "xy")
-        )
+    elif primitive in _BY_PARTS or (primitive.linear and not isinstance(primitive, ops.Elementwise)):
+        result = _by_parts(primitive, *args, **params)
     else:
         raise error(
             TypeError,

@@ -56,7 +56,7 @@ PyObject *call_loop(PyUFuncObject *ufunc, PyObject *operands) {
         if (index && own != type) return NULL;
         type = own;
     }
-    int loop = find_loop(ufunc, type);
+    int loop = PyTypeNum_ISCOMPLEX(type) ? -1 : find_loop(ufunc, type); /* `compute` may know better */
     if (loop < 0 || (shaped && ((size = PyArray_SIZE(shaped)) > MAX_ELEMENTS || !size))) return NULL;
     int result = ufunc->types[loop * ufunc->nargs + count];
     PyArrayObject *out = (PyArrayObject *)PyArray_SimpleNew(
