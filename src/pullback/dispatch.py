@@ -151,7 +151,7 @@ def _array_ufunc(self: Array, ufunc: np.ufunc, method: str, *args: Any, **kwargs
 
 
 def _array_namespace(self: Array, /, *, api_version: str | None = None) -> ModuleType:
-    check_option("api_version", api_version, None, "2021.12", "2022.12", "2023.12", xp.__array_api_version__)
+    check_option("api_version", api_version, None, "2021.12", "2022.12", "2023.12", "2024.12", xp.__array_api_version__)
     return sys.modules["pullback"]
 
 

@@ -18,3 +18,21 @@ def test_dlpack_refuses_what_it_cannot_share():
         pb.from_dlpack([1.0])
     with pytest.raises(TypeError, match="would drop the derivative"):
         pb.grad(np.from_dlpack)(1.0)
+
+
+class Foreign:
+    """Hides that a producer is ours. Unless `versioned`, it is one from before version 1 of DLPack."""
+
+    def __init__(self, x, versioned):
+        self.__dlpack_device__ = x.__dlpack_device__
+        self.__dlpack__ = x.__dlpack__ if versioned else lambda stream=None: x.__dlpack__()
+
+
+@pytest.mark.parametrize("versioned", [False, True])
+@pytest.mark.parametrize("dtype", ["bfloat16", "uint16", "complex64"])
+def test_round_trips(dtype, versioned):
+    x = pb.arange(4).astype(dtype)
+    for given in (x, x[::-1]):
+        back = pb.from_dlpack(Foreign(given, versioned))
+        assert (back.dtype, back.tolist()) == (given.dtype, given.tolist())
+        assert np.shares_memory(back.numpy(), x.numpy()) == (versioned and given is x)

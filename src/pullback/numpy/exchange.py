@@ -2,22 +2,47 @@
 
 from __future__ import annotations
 
+import ctypes
 import importlib
 from typing import Any
 
 import numpy as np
 
+from pullback.core import capsules
 from pullback.core.array import Array, supported
 from pullback.core.devices import CUDA, Resident, device_of
 from pullback.core.errors import error
 from pullback.core.trace import untaped
+from pullback.core.types import bfloat16
 from pullback.numpy.conversion import asarray
 
 _CPU, _CUDA, _CUDA_MANAGED = 1, 2, 13  # DLPack's numbers
+_UNSIGNED, _BFLOAT = 1, 4
+_POINTER = ctypes.sizeof(ctypes.c_void_p)
 
 
 def _gpu() -> Any:
     return importlib.import_module("pullback.backends.cuda.values")
+
+
+def _type_code(capsule: Any) -> ctypes.c_uint8:
+    """The byte of a tensor that says what kind its elements are. NumPy has none for bfloat16."""
+    name = capsules.name(capsule)
+    header = 8 + 2 * _POINTER + 8 if name == b"dltensor_versioned" else 0  # version, context, deleter and flags
+    return ctypes.c_uint8.from_address(capsules.pointer(capsule, name) + header + _POINTER + 12)  # data, device, ndim
+
+
+class _AsBits:
+    """Stands between NumPy and a producer, and calls bfloat16 unsigned."""
+
+    def __init__(self, producer: Any) -> None:
+        self._producer, self.relabelled = producer, False
+
+    def __dlpack__(self, **options: Any) -> Any:
+        capsule = self._producer.__dlpack__(**options)
+        if (code := _type_code(capsule)).value == _BFLOAT:
+            code.value, self.relabelled = _UNSIGNED, True
+        return capsule
 
 
 def __dlpack_device__(self: Array) -> tuple[int, int]:
@@ -27,7 +52,18 @@ def __dlpack_device__(self: Array) -> tuple[int, int]:
 def __dlpack__(self: Array, /, **options: Any) -> Any:
     """A capsule that shares the array's memory, which the consumer must not write to."""
     value = untaped(self._read())
-    return _gpu().exported(value, **options) if isinstance(value, Resident) else self.numpy().__dlpack__(**options)
+    if isinstance(value, Resident):
+        return _gpu().exported(value, **options)
+    shared = self.numpy()
+    # Consumers cannot all read reversed axes, and those older than version 1 cannot be told not to write.
+    awkward = min(shared.strides, default=0) < 0 or (options.get("max_version") or (0,))[0] < 1
+    if awkward and options.get("copy") is not False:
+        shared = shared.copy()
+    if shared.dtype.kind != "V":
+        return shared.__dlpack__(**options)
+    capsule = shared.view(np.uint16).__dlpack__(**options)
+    _type_code(capsule).value = _BFLOAT
+    return capsule
 
 
 def from_dlpack(x: Any, /, *, device: str | None = None, copy: bool | None = None) -> Array:
@@ -37,7 +73,8 @@ def from_dlpack(x: Any, /, *, device: str | None = None, copy: bool | None = Non
     if not hasattr(x, "__dlpack_device__"):
         raise error(AttributeError, f"from_dlpack: a {type(x).__name__} does not support DLPack", "Use pb.asarray.")
     if x.__dlpack_device__()[0] not in (_CUDA, _CUDA_MANAGED):
-        shared = np.from_dlpack(x)
+        shared = np.from_dlpack(producer := _AsBits(x))
+        shared = shared.view(bfloat16()) if producer.relabelled else shared
         return asarray(Array(shared.astype(supported(shared.dtype), copy=False)), device=device, copy=copy)
     value, copied = _gpu().imported(x, copy)
     supported(value.dtype)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import importlib.util
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -13,7 +14,7 @@ from pullback.core.types import COMPLEX128, DTYPES, FLOAT64, INDEX, DType, Shape
 from pullback.numpy import arguments
 from pullback.numpy.arguments import Integers, check_device, to_dtype, to_shape
 
-__array_api_version__ = "2024.12"
+__array_api_version__ = "2025.12"
 
 
 def isdtype(dtype: Any, kind: Any) -> bool:
@@ -30,8 +31,12 @@ def _is_bfloat16(x: Any) -> bool:
 
 
 def finfo(type: Any, /) -> Any:
-    """The limits of a float dtype, or of that of an array."""
-    return types.finfo(to_dtype(type.dtype if isinstance(type, Array | np.ndarray) else type))
+    """The limits of a float dtype, or of that of an array, under NumPy's names but as Python numbers."""
+    limits = types.finfo(to_dtype(type.dtype if isinstance(type, Array | np.ndarray) else type))
+    floats = ("eps", "epsneg", "max", "min", "resolution", "smallest_normal", "smallest_subnormal", "tiny")
+    counts = ("bits", "iexp", "machep", "maxexp", "minexp", "negep", "nexp", "nmant", "precision")
+    numbers = {name: (float if name in floats else int)(getattr(limits, name)) for name in floats + counts}
+    return SimpleNamespace(dtype=limits.dtype, **numbers)
 
 
 def iinfo(type: Any, /) -> Any:

@@ -16,7 +16,7 @@ from pullback.core.errors import error
 from pullback.core.primitive import Params, Pullback
 from pullback.core.types import Type, Value, complex_dtype, is_complex, real_dtype
 from pullback.primitives.elementary import direction, hypot
-from pullback.primitives.elementwise import absolute, add, convert, multiply, negative, sign
+from pullback.primitives.elementwise import absolute, add, convert, equal, multiply, negative, sign, where
 from pullback.primitives.kinds import Declared, Linear
 from pullback.primitives.shape import all_batched, concatenate, reshape_to, slice_axis, zeros_like
 
@@ -79,7 +79,7 @@ def phase(z: Value) -> Value:
     if not is_complex(z.dtype):
         return sign(z)
     x, y = parts(z)
-    return compose(direction(x, y), direction(y, x))
+    return where(equal(z, 0), 0, compose(direction(x, y), direction(y, x)))
 
 
 def squared_magnitude(z: Value) -> Value:

@@ -6,11 +6,7 @@ import ctypes
 import functools
 
 from pullback.backends.cpu import _runtime
-
-_capsule_name = ctypes.PYFUNCTYPE(ctypes.c_char_p, ctypes.py_object)(("PyCapsule_GetName", ctypes.pythonapi))
-_capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
-    ("PyCapsule_GetPointer", ctypes.pythonapi)
-)
+from pullback.core import capsules
 
 
 @functools.cache
@@ -24,4 +20,4 @@ def address(symbol: str) -> int:
     from scipy.linalg import cython_lapack
 
     capsule = cython_lapack.__pyx_capi__[symbol]
-    return int(_capsule_pointer(capsule, _capsule_name(capsule)))
+    return int(capsules.pointer(capsule, capsules.name(capsule)))
