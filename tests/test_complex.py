@@ -281,7 +281,8 @@ def test_state_is_updated(run):
     [lambda z: z < 1, lambda z: z >= z, lambda z: pb.maximum(z, z), pb.max, pb.argmin, pb.sort, pb.floor, pb.median,
      pb.special.erf, pb.special.expit, pb.nn.relu, pb.nn.softmax, pb.logsumexp, lambda z: z.clip(0, 1), pb.fft.rfft,
      lambda z: z.astype(float), lambda z: pb.zeros(2).fill(z), pb.grad(pb.sum), pb.jacfwd(abs), pb.jacrev(pb.sin),
-     lambda z: by_tape(pb.sum, z), lambda z: pb.optim.SGD([z], 0.1), lambda z: pb.random.normal(z)],
+     lambda z: by_tape(pb.sum, z), lambda z: pb.optim.SGD([z], 0.1), lambda z: pb.random.normal(z),
+     lambda z: pb.minimize(pb.linalg.norm, z)],
 )  # fmt: skip
 def test_what_needs_real_numbers_says_so(run, f):
     with pytest.raises(TypeError, match=r"complex.*test_complex\.py"):

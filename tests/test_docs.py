@@ -4,11 +4,15 @@ A page's `python` and `pycon` blocks run in order in one namespace. In `pycon` o
 """
 
 import doctest
+import operator
 import re
+import runpy
 import textwrap
 from pathlib import Path
 
 import pytest
+
+import pullback as pb
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
@@ -50,3 +54,13 @@ def test_wrong_output_fails(tmp_path):
     page.write_text("```python\nx = 1\n```\n```pycon\n>>> y = x + 1\n```\n```pycon\n>>> y\n3\n```\n")
     with pytest.raises(AssertionError, match=r"(?s)line 8.*Got:\s+2"):
         run_examples(page)
+
+
+def test_the_reference_is_current():
+    tool = runpy.run_path(str(ROOT / "tools" / "reference.py"))
+    assert tool["PAGE"].read_text(encoding="utf-8") == tool["page"](), "run `python tools/reference.py`"
+
+
+def test_the_names_that_the_porting_page_gives_exist():
+    names = re.findall(r"\bpb\.([\w.]*\w)", (ROOT / "docs" / "porting.md").read_text(encoding="utf-8"))
+    assert len([operator.attrgetter(name)(pb) for name in names]) > 50

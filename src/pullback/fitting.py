@@ -16,6 +16,7 @@ from pullback.core.array import Array
 from pullback.core.errors import error
 from pullback.core.types import FLOAT64, is_float
 from pullback.jitted.function import jit as compiled
+from pullback.primitives.complex_numbers import require_real
 from pullback.transforms.derivatives import hvp, value_and_grad
 from pullback.transforms.jacobians import hessian, jacrev
 
@@ -33,6 +34,8 @@ class _Parameters:
         if type(x0) is list and all(isinstance(x, int | float) for x in x0):
             x0 = xp.asarray(x0, FLOAT64)
         self.leaves, self.structure = tree.flatten_arrays(x0, "minimize", "x0")
+        for x in self.leaves:
+            require_real(x, "minimize")
         self.ends = list(itertools.accumulate((x.size for x in self.leaves), initial=0))
         if not self.ends[-1]:
             raise error(ValueError, "minimize: x0 holds no numbers")
