@@ -49,15 +49,18 @@ def __dlpack_device__(self: Array) -> tuple[int, int]:
     return (_CUDA, _gpu().driver.cupy().cuda.Device().id) if device_of(self._read()) == CUDA else (_CPU, 0)
 
 
-def __dlpack__(self: Array, /, **options: Any) -> Any:
+def __dlpack__(
+    self: Array, /, *, stream: Any = None, max_version: Any = None, dl_device: Any = None, copy: bool | None = None
+) -> Any:
     """A capsule that shares the array's memory, which the consumer must not write to."""
-    value = untaped(self._read())
+    given = {"stream": stream, "max_version": max_version, "dl_device": dl_device, "copy": copy}
+    value, options = untaped(self._read()), {name: x for name, x in given.items() if x is not None}
     if isinstance(value, Resident):
         return _gpu().exported(value, **options)
     shared = self.numpy()
     # Consumers cannot all read reversed axes, and those older than version 1 cannot be told not to write.
-    awkward = min(shared.strides, default=0) < 0 or (options.get("max_version") or (0,))[0] < 1
-    if awkward and options.get("copy") is not False:
+    awkward = min(shared.strides, default=0) < 0 or max_version is None or max_version[0] < 1
+    if awkward and copy is not False:
         shared = shared.copy()
     if shared.dtype.kind != "V":
         return shared.__dlpack__(**options)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import importlib.util
+import importlib
 from types import SimpleNamespace
 from typing import Any
 
@@ -65,8 +65,12 @@ class __array_namespace_info__:
         return "cpu"
 
     def devices(self) -> tuple[str, ...]:
-        """A GPU is listed once CuPy is installed, without starting it."""
-        return ("cpu", "cuda") if importlib.util.find_spec("cupy") else ("cpu",)
+        """Those on which an array can be made."""
+        try:
+            importlib.import_module("pullback.backends.cuda.driver").cupy()
+        except RuntimeError:
+            return ("cpu",)
+        return ("cpu", "cuda")
 
     def default_dtypes(self, *, device: str | None = None) -> dict[str, DType]:
         check_device(device)
