@@ -7,6 +7,9 @@ import numpy as np
 import pytest
 
 import pullback as pb
+from pullback.core.staging import stage_closed
+from pullback.core.types import type_of
+from pullback.transforms.loop import loop
 
 MODES = {"fwd": lambda f: lambda x, *rest: pb.jvp(lambda x: f(x, *rest), x, 1.0)[1], "rev": pb.grad}
 
@@ -258,3 +261,39 @@ def test_bodies_leave_their_operands_alone(run, close):
         return pb.cond(x[0] > 0, overwrite, pb.negative, x)[0], pb.fori_loop(0, 2, lambda i, y: overwrite(y), x)[0], x
 
     close(run(f, XS), (9, 9, XS))
+
+
+def test_a_known_index_in_an_untaken_branch(run, close):
+    close(run(lambda x, i: pb.cond(i < 4, lambda: x[i], lambda: -1.0), pb.asarray(XS), 9), -1)
+
+
+def assign_if(i, x):
+    def assign(x):
+        x[i] = x[i - 1] * x[i]
+        return x
+
+    return pb.cond(x[i, 0] > 0, assign, lambda x: x, x)
+
+
+def assign_in_a_loop(i, x):
+    def assign(j, x):
+        x[i, j] = x[i - 1, j] * x[i, j - 1]
+        return x
+
+    return pb.fori_loop(1, 3, assign, x)
+
+
+@pytest.mark.parametrize("body", [assign_if, assign_in_a_loop])
+def test_item_assignment_saves_the_slice(body):
+    f, x = lambda x: pb.fori_loop(1, 6, body, x).sum(), np.random.default_rng(0).standard_normal((50, 3))
+    pb.testing.check_grads(f, x)
+    pb.testing.check_backward(pb.vmap(f), [np.stack([x, -x])])
+    program = stage_closed(lambda x: [pb.grad(f)(pb.Array(x))._read()], [type_of(x)])
+    assert max(y.type.size for op in program.ops if op.primitive is loop for y in op.outputs) == x.size
+
+
+def test_a_slice_is_not_saved_beside_its_array():
+    f = lambda u: pb.scan(lambda u, _: (pb.sin(u) * u[-1], None), u, None, 5)[0].sum()
+    program = stage_closed(lambda u: [pb.grad(f)(pb.Array(u))._read()], [type_of(np.ones((20, 20)))])
+    forward = next(op for op in program.ops if op.primitive is loop)
+    assert [y.type.shape for y in forward.outputs if y.type.shape[:1] == (5,)] == [(5, 20, 20)]

@@ -138,7 +138,7 @@ def test_dtypes(custom, run):
 
 
 @pytest.mark.parametrize("custom", [pb.custom_jvp, pb.custom_vjp])
-@pytest.mark.parametrize("around", ["nothing", "vmap", "cond"])
+@pytest.mark.parametrize("around", SURROUNDINGS)
 def test_a_function_and_its_rule_draw_the_same_numbers(custom, around, run, close):
     noise = lambda x: pb.random.uniform(size=x.shape)
     f = custom(lambda x: x * noise(x))

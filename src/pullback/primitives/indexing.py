@@ -20,7 +20,6 @@ from pullback.core.types import INDEX, Shape, Value, accumulator, type_of
 from pullback.primitives.elementwise import Elementwise, equal, where
 from pullback.primitives.kinds import Declared, Linear
 from pullback.primitives.shape import (
-    _slices,
     align_batched,
     all_batched,
     broadcast_to,
@@ -29,6 +28,7 @@ from pullback.primitives.shape import (
     move_axis,
     reshape_to,
     sized,
+    slices,
     take_window,
     zeros_like,
 )
@@ -80,7 +80,7 @@ gather: Linear = Linear(
     transpose=lambda ct, x, *indices: scatter_add(zeros_like(x), ct, *indices),
 )
 gather.part = lambda *indices: indices
-take_window.part = _slices
+take_window.part = slices
 
 
 def _scatter_add(x: Value, updates: Value, *indices: Value) -> Value:

@@ -143,7 +143,7 @@ transpose: Linear = Linear(
 )
 
 
-def _slices(window: Window, shape: Shape) -> tuple[slice, ...]:
+def slices(window: Window, shape: Shape) -> tuple[slice, ...]:
     return tuple(
         slice(start, stop if (stop := start + n * step) >= 0 else None, step) if n else slice(0)
         for (start, step), n in zip(window, shape, strict=True)
@@ -152,7 +152,7 @@ def _slices(window: Window, shape: Shape) -> tuple[slice, ...]:
 
 def _embed(x: Value, window: Window, shape: Shape) -> Value:
     out = np.zeros(sized(shape, x.dtype).shape, x.dtype)
-    out[_slices(window, x.shape)] = x
+    out[slices(window, x.shape)] = x
     return out
 
 
@@ -163,7 +163,7 @@ def _batch_window(primitive: Primitive, x: Value, window: Window, shape: Shape) 
 # In both, `shape` is that of the result and the window lies inside the larger array.
 take_window: Linear = Linear(
     "slice",
-    lambda x, window, shape: x[_slices(window, shape)],
+    lambda x, window, shape: x[slices(window, shape)],
     lambda x, window, shape: Type(shape, x.dtype),
     batch=lambda args, _, window, shape: _batch_window(take_window, args[0], window, shape),
     transpose=lambda ct, x, window, shape: embed(store_like(ct, x), window=window, shape=x.shape),

@@ -2,22 +2,22 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
 from pullback.core.primitive import Params, Primitive, Pullback
-from pullback.core.program import Constant, Op, Program, Var
+from pullback.core.program import Atom, Constant, Op, Program, Var
 from pullback.core.staging import StagingTrace, stage
 from pullback.core.trace import Tracer
 from pullback.core.types import Type, Value, type_of
 from pullback.primitives.elementwise import bitwise_not
-from pullback.primitives.shape import batch_size, full
+from pullback.primitives.shape import batch_size, full, zeros_like
 from pullback.transforms.batching import any_lane, batch_flat, batch_masked, is_harmless, select_lanes, with_lanes
 from pullback.transforms.forward import jvp_flat, or_zeros
-from pullback.transforms.residuals import partition, pick, spread
-from pullback.transforms.reverse import vjp_flat
+from pullback.transforms.residuals import SMALL, Halves, partition, pick, split_reverse, spread
 
 Thunk = Callable[[], Sequence[Value]]
 
@@ -81,14 +81,38 @@ class _Branch(Primitive):
         return outs, spread(d_outs, outputs)
 
     def vjp(self, args: Sequence[Value], active: Sequence[bool], params: Params) -> tuple[Any, Pullback]:
+        """Each side saves the parts that it reads of large operands, so that a loop around it need not save those."""
+        (predicate, *operands), outputs = args, _active_outputs(active, params)
+        lasting = [x.stacked or x.size <= SMALL for x in map(type_of, operands)]
+        halves: dict[Program, Halves] = {
+            side: side.derive(
+                ("vjp", *active, *outputs), functools.partial(split_reverse, side, active[1:], outputs, lasting)
+            )
+            for side in params.values()
+        }
+        known: dict[Atom, Value] = {}
+        for half in halves.values():
+            known.update(zip(half.forward.inputs, operands, strict=True))
+        saved = [x for half in halves.values() for x in half.forward.outputs[len(outputs) :] if x not in known]
+
+        def forward(side: Program) -> list[Value]:
+            values = halves[side].forward(*operands)
+            own = dict(zip(halves[side].forward.outputs, values, strict=True))
+            return [*values[: len(outputs)], *(own[x] if x in own else zeros_like(x.type) for x in saved)]
+
+        outs, residuals = partition(_run_either(predicate, params, forward), len(outputs))
+        known.update(zip(saved, residuals, strict=True))
+        likes = [y if type_of(y).stacked else type_of(y) for y in pick(outs, outputs)]
+
         def pullback(cotangents: Sequence[Value]) -> list[Value]:
-            def run(program: Program) -> list[Value]:  # recomputes the branch, so that the other saves nothing
-                gradients = vjp_flat(program, args[1:], active[1:])[1](cotangents)
-                return list(map(or_zeros, pick(gradients, active[1:]), pick(args, active)))
+            def backward(side: Program) -> list[Value]:
+                residuals = (known[x] for x in halves[side].forward.outputs[len(outputs) :])
+                given = map(or_zeros, pick(cotangents, outputs), likes)
+                return halves[side].backward(*pick(operands, lasting), *residuals, *given)
 
-            return spread(_run_either(args[0], params, run), active)
+            return spread(_run_either(predicate, params, backward), active)
 
-        return self(*args, **params), pullback
+        return outs, pullback
 
     def batch(self, args: Sequence[Value], batched: Sequence[bool], params: Params) -> tuple[Any, Any]:
         size, (predicate, *operands), flags = batch_size(args, batched), args, batched[1:]

@@ -18,7 +18,7 @@ from pullback.transforms.reverse import vjp_flat
 
 _T = TypeVar("_T")
 
-_SMALL = 64  # elements: below this, saving an operand costs no more than saving a part of it
+SMALL = 64  # elements: below this, saving an operand costs no more than saving a part of it
 
 
 def pick(items: Iterable[_T], mask: Iterable[bool]) -> list[_T]:
@@ -44,17 +44,19 @@ class Halves(NamedTuple):
 
 def _worth_saving(op: Op, var: Var) -> bool:
     """Products and factorisations are too costly to repeat, and a small part of an array spares saving the whole."""
-    if op.primitive.multiple:
-        return isinstance(op.primitive, General)
+    if op.primitive.multiple and isinstance(op.primitive, General):
+        return True
+    if var.type.stacked or (op.primitive.multiple and hasattr(op.primitive, "expand")):
+        return False  # a table of checkpoints is of use only whole, and with the count of its rows
     largest = max((x.type.size for x in op.inputs), default=0)
-    return largest > _SMALL and (op.primitive in PRODUCTS or 4 * var.type.size <= largest)
+    return largest > SMALL and (op.primitive in PRODUCTS or 4 * var.type.size <= largest)
 
 
 def split_reverse(program: Program, active: Sequence[bool], outputs: Sequence[bool], lasting: Sequence[bool]) -> Halves:
     """`active` and `outputs` say which inputs and outputs have cotangents.
 
     The `lasting` inputs will still be at hand in the backward half, which recomputes all that is cheap.
-    That includes inner loops, so a stack is never a residual.
+    A stack is never a residual, so an inner loop of unknown length runs again.
     """
     count = len(program.inputs)
 
