@@ -15,6 +15,7 @@ from pullback.core.types import INDEX, Value
 from pullback.numpy.arguments import Integers, known, to_shape
 from pullback.numpy.conversion import read
 from pullback.primitives.indexing import check_index, scatter_add
+from pullback.primitives.shape import sized
 from pullback.storage.kernels import DenseFallbackWarning
 
 __all__ = ["DenseFallbackWarning", "csr", "parts", "row_sparse"]
@@ -44,7 +45,7 @@ def csr(data: ArrayLike, indices: ArrayLike, indptr: ArrayLike, shape: Integers)
 
     Columns may be in any order, and repeated ones add up. It is differentiable in `data`, at the cost of the entries.
     """
-    values, shape = read(data), to_shape(shape)
+    values, shape = read(data), sized(to_shape(shape), INDEX).shape
     check_stype(CSR, shape)
     if values.ndim != 1:
         raise error(ValueError, f"csr: data has the shape {values.shape}", "Give a vector with one number per entry.")
@@ -64,7 +65,7 @@ def row_sparse(data: ArrayLike, indices: ArrayLike, shape: Integers) -> Array:
 
     Rows may be in any order, and repeated ones add up. It is differentiable in `data`.
     """
-    values, shape = read(data), to_shape(shape)
+    values, shape = read(data), sized(to_shape(shape), INDEX).shape
     check_stype(ROW_SPARSE, shape)
     if values.ndim != len(shape) or values.shape[1:] != shape[1:]:
         cause = f"row_sparse: data has the shape {values.shape}, but the rows of {shape} have {shape[1:]}"

@@ -117,6 +117,8 @@ def test_many_keys_of_many_bits_are_sorted():
         (lambda: pb.sparse.row_sparse([[1.0]], [0], (2, 2)), ValueError, "one row for each index"),
         (lambda: pb.jit(lambda i: pb.sparse.csr([1.0], i, [0, 1], (1, 3)))(np.array([-1])), IndexError, "range"),
         (lambda: pb.jit(lambda i: pb.sparse.csr([1.0], [0], i, (1, 3)))(np.array([0, 2])), IndexError, "range"),
+        (lambda: pb.asarray(scipy.sparse.csr_array((4, 2**62))), ValueError, "limit"),
+        (lambda: pb.sparse.csr([], [], [0] * 5, (4, 2**62)), ValueError, "limit"),
         (lambda: pb.ones(3).tostype("csr"), ValueError, "two axes"),
         (lambda: pb.ones(()).tostype("row_sparse"), ValueError, "at least one"),
         (lambda: pb.zeros((2, 2), stype="coo"), ValueError, "'coo' is not supported"),

@@ -114,10 +114,12 @@ def _search(writer: Writer, op: Op, x: Tensor, keys: Tensor) -> Sequence[Tensor]
     """The answer lies between `low` and `low + width`."""
     result = _new(writer, keys.type, _length(keys) if keys.length else _length(x))
     with _each_element(writer, keys) as at:
-        low, width = writer.copy(_ZERO), writer.copy(scalar(_length(x)))
+        key, missing = keys.at(at), expression("subtract", op.params["limit"], _length(x))
+        low = writer.copy(scalar(expression("maximum", expression("subtract", key, missing), 0)))
+        width = writer.copy(scalar(expression("subtract", expression("minimum", key, _length(x)), low.at(()))))
         with _repeat(writer, expression("less", 0, width.at(()))):
             half = expression("right_shift", width.at(()), 1)
-            beyond = expression("less", x.at([_number(low).plus(Index.of(half))]), keys.at(at))
+            beyond = expression("less", x.at([_number(low).plus(Index.of(half))]), key)
             _set(
                 writer,
                 low,

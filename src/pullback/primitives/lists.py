@@ -55,8 +55,11 @@ def _pick(x: Value, positions: Value) -> list[Value]:
 # The entries at a list or an array of positions, and zeros for those that are out of range.
 pick = _OnLists("pick", _pick, lambda x, at: [Type(at.shape + entry_shape(x), x.dtype, at.stacked)])
 
-# For each of a list or an array of keys, how many entries of a sorted list are less.
-search = _OnLists("search", lambda x, keys: [x.searchsorted(keys)], lambda x, keys: [keys])
+# For each of a list or an array of keys, how many entries of a sorted list of distinct ones are less. All lie
+# between 0 and `limit`, which no entry reaches: so the fewer are missing from the list, the less there is to search.
+search = _OnLists(
+    "search", lambda x, keys, limit: [keys if len(x) == limit else x.searchsorted(keys)], lambda x, keys, limit: [keys]
+)
 
 
 def _group(keys: Value, limit: int) -> list[Value]:

@@ -66,21 +66,20 @@ def from_keys(shape: Shape, stype: str, keys: Value, values: Value) -> Sparse:
     """The keys are sorted and distinct."""
     if stype == ROW_SPARSE:
         return Sparse(shape, (keys,), values)
-    (starts,) = lists.search(keys, ew.multiply(iota(count=shape[0] + 1), shape[1]))
+    (starts,) = lists.search(keys, ew.multiply(iota(count=shape[0] + 1), shape[1]), limit=math.prod(shape))
     return Sparse(shape, (starts, ew.remainder(keys, shape[1])), values)
 
 
-def grouped(shape: Shape, stype: str, keys: Value) -> Sequence[Value]:
-    found: Sequence[Value] = lists.group(keys, limit=math.prod(shape) if stype == CSR else shape[0])
-    return found
+def key_limit(shape: Shape, stype: str) -> int:
+    return math.prod(shape) if stype == CSR else shape[0]
 
 
 def assemble(shape: Shape, stype: str, keys: Value, values: Value, add: bool = True) -> Sparse:
     """The keys may be in any order. The values of one that repeats are added or, if not `add`, the last counts."""
-    distinct, starts, order = grouped(shape, stype, keys)
+    distinct, starts, order = lists.group(keys, limit=key_limit(shape, stype))
     if add:
         return from_keys(shape, stype, distinct, lists.combine(values, starts, order)[0])
-    ends = picked(starts, ew.add(lists.search(distinct, distinct)[0], 1))
+    ends = picked(starts, ew.add(lists.search(distinct, distinct, limit=key_limit(shape, stype))[0], 1))
     return from_keys(shape, stype, distinct, picked(values, picked(order, ew.subtract(ends, 1))))
 
 
@@ -95,22 +94,27 @@ def total(terms: Sequence[Sparse]) -> Sparse:
 def filtered(x: Sparse, mask: Value) -> Sparse:
     """Only the entries for which a list of booleans holds."""
     (kept,), (*starts, last) = lists.ranges(mask), x.pattern
-    pattern = (*(lists.search(kept, start)[0] for start in starts), picked(last, kept))
+    pattern = (*(lists.search(kept, start, limit=math.prod(x.shape))[0] for start in starts), picked(last, kept))
     return Sparse(x.shape, pattern, picked(x.values, kept))
 
 
-def position(keys: Value, wanted: Value) -> Value:
-    """Where the `wanted` keys stand in a sorted list. It is -1 for those that are missing."""
-    (at,) = lists.search(keys, wanted)
-    found = ew.bitwise_and(ew.less(at, stack_length(keys)[0]), ew.equal(picked(keys, at), wanted))
-    return ew.where(found, at, -1)
+def locator(x: Sparse) -> Callable[[Value], Value]:
+    """From keys to where they stand among the entries of `x`, or to -1 for those that are missing."""
+    keys = keys_of(x)
+
+    def locate(wanted: Value) -> Value:
+        (at,) = lists.search(keys, wanted, limit=key_limit(x.shape, x.stype))
+        found = ew.bitwise_and(ew.less(at, stack_length(keys)[0]), ew.equal(picked(keys, at), wanted))
+        return ew.where(found, at, -1)
+
+    return locate
 
 
 def sparse_reader(x: Sparse, count: int) -> Reader:
     """For `count` indices, which is at least as many as an entry has."""
-    keys, own = keys_of(x), len(x.pattern)
+    locate, own = locator(x), len(x.pattern)
     (values,) = lists.flatten(x.values, ndim=x.ndim - count)
-    return lambda *at: picked(values, key(x.shape[own - 1 :], [position(keys, key(x.shape, at[:own])), *at[own:]]))
+    return lambda *at: picked(values, key(x.shape[own - 1 :], [locate(key(x.shape, at[:own])), *at[own:]]))
 
 
 def csr_rows(x: Sparse, rows: Value) -> Sparse:
@@ -132,7 +136,7 @@ def by_column(x: Sparse) -> tuple[Value, Value, Value, Value]:
 
 def transposed(x: Sparse) -> Sparse:
     distinct, starts, rows, values = by_column(x)
-    every_start = picked(starts, lists.search(distinct, iota(count=x.shape[1] + 1))[0])
+    every_start = picked(starts, lists.search(distinct, iota(count=x.shape[1] + 1), limit=x.shape[1])[0])
     return Sparse(x.shape[::-1], (every_start, rows), values)
 
 
@@ -154,6 +158,6 @@ def compressed(x: Value, stype: str) -> Sparse:
     (rows,) = lists.ranges(ew.less(0, row_lengths(x.pattern[0]))) if x.stype == CSR else x.pattern
     (grid,) = each(lambda row: [key(x.shape, [reshape_to(row, (*row.shape, 1)), iota(count=x.shape[1])])], rows)
     if x.stype == CSR:
-        return Sparse(x.shape, (rows,), picked(x.values, position(keys_of(x), grid)))
+        return Sparse(x.shape, (rows,), picked(x.values, locator(x)(grid)))
     whole = from_keys(x.shape, CSR, *lists.flatten(grid, ndim=0), *lists.flatten(x.values, ndim=0))
     return filtered(whole, ew.not_equal(whole.values, x.dtype.type(0)))

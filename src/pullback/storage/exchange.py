@@ -10,6 +10,7 @@ from pullback.core.storage import CSR, ROW_SPARSE, STORAGE, Sparse, sparse_zeros
 from pullback.core.trace import unstaged
 from pullback.core.types import INDEX, accumulator
 from pullback.primitives.indexing import scatter_add
+from pullback.primitives.shape import sized
 from pullback.storage import entries
 
 
@@ -31,7 +32,7 @@ def from_scipy(matrix: Any) -> Sparse:
             matrix = _checked(matrix.tocsr()) if matrix.ndim == 2 else matrix.tocoo()
     except ValueError as failure:
         raise error(ValueError, f"this SciPy {type(matrix).__name__} is not valid: {failure}") from None
-    shape = tuple(map(int, matrix.shape))
+    shape = sized(tuple(map(int, matrix.shape)), dtype).shape
     if len(shape) != 2:
         with unstaged():
             indices = (x.astype(INDEX) for x in matrix.coords)

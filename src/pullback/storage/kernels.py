@@ -200,7 +200,7 @@ def _elementwise(primitive: ew.Elementwise, *operands: Value, **params: Any) -> 
     if any(x.pattern is not like.pattern for x in others):
         if primitive in _SUMS:
             return entries.total([like, ew.negative(others[0]) if primitive is ew.subtract else others[0]])
-        keys = entries.grouped(shape, stype, *lists.join(*map(entries.keys_of, sparse)))[0]
+        keys = lists.group(*lists.join(*map(entries.keys_of, sparse)), limit=entries.key_limit(shape, stype))[0]
         like = entries.from_keys(shape, stype, keys, like.values)
     count = len(like.pattern)
     lined = [isinstance(x, Sparse) and x.pattern is like.pattern for x in args]

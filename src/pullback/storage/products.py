@@ -36,7 +36,7 @@ def _times_csr(a: Sparse, b: Sparse) -> Sparse:
 def _times_rows(a: Sparse, b: Value) -> Value:
     """`a @ b` along the first axis of `b`, of which only the rows that `a` names are read."""
     if stype_of(b) == ROW_SPARSE:
-        at = entries.position(b.pattern[0], a.pattern[1])
+        at = entries.locator(b)(a.pattern[1])
         found = entries.filtered(Sparse(a.shape, (a.pattern[0], at), a.values), ew.less_equal(0, at))
         return lists.combine(b.values, *found.pattern, found.values)[0]
     table = b.array if isinstance(b, Table) and np.can_cast(b.array.dtype, b.dtype) else dense(b)
