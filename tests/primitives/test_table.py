@@ -18,6 +18,7 @@ from pullback.backends.cpu.executable import emit
 from pullback.core.primitive import PRIMITIVES
 from pullback.core.staging import stage_closed
 from pullback.core.types import finfo, is_float, type_of
+from pullback.storage.expansion import expand
 
 CASES, PLAIN = load()
 REGISTERED = list(PRIMITIVES.values())  # before any test declares one of its own
@@ -225,7 +226,7 @@ def test_an_object_is_emitted_for_aarch64(primitive):
         given = map(pb.Array, values)
         return [y._read() for args in operands for y in case(*(next(given) for _ in args))]
 
-    program = stage_closed(flat, [type_of(x) for args in operands for x in args])
+    program = expand(stage_closed(flat, [type_of(x) for args in operands for x in args]), ()).program
     code = llvm.compile_objects([str(emit(program, llvm.AARCH64).module)], llvm.AARCH64)[0]
     assert (code[:4], code[18]) == (b"\x7fELF", 183)
 

@@ -167,6 +167,16 @@ def test_dtypes(holes, dtype):
         assert_same(compiled, expected)
 
 
+def test_complex_numbers(holes):
+    def run(a, b):
+        return a + b, a.sum(0), a @ b.T, a @ np.full(5, 1 + 2j), b[ROWS], pb.grad(lambda b: abs(a.T @ b).sum())(b)
+
+    array = holes(SHAPE) + 1j * holes(SHAPE, 1)
+    args = pb.asarray(array).tostype("csr"), pb.asarray(array).tostype("row_sparse")
+    for got, compiled, expected in zip(run(*args), pb.jit(run)(*args), run(array, array), strict=True):
+        np.testing.assert_allclose(np.array([got, compiled]), [expected] * 2, atol=1e-12)
+
+
 @pytest.mark.parametrize("shape", [(9,), (6, 3, 4)])
 @pytest.mark.parametrize("compiled", [False, True])
 def test_row_sparse_arrays_of_other_ranks(holes, shape, compiled):

@@ -92,8 +92,8 @@ def fall_back(operation: Primitive | str, args: Sequence[Value]) -> list[Value]:
 
 def _stay_lazy(primitive: Primitive, args: Sequence[Value], params: Params) -> Value:
     x = args[0]
-    if primitive is ew.convert and is_complex(x.dtype) and not is_complex(params["dtype"]):
-        return None  # it takes the real part, which the casts that force a lazy value refuse to
+    if primitive is ew.convert and is_complex(x.dtype) != is_complex(params["dtype"]):
+        return None  # the casts that force or scale a lazy value cannot take a real part
     if primitive is ew.convert and isinstance(x, Table) and x.dtype == x.array.dtype:
         return Table(x.array, params["dtype"])
     if primitive is ew.add_terms and x.shape == args[1].shape and any(isinstance(y, Deferred) for y in args):
@@ -229,6 +229,8 @@ def _same(_: Primitive, x: Sparse) -> Sparse:
 
 @_kernel(sh.reduce_sum, reduce_max, reduce_min)
 def _reduce(primitive: Primitive, x: Sparse, axes: tuple[int, ...]) -> Value:
+    if primitive is not sh.reduce_sum and is_complex(x.dtype):
+        return None
     count, indices = len(x.pattern), entries.indices_of(x)
     values = (
         ew.cast(x.values, np.promote_types(x.dtype, FLOAT64))
