@@ -5,8 +5,9 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALLED := $(VENV)/.installed
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check --editable
+GPU_TESTS := backends/cuda compiler/test_random_programs.py graph linalg nn primitives random sparse transforms
 
-.PHONY: bench demo peers test test-models lint
+.PHONY: bench bench-gpu demo peers test test-gpu test-models lint
 
 # `make demo CSV=path` fits your own counts.
 demo: $(INSTALLED)
@@ -32,7 +33,14 @@ bench: $(VENV)/.bench
 	$(BIN)/python -m compileall -q src
 	$(BIN)/python benchmarks/race.py $(ARGS)
 
-$(VENV)/.peers $(VENV)/.bench: $(VENV)/.%: $(INSTALLED)
+# These two need an NVIDIA GPU, and the network only the first time.
+test-gpu: $(VENV)/.cuda
+	$(BIN)/python -m pytest -n auto --maxprocesses 16 --device cuda $(addprefix tests/,$(GPU_TESTS))
+
+bench-gpu: $(VENV)/.bench-gpu
+	$(BIN)/python benchmarks/race.py --module benchmarks/gpu.py $(or $(ARGS),gpu)
+
+$(VENV)/.peers $(VENV)/.bench $(VENV)/.cuda $(VENV)/.bench-gpu: $(VENV)/.%: $(INSTALLED)
 	$(INSTALL) ".[$*]"
 	touch $@
 

@@ -24,7 +24,7 @@ def compile_for_gpu(program, donated=None):
     compiled, donated = executable.Executable(program), donated or {}
 
     def run(*args):
-        stored = (executable.Stored(driver.upload(x), x.shape, x.dtype) for x in map(np.asarray, args))
+        stored = (executable.Dense(driver.upload(x), x.shape, x.dtype) for x in map(np.asarray, args))
         results = [driver.download(*y) for y in compiled(*stored)]
         for argument, result in donated.items():
             args[argument][...] = results[result]

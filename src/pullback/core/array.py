@@ -114,7 +114,7 @@ class Array(Handle, ArrayMethods):
                 f"{use} would drop the derivative that {value.trace.name} is taking of this array",
                 "Use pullback's functions on it, or pb.stop_gradient(x) if it is meant to be a constant.",
             )
-        return value if isinstance(value, Sparse) else concrete(value, use)
+        return value.on_cpu(use) if isinstance(value, Sparse) else concrete(value, use)
 
     def _single(self, value: Value, use: str) -> Any:
         if value.size != 1:
@@ -194,14 +194,14 @@ class Array(Handle, ArrayMethods):
         return value.known("printing") if whole else value
 
     def __repr__(self) -> str:
-        value = self._shown()
+        value, where = self._shown(), f", device={CUDA!r}" * (device_of(self._read()) == CUDA)
         if isinstance(value, Sparse):
             unit = "entries" if value.stype == CSR else "rows"
-            return f"Array({type_of(value)}, stype={value.stype!r}, stored {unit}: {len(value.values)})"
+            return f"Array({type_of(value)}, stype={value.stype!r}, stored {unit}: {value.values.shape[0]}{where})"
         if isinstance(value, Tracer):
             return f"Array({type_of(self._value)}, traced by {value.trace.name})"
         elements = np.array2string(np.asarray(value), separator=", ", prefix="Array(")
-        return f"Array({elements}, dtype={self.dtype}{f', device={CUDA!r}' * (device_of(self._read()) == CUDA)})"
+        return f"Array({elements}, dtype={self.dtype}{where})"
 
     def __format__(self, spec: str) -> str:
         value = self._shown()

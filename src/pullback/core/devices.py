@@ -10,7 +10,7 @@ from __future__ import annotations
 from typing import Any
 
 from pullback.core.errors import error
-from pullback.core.trace import DerivativeTracer, Tracer
+from pullback.core.trace import Tracer
 from pullback.core.types import Value
 
 CPU, CUDA = "cpu", "cuda"
@@ -24,15 +24,18 @@ class Resident(Tracer):
     memory: Any
 
 
+def innermost(value: Value) -> Value:
+    """The NumPy or resident value behind any tracers, or a part of it; None if it is staged."""
+    while isinstance(value, Tracer) and not isinstance(value, Resident):
+        value = value.inside()
+    return value
+
+
 def device_of(value: Value) -> str | None:
     """None while it is staged, as a program runs wherever its operands turn out to be."""
-    if not isinstance(value, Tracer):
-        return CPU
-    if isinstance(value, Resident):
-        return CUDA
-    if hasattr(value, "var"):
-        return None
-    return device_of(value.primal if isinstance(value, DerivativeTracer) else getattr(value, "lanes", None))
+    if isinstance(value, Tracer):
+        value = innermost(value)
+    return CUDA if isinstance(value, Resident) else None if value is None else CPU
 
 
 def mixed(what: str) -> Exception:

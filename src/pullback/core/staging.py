@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import Any, Self
 
+from pullback.core.devices import CUDA, device_of
 from pullback.core.errors import error, user_place
 from pullback.core.primitive import Params, Primitive
 from pullback.core.program import Atom, Constant, Op, Program, Var
@@ -72,7 +73,7 @@ class StagingTrace(Trace):
         if isinstance(value, StagedTracer) and value.trace is self:
             return value.var
         if id(value) not in self._atoms:
-            if is_transformed(alive(value)):
+            if is_transformed(alive(value)) or device_of(value) == CUDA:
                 self.captured.append(value)
                 self._captured_vars.append(Var(Type(value.shape, value.dtype, value.stacked)))
                 self._atoms[id(value)] = self._captured_vars[-1]

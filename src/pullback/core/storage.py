@@ -13,8 +13,9 @@ from typing import Any
 
 import numpy as np
 
+from pullback.core.devices import Resident, device_of
 from pullback.core.errors import error
-from pullback.core.trace import Trace, Tracer, thread
+from pullback.core.trace import Trace, Tracer, concrete, thread
 from pullback.core.types import DENSE, INDEX, DType, Shape, Value, stype_of
 
 CSR, ROW_SPARSE = "csr", "row_sparse"
@@ -51,7 +52,7 @@ class Stored(Tracer):
 class Sparse(Stored):
     """`values` lists the entries of a csr matrix, or the rows of a row-sparse array, in order and without repeats.
 
-    `pattern` says where they are: `(starts, columns)` or `(rows,)`, in int64. All are NumPy arrays, except while a
+    `pattern` says where they are: `(starts, columns)` or `(rows,)`, in int64. All are on one device, except while a
     program is expanded for the compiler, when `starts` is staged and the others are stacks.
     """
 
@@ -60,7 +61,7 @@ class Sparse(Stored):
     def __init__(self, shape: Shape, pattern: tuple[Value, ...], values: Value) -> None:
         super().__init__(shape, values.dtype)
         self.stype, self.pattern, self.values = CSR if len(pattern) == 2 else ROW_SPARSE, pattern, values
-        self.staged = isinstance(values, Tracer)
+        self.staged = device_of(values) is None
         self.warned = False  # that an operation has made it dense
 
     @property
@@ -68,7 +69,16 @@ class Sparse(Stored):
         """The shape of each of the `values`."""
         return self.shape[len(self.pattern) :]
 
+    def inside(self) -> Value:
+        return self.values
+
+    def on_cpu(self, use: str) -> Sparse:
+        if not isinstance(self.values, Resident):
+            return self
+        return Sparse(self.shape, tuple(concrete(x, use) for x in self.pattern), self.values.known(use))
+
     def known(self, use: str) -> Value:
+        self = self.on_cpu(use)
         dense, (*starts, last) = np.zeros(self.shape, self.dtype), self.pattern
         dense[(*(np.repeat(np.arange(self.shape[0]), np.diff(x)) for x in starts), last)] = self.values
         return dense

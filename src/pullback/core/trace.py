@@ -91,6 +91,10 @@ class Tracer:
         """The value one level down, for a `use` that has no derivative. Raises if there is none."""
         raise NotImplementedError
 
+    def inside(self) -> Value:
+        """A value that it holds, if any, which tells its device."""
+        return None
+
 
 _native.connect_traces(thread, Tracer)
 
@@ -110,6 +114,9 @@ class DerivativeTracer(Tracer):
         return stype_of(self.primal)
 
     def known(self, use: str) -> Value:
+        return self.primal
+
+    def inside(self) -> Value:
         return self.primal
 
 

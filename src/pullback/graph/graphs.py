@@ -54,10 +54,10 @@ class GraphTrace(NamingTrace):
         return tracer
 
     def atom(self, value: Value) -> Atom:
-        if isinstance(value, Resident):
+        if isinstance(value, Resident | Sparse) and device_of(value) == CUDA:
             if self.device != CUDA:
                 raise mixed("a graph")
-            value = value.known("a graph's constant")
+            value = (value.on_cpu if isinstance(value, Sparse) else value.known)("a graph's constant")
         if is_transformed(alive(value)) and value.trace is not self:
             if isinstance(value.trace, GraphTrace):
                 cause = f"arrays of two graphs are mixed: one was made at {self.place}, one at {value.trace.place}"

@@ -35,7 +35,7 @@ PATIENCE = 16  # a function that is traced this often for calls outside all tran
 def _is_ready(handle: Array, donated: bool) -> bool:
     """Whether native code can take its value as it is."""
     value = handle._value if donated else handle._read()
-    return type(value) is Sparse or not isinstance(value, Tracer)
+    return not isinstance(value.values if type(value) is Sparse else value, Tracer)
 
 
 class Jitted(Shortcuts):

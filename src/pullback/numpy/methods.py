@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from pullback.core.array import Array
-from pullback.core.devices import device_of
+from pullback.core.devices import CPU, device_of
 from pullback.core.errors import error
 from pullback.core.storage import ROW_SPARSE, Sparse
 from pullback.core.trace import Tracer, thread
@@ -112,7 +112,8 @@ def _overwrite(self: Array, other: Any, ufunc: np.ufunc) -> bool:
 
 def _add_rows(self: Array, other: Array, function: Function) -> bool:
     """Adds a row-sparse array to a dense one, or subtracts it, at the cost of its rows. Under `jit` a kernel does."""
-    fits = (self.stype, other.stype, other.shape) == (DENSE, ROW_SPARSE, self.shape) and thread.staging is None
+    fits = (self.stype, other.stype, other.shape) == (DENSE, ROW_SPARSE, self.shape) and other.device == CPU
+    fits = fits and thread.staging is None
     if not (fits and function in (elementwise.add, elementwise.subtract) and isinstance(term := other._read(), Sparse)):
         return False
     rows = _in_place(function)(Array(gather(self._read(), *term.pattern)), Array(term.values))

@@ -13,6 +13,7 @@ from typing import Any
 
 import numpy as np
 
+from pullback.core.devices import Resident, innermost
 from pullback.core.errors import user_place
 from pullback.core.primitive import Params, Primitive
 from pullback.core.storage import CSR, DEFERRED, ROW_SPARSE, STORAGE, TABLE, Sparse
@@ -23,6 +24,7 @@ from pullback.primitives import lists
 from pullback.primitives import shape as sh
 from pullback.primitives.contraction import Labels, contract, roles
 from pullback.primitives.indexing import gather, scatter_add, scatter_set
+from pullback.primitives.placement import transfer
 from pullback.primitives.reduction import reduce_max, reduce_min
 from pullback.primitives.storage import set_storage
 from pullback.storage import entries
@@ -60,6 +62,10 @@ def pass_through(*primitives: Primitive) -> None:
 
 
 def apply(primitive: Primitive, args: Sequence[Value], params: Params) -> Any:
+    if thread.staging is None and primitive is not transfer and params.get("stype") not in (TABLE, DEFERRED):
+        for x in map(innermost, args):
+            if isinstance(x, Resident):  # a GPU compiles the kernel, so that one program serves any number of entries
+                return x.trace.process(primitive, list(map(forced, args)), params)
     if primitive not in _TAKE_LAZY:
         if (lazy := _stay_lazy(primitive, args, params)) is not None:
             return lazy
@@ -220,6 +226,13 @@ def _elementwise(primitive: ew.Elementwise, *operands: Value, **params: Any) -> 
     if keeps:
         return Sparse(shape, like.pattern, values)
     return lists.put(ew.negative(base) if primitive is ew.subtract and lined[0] else base, values, *indices)[0]
+
+
+@_kernel(transfer)
+def _transfer(_: Primitive, x: Sparse, marker: Value) -> Sparse:
+    if thread.staging:
+        return x
+    return Sparse(x.shape, tuple(transfer(part, marker) for part in x.pattern), transfer(x.values, marker))
 
 
 @_kernel(ew.stop_gradient)

@@ -38,6 +38,9 @@ class Table(_Lazy):
     def forced(self) -> Value:
         return cast(self.array, self.dtype)
 
+    def inside(self) -> Value:
+        return self.array
+
 
 class Product(NamedTuple):
     """The operands of a `contract`."""
@@ -64,6 +67,9 @@ class Deferred(_Lazy):
         values = (contract(x.a, x.b, labels=x.labels) if isinstance(x, Product) else x for x in self.terms)
         self.terms = [functools.reduce(add_terms, (cast(x, self.dtype) for x in values))]
         return self.terms[0]
+
+    def inside(self) -> Value:
+        return self.terms[0].a if isinstance(self.terms[0], Product) else self.terms[0]
 
     def mapped(self, linear: Callable[[Value], Value]) -> Deferred:
         """After an elementwise linear map, which for a product it is enough to apply to one factor."""

@@ -35,6 +35,9 @@ class BatchTracer(Tracer):
         """A lane is never sparse, but the lanes may have to be made dense."""
         return DENSE if stype_of(self.lanes) == DENSE else DEFERRED
 
+    def inside(self) -> Value:
+        return self.lanes
+
     def known(self, use: str) -> Value:
         raise error(
             TypeError,

@@ -30,9 +30,8 @@ def _check(x: Array, request: str, who: str) -> None:
 def _zero_gradient(x: Array, stype: str | None) -> Array:
     """The one place that decides how a gradient is stored."""
     stype = x.stype if stype is None else check_stype(stype, x.shape)
-    if stype != DENSE:
-        return Array(sparse_zeros(x.shape, x.dtype, stype))
-    return Array(beside(full(x.shape, 0, x.dtype), x._value))
+    zeros = full(x.shape, 0, x.dtype) if stype == DENSE else sparse_zeros(x.shape, x.dtype, stype)
+    return Array(beside(zeros, x._value))
 
 
 def attach_grad(self: Array, grad_req: str = "write", stype: str | None = None) -> None:

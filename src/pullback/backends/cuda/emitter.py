@@ -40,6 +40,7 @@ _LOCAL_BYTES = 4096  # for a thread's larger ones; the driver reserves as much f
 _SHARED_BYTES = 40 * 1024  # of the 48 KB that a block may declare
 _POLL_TRIPS = {None: 1024, "block": 128, "grid": 16}  # between looks for a reason to stop
 _LONG = 1 << 16  # trips
+_IN_BLOCK = "threadIdx.x", "blockDim.x"
 
 
 class Launch(NamedTuple):
@@ -280,7 +281,8 @@ class _Kernel:
             code.line(f"{buffer.dtype} {self.storage[buffer].name}[{buffer.size}];")
         self._run(loop.clears, None)
         self.slots = min(THREADS, count)
-        with code.loop(count, f"{start} * blockDim.x + threadIdx.x", f"{stride} * blockDim.x") as position:
+        start, stride = (f"{start} * blockDim.x + threadIdx.x", f"{stride} * blockDim.x") if loop.grid else _IN_BLOCK
+        with code.loop(code.evaluate(loop.trips) if loop.trips else count, start, stride) as position:
             first = self._bind_levels(loop, position)
             with self._packs(loop, first):
                 self._declare_own(loop, totals)
@@ -293,6 +295,7 @@ class _Kernel:
 
     def _bind_levels(self, loop: Spread, position: Variable) -> Variable:
         """Takes a position apart. Returns that in the innermost level."""
+        self._bind(loop, variable := position)
         below = loop.extent // loop.width
         for number, level in enumerate(loop.levels):
             width = loop.width if level is loop.levels[-1] else 1

@@ -32,7 +32,7 @@ _GRAPH_LAUNCHES = range(3, 20_000)  # fewer are as quick one by one
 _GRAPHS = 16  # sets of addresses that are remembered
 
 
-class Stored(NamedTuple):
+class Dense(NamedTuple):
     """A row-major array on the GPU, at an address that is a multiple of 16. A stack is an array of its entries."""
 
     memory: Memory
@@ -61,7 +61,9 @@ def _launch_count(statements: Sequence[Statement]) -> float:
 
 class Executable:
     def __init__(self, program: Program) -> None:
-        self.emitted = emitted = emit(program)
+        self.types, self.emitted = program.output_types, emit(program)
+        emitted = self.emitted
+        libraries.check(step for step in on_host(emitted.routine.body) if type(step) is Call)
         module = driver.load(emitted.source) if emitted.names else None
         self.functions = {name: module.get_function(name) for name in emitted.names.values() if module}
         self.constants = {buffer: driver.upload(np.asarray(buffer.value)) for buffer in emitted.constants}
@@ -80,7 +82,7 @@ class Executable:
         self.replays = _GRAPH_LAUNCHES.start <= _launch_count(emitted.routine.body) < _GRAPH_LAUNCHES.stop
         self.graphs: dict[tuple[int, ...], Any] = {}  # None for addresses that have been seen only once
 
-    def __call__(self, *args: Stored) -> list[Stored]:
+    def __call__(self, *args: Dense) -> list[Dense]:
         while True:
             call = _Call(self, args)
             self._start(call)
@@ -116,7 +118,7 @@ class _Stopped(Exception):
 class _Call:
     """The memory of one run, and the host's part in it."""
 
-    def __init__(self, executable: Executable, args: Sequence[Stored]) -> None:
+    def __init__(self, executable: Executable, args: Sequence[Dense]) -> None:
         self.executable, self.emitted = executable, executable.emitted
         routine, self.capacities = self.emitted.routine, dict(executable.capacities)
         self.arena = driver.allocate(executable.ends[-1])
@@ -198,12 +200,12 @@ class _Call:
             enable_cooperative_groups=launch.together,
         )
 
-    def results(self) -> list[Stored]:
+    def results(self) -> list[Dense]:
         results = []
-        for buffer in self.emitted.routine.outputs:
+        for buffer, type in zip(self.emitted.routine.outputs, self.executable.types, strict=True):
             if stack := self.emitted.routine.stacks.get(buffer):
                 length = int(driver.download(self.memory[buffer], (), INDEX))
-                results.append(Stored(self._locate(stack), (length, *stack.shape[1:]), stack.dtype))
+                results.append(Dense(self._locate(stack), (length, *type.shape), type.dtype))
             else:
-                results.append(Stored(self.memory[buffer], buffer.shape, buffer.dtype))
+                results.append(Dense(self.memory[buffer], type.shape, type.dtype))
         return results

@@ -96,14 +96,14 @@ class Code:
         self.line("}" + closing)
 
     @contextmanager
-    def loop(self, extent: int, start: str = "0", stride: str = "1", unroll: bool = False) -> Iterator[Variable]:
-        i = self.name("i")
+    def loop(self, extent: int | str, start: str = "0", stride: str = "1", unroll: bool = False) -> Iterator[Variable]:
+        i, limit = self.name("i"), extent if isinstance(extent, int) else math.inf
         if unroll:
             self.line("#pragma unroll")
         with self.braces(
-            f"for ({'int' if extent < NARROW else 'int64'} {i} = {start}; {i} < {extent}; {i} += {stride})"
+            f"for ({'int' if limit < NARROW else 'int64'} {i} = {start}; {i} < {extent}; {i} += {stride})"
         ):
-            yield Variable(i, extent)
+            yield Variable(i, limit)
 
     @contextmanager
     def unrolled(self, axes: Sequence[Axis]) -> Iterator[None]:

@@ -12,6 +12,7 @@ from collections.abc import Sequence
 from pullback.backends.cuda import schedule
 from pullback.backends.cuda.rules import RULES
 from pullback.backends.cuda.schedule import Grid
+from pullback.backends.cuda.trips import share_trips
 from pullback.compiler.coalesce import coalesce
 from pullback.compiler.fuse import fuse
 from pullback.compiler.ir import Access, Assign, Axis, Buffer, Call, Expr, If, Machine, Repeat, Routine, Statement, walk
@@ -96,6 +97,7 @@ def build_routine(program: Program) -> Routine:
     routine = lower(simplify(program), _MACHINE, {}, RULES)
     coalesce(routine)
     fuse(routine, _MACHINE, schedule.POLICY)
+    share_trips(routine.body)
     routine.body = _cut(schedule.place(routine.body), host=True)
     _keep_inside(on_host(routine.body))
     return routine

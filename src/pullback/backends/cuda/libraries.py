@@ -6,7 +6,7 @@ import ctypes
 import functools
 import importlib
 import threading
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from ctypes import byref, c_double, c_float, c_int, c_int8, c_longlong, c_size_t, c_void_p
 from typing import Any
 
@@ -86,6 +86,13 @@ def multiply(product: Product, operands: Sequence[Memory], workspace: Memory) ->
     choices = map(c_int, (product.batch, compute, _DEFAULT_ALGORITHM))
     cublas("SetWorkspace_v2", c_void_p(workspace.ptr), c_size_t(WORKSPACE_BYTES))  # setting the stream has reset it
     cublas("GemmStridedBatchedEx", *sizes, byref(number(1)), *a, *b, byref(number(0)), *c, *choices)
+
+
+def check(calls: Iterable[Call]) -> None:
+    for call in calls:
+        if call.symbol[0] not in "sd" or call.symbol[1:] not in (*_SOLVERS, "trtrs", "gesdd"):
+            cause = f"on a GPU there is no counterpart yet of LAPACK's {call.symbol}, for complex matrices or eig"
+            raise error(NotImplementedError, cause, 'Move the matrices with .to_device("cpu") first, outside jit.')
 
 
 def solve(call: Call, operands: Sequence[Memory]) -> None:

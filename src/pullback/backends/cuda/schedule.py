@@ -14,7 +14,7 @@ from typing import Literal, NamedTuple
 
 from pullback.compiler import schedule
 from pullback.compiler.grouping import independent, mentions, reduces
-from pullback.compiler.ir import Access, Assign, Axis, Buffer, For, Index, Machine, Repeat, Statement, walk
+from pullback.compiler.ir import Access, Assign, Axis, Buffer, Expr, For, Index, Machine, Repeat, Statement, walk
 from pullback.compiler.lanes import step
 from pullback.compiler.memory import private_buffers
 from pullback.compiler.schedule import Fuse, Nesting, Policy, identity
@@ -65,22 +65,28 @@ class Spread(For):
     """Runs the positions of `levels`, loops directly inside each other, shared among the blocks of `grid`, if any.
 
     With `threads`, each position falls to one thread, `width` at a time. Each thread then has totals of its own, which
-    `clears` start, and which `merges` combine across the block.
+    `clears` start, and which `merges` combine across the block. With `trips`, `axes` run that far instead.
     """
 
     levels: Sequence[For] = ()
     grid: Axis | None = None
     threads: bool = False
     width: int = 1
+    trips: Expr | None = None
     clears: list[Statement] = field(default_factory=list)
     merges: list[Statement] = field(default_factory=list)
+
+    @property
+    def operands(self) -> Sequence[Expr]:
+        return [self.trips] if self.trips else []
 
     @property
     def blocks(self) -> Sequence[list[Statement]]:
         return [self.clears, self.body, self.merges]
 
 
-def _scatters(statement: Assign) -> bool:
+def scatters(statement: Assign) -> bool:
+    """Whether atomic additions can do it in any order."""
     buffer = statement.target.buffer
     rereads = any(load.buffer is buffer for load in statement.loads)
     return statement.combine == "add" and buffer.dtype.itemsize >= 4 and not rereads
@@ -90,7 +96,7 @@ def _outer_axes(statement: Assign, nesting: Nesting) -> list[Axis]:
     """As on a CPU, but that a loop in order goes innermost, and a few long rows are cut across."""
     free = [axis for axis in statement.axes if independent(statement, axis) or reduces(statement, axis)]
     choices = schedule.outer_axes(statement, nesting)
-    if len(free) < len(statement.axes) and _scatters(statement) and statement.work >= GRID_WORK:
+    if len(free) < len(statement.axes) and scatters(statement) and statement.work >= GRID_WORK:
         return [axis for axis in statement.axes if axis not in free][:1]  # on its own, all its loops run as one
     if free and len(free) < len(statement.axes):
         return [axis for axis in choices if axis in free] or free
@@ -107,7 +113,7 @@ def _note(
         kept = [axis for index in statement.target.indices for axis in statement.axes if mentions([index], axis)]
         nest.sums.append(Sum(statement, list(dict.fromkeys(kept)), statement.starts))
         statement.starts = False
-    if ordered and isinstance(only := loop.body[0], Assign) and _scatters(only):
+    if ordered and isinstance(only := loop.body[0], Assign) and scatters(only):
         nest.ordered, nest.scatter = False, only
     nest.body = fuse(loop.body, Nesting(parallel=True))
     return [nest]

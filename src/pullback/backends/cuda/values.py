@@ -5,25 +5,28 @@ from __future__ import annotations
 import functools
 import inspect
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
 from pullback.backends.cuda import driver
 from pullback.backends.cuda.driver import Memory
-from pullback.backends.cuda.executable import Executable, Stored
+from pullback.backends.cuda.executable import Dense, Executable
 from pullback.core import tree
 from pullback.core.array import Array
-from pullback.core.devices import CPU, Resident, device_of, mixed
+from pullback.core.devices import CPU, CUDA, Resident, device_of, mixed
 from pullback.core.errors import Place, is_ours, user_place
 from pullback.core.primitive import Params, Primitive
+from pullback.core.program import Program
 from pullback.core.staging import stage_closed
+from pullback.core.storage import DEFERRED, TABLE
 from pullback.core.trace import Trace, thread
-from pullback.core.types import DType, Shape, Type, Value, is_float, type_of
+from pullback.core.types import DENSE, DType, Shape, Type, Value, is_float, stype_of, type_of
 from pullback.primitives.elementwise import stop_gradient
 from pullback.primitives.placement import transfer
 from pullback.primitives.shape import broadcast_to, reshape
+from pullback.storage.expansion import expand, uses_storage
 from pullback.transforms.batching import can_fail
 from pullback.transforms.custom_call import custom_call
 from pullback.transforms.loop import stack_length
@@ -41,8 +44,8 @@ class OnGpu(Resident):
         return driver.download(self.memory, self.shape, self.dtype)
 
 
-def _stored(x: Value) -> Stored:
-    return Stored(x.memory if isinstance(x, OnGpu) else driver.upload(np.asarray(x)), x.shape, x.dtype)
+def _dense(x: Value) -> Dense:
+    return Dense(x.memory if isinstance(x, OnGpu) else driver.upload(np.asarray(x)), x.shape, x.dtype)
 
 
 def marker() -> OnGpu:
@@ -56,17 +59,29 @@ def _compact(x: Value) -> Value:
     return x[(*(slice(None if stride else 1) for stride in x.strides), ...)]
 
 
+def _load(program: Program, stypes: tuple[str, ...]) -> Callable[..., Sequence[Value]]:
+    """`stypes` are those of the inputs."""
+    if set(stypes) != {DENSE} or uses_storage(program):
+        expanded = expand(program, stypes)
+        return expanded.wrap(_between_values(Executable(expanded.program)), {})
+    return _between_values(Executable(program))
+
+
+def _between_values(executable: Executable) -> Callable[..., Sequence[Value]]:
+    return lambda *args: [OnGpu(*y) for y in executable(*map(_dense, args))]
+
+
 @functools.lru_cache(_PROGRAMS)
 def _single(
     primitive: Primitive, types: tuple[Type, ...], shapes: tuple[Shape, ...], params: Any, place: Place | None
-) -> Executable:
+) -> Program:
     """The operands are first broadcast to `shapes`. `place` is for the errors that it may raise."""
 
     def run(*args: Value) -> Sequence[Value]:
         results = primitive(*map(broadcast_to, args, shapes), **dict(params))
         return list(results) if primitive.multiple else [results]
 
-    return Executable(stage_closed(run, types))
+    return stage_closed(run, types)
 
 
 def _passed_by_user() -> Iterator[Any]:
@@ -87,11 +102,11 @@ def _refuse_mixing(args: Sequence[Value], whole_program: bool) -> None:
     A primitive cannot tell those from a user's array, so it looks for one of that size among the user's arguments.
     A compiled function also has the arrays that it reads from outside.
     """
-    strangers = [x for x in args if not isinstance(x, OnGpu) and x.shape]
+    strangers = [x for x in args if x.shape and device_of(x) == CPU]
     for x in strangers if whole_program else ():
-        if is_float(x.dtype) and _compact(x).size > 1:
+        if is_float(x.dtype) and math.prod(_compact(getattr(x, "values", x)).shape) > 1:
             raise mixed(f"a {type_of(x)}")
-    sizes = {size for x in strangers for size in (x.size, _compact(x).size)}
+    sizes = {size for x in strangers for size in (math.prod(x.shape), math.prod(_compact(x).shape))}
     for x in _passed_by_user() if strangers else ():
         if x.shape and x.size in sizes and device_of(getattr(x, "_value", x)) == CPU:
             raise mixed(f"a {Type(x.shape, x.dtype)}")
@@ -104,23 +119,24 @@ class _Gpu(Trace):
             return primitive.eagerly(args, params)
         if primitive is stack_length:
             return [np.int64(x.shape[0])]
-        if primitive is reshape:
+        if primitive is reshape and isinstance(x, OnGpu):
             return OnGpu(x.memory, primitive.infer(type_of(x), **params).shape, x.dtype)
         if primitive is transfer and not isinstance(args[1], OnGpu):
             return x.known("to_device")
         if primitive is transfer:
-            return broadcast_to(OnGpu(*_stored(_compact(x))), x.shape)
+            return broadcast_to(OnGpu(*_dense(_compact(x))), x.shape)
         if primitive is stop_gradient:
             return x
+        if params.get("stype") in (TABLE, DEFERRED):  # these only wrap their operand
+            return primitive.eagerly(args, params)
         program = params.get("program")
         _refuse_mixing(args, whole_program=program is not None)
         if program is None:
             shapes, args = tuple(x.shape for x in args), list(map(_compact, args))
             place = thread.place or user_place() if can_fail(primitive, args[-1].dtype) else None
-            executable = _single(primitive, tuple(map(type_of, args)), shapes, tuple(params.items()), place)
-        else:
-            executable = program.derive("cuda", lambda: Executable(program))
-        results = [OnGpu(*y) for y in executable(*map(_stored, args))]
+            program = _single(primitive, tuple(map(type_of, args)), shapes, tuple(params.items()), place)
+        stypes = tuple(map(stype_of, args))
+        results = list(program.derive((CUDA, stypes), lambda: _load(program, stypes))(*args))
         return results if primitive.multiple else results[0]
 
 
