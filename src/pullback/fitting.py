@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 import pullback.numpy as xp
 from pullback.core import tree
 from pullback.core.array import Array
+from pullback.core.devices import CUDA
 from pullback.core.errors import error
 from pullback.core.types import FLOAT64, is_float
 from pullback.jitted.function import jit as compiled
@@ -37,6 +38,7 @@ class _Parameters:
         for x in self.leaves:
             require_real(x, "minimize")
         self.ends = list(itertools.accumulate((x.size for x in self.leaves), initial=0))
+        self.device = CUDA if any(x.device == CUDA for x in self.leaves) else None
         if not self.ends[-1]:
             raise error(ValueError, "minimize: x0 holds no numbers")
 
@@ -44,9 +46,10 @@ class _Parameters:
         return np.concatenate([x.numpy().ravel() for x in self.leaves], dtype=FLOAT64)
 
     def nested(self, vector: Any) -> Any:
+        device = None if isinstance(vector, Array) else self.device
         parts = zip(self.leaves, itertools.pairwise(self.ends), strict=True)
         return self.structure.unflatten(
-            xp.astype(vector[start:stop].reshape(x.shape), x.dtype if is_float(x.dtype) else FLOAT64)
+            xp.astype(vector[start:stop].reshape(x.shape), x.dtype if is_float(x.dtype) else FLOAT64, device=device)
             for x, (start, stop) in parts
         )
 
@@ -95,7 +98,7 @@ def minimize(
         run = compiled(function) if jit else function
 
         def call(*vectors: Any) -> Any:
-            result = run(*(xp.asarray(vector, FLOAT64) for vector in vectors))
+            result = run(*(xp.asarray(vector, FLOAT64, device=parameters.device) for vector in vectors))
             return (
                 tuple(np.array(y, FLOAT64)[()] for y in result) if type(result) is tuple else np.array(result, FLOAT64)
             )

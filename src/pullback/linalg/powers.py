@@ -16,6 +16,7 @@ from pullback.linalg.systems import inv, solve
 from pullback.numpy.arguments import integer
 from pullback.primitives.elementwise import cast, stop_gradient
 from pullback.primitives.linalg import identity_like
+from pullback.primitives.placement import beside
 from pullback.transforms.control import fori_loop
 
 # The numerator of the Padé approximant of degree 13, and the norm up to which it and its derivative are exact in
@@ -29,7 +30,7 @@ def matrix_power(a: ArrayLike, n: int) -> Array:
     x, n = xp.asarray(a), integer(n, "the power of a matrix")
     check_matrices("matrix_power", x, square=True)
     if n <= 0:
-        return matrix_power(inv(x), -n) if n else Array(identity_like(x._read()))
+        return matrix_power(inv(x), -n) if n else Array(beside(identity_like(x._read()), x._read()))
     result = Array(x._read())
     for bit in f"{n:b}"[1:]:
         result = result @ result @ x if bit == "1" else result @ result

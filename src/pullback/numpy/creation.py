@@ -6,7 +6,7 @@ import math
 from typing import Any, SupportsIndex
 
 import numpy as np
-from numpy.typing import ArrayLike, DTypeLike
+from numpy.typing import ArrayLike, DTypeLike, NDArray
 
 from pullback.core.array import Array
 from pullback.core.devices import CUDA
@@ -43,9 +43,8 @@ def zeros(shape: Integers, dtype: DTypeLike | None = None, *, device: str | None
     """An array of zeros, by default float64. With the `stype` "csr" or "row_sparse", it stores none of them."""
     if stype == DENSE:
         return full(shape, 0.0, dtype, device=device)
-    check_device(device)
     shape, dtype, _ = sized(to_shape(shape), to_dtype(dtype))
-    return Array(sparse_zeros(shape, dtype, check_stype(stype, shape)))
+    return Array(moved(sparse_zeros(shape, dtype, check_stype(stype, shape)), check_device(device)))
 
 
 def ones(shape: Integers, dtype: DTypeLike | None = None, *, device: str | None = None) -> Array:
@@ -58,6 +57,10 @@ def empty(shape: Integers, dtype: DTypeLike | None = None, *, device: str | None
     return zeros(shape, dtype, device=device)
 
 
+def _gpu_of(a: Array | NDArray[Any]) -> str | None:
+    return CUDA if a.device == CUDA else None
+
+
 def full_like(
     a: ArrayLike,
     fill_value: ArrayLike,
@@ -68,16 +71,16 @@ def full_like(
 ) -> Array:
     """`full`, by default with the shape, dtype and device of `a`."""
     like = a if isinstance(a, Array | np.ndarray) else asarray(a)
-    device = device or (CUDA if like.device == CUDA else None)
+    device = device or _gpu_of(like)
     return full(like.shape if shape is None else shape, fill_value, to_dtype(dtype, like.dtype), device=device)
 
 
 def zeros_like(
     a: ArrayLike, dtype: DTypeLike | None = None, *, shape: Integers | None = None, device: str | None = None
 ) -> Array:
-    """`zeros`, by default with the shape, dtype and storage of `a`."""
+    """`zeros`, by default with the shape, dtype, device and storage of `a`."""
     if isinstance(a, Array) and shape is None:
-        return zeros(a.shape, to_dtype(dtype, a.dtype), device=device, stype=a.stype)
+        return zeros(a.shape, to_dtype(dtype, a.dtype), device=device or _gpu_of(a), stype=a.stype)
     return full_like(a, 0, dtype, shape=shape, device=device)
 
 

@@ -17,6 +17,7 @@ from pullback.primitives import elementary
 from pullback.primitives import elementwise as ops
 from pullback.primitives.complex_numbers import compose, conjugated, magnitude, parts, phase, real_part, require_real
 from pullback.primitives.kinds import Rule
+from pullback.primitives.placement import beside
 
 # Each multiplication adds half a unit in the last place, so these stay within four.
 _MULTIPLIED_EXPONENTS = frozenset(range(-4, 9)) - {0}
@@ -155,7 +156,8 @@ def real(val: ArrayLike) -> Array:
 
 def imag(val: ArrayLike) -> Array:
     """The imaginary part."""
-    return Array(parts(read(val))[1], is_weak(operand(val)), view=True)
+    x = read(val)
+    return Array(beside(parts(x)[1], x), is_weak(operand(val)), view=True)
 
 
 def angle(z: ArrayLike, deg: bool = False) -> Array:

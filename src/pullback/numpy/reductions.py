@@ -18,6 +18,7 @@ from pullback.primitives import elementary, reduction
 from pullback.primitives import elementwise as ops
 from pullback.primitives.complex_numbers import magnitude, real_part, require_real, squared_magnitude
 from pullback.primitives.kinds import Rule
+from pullback.primitives.placement import beside
 from pullback.primitives.shape import full, kept, reduce_sum, reduced, reshape_to
 
 Axes = tuple[int, ...]
@@ -30,7 +31,7 @@ def _begin(a: ArrayLike, axis: Integers | None, out: None = None) -> tuple[Value
 
 
 def _finish(result: Value, x: Value, axes: Axes, keepdims: bool) -> Array:
-    return Array(reshape_to(result, kept(x.shape, axes)) if keepdims else result)
+    return Array(beside(reshape_to(result, kept(x.shape, axes)) if keepdims else result, x))
 
 
 def _over(primitive: Rule, x: Value, axes: Axes) -> Value:

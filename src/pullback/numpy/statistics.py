@@ -35,6 +35,7 @@ from pullback.numpy.sorting import searchsorted, sort
 from pullback.numpy.updates import scatter_add
 from pullback.primitives.complex_numbers import squared_magnitude
 from pullback.primitives.elementwise import scale, stop_gradient
+from pullback.primitives.placement import beside
 from pullback.primitives.shape import kept
 from pullback.primitives.sorting import take_last
 
@@ -287,4 +288,6 @@ def histogram(
         raise error(ValueError, "histogram needs at least one bin, and edges that rise", "Leave out any NaN.")
     place = where(x == edges[-1], count, searchsorted(edges, x, "right"))
     counts = scatter_add(zeros(count + 2, w.dtype), place, w)[1:-1].copy()
-    return counts / diff(edges).astype(FLOAT64) / counts.sum() if density else counts, edges
+    return counts / diff(edges).astype(FLOAT64) / counts.sum() if density else counts, Array(
+        beside(read(edges), read(x))
+    )

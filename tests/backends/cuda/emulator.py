@@ -330,12 +330,12 @@ CUPY = SimpleNamespace(
 
 
 @contextmanager
-def emulating(nvrtc=True):
-    """With `nvrtc`, each source is also compiled for a real GPU."""
+def emulating():
+    """Each source is also compiled for a real GPU."""
     compile_source = driver.compile_source
 
     def both(source, architecture):
-        assert not nvrtc or compile_source(source, architecture).startswith(b"\x7fELF")
+        assert compile_source(source, architecture).startswith(b"\x7fELF")
         return build_kernels(source)
 
     with pytest.MonkeyPatch.context() as patch:

@@ -198,3 +198,13 @@ def test_cpu_users_import_nothing_of_cuda():
 )
 def test_without_cupy_or_a_gpu(setup, message):
     assert message in run(f"{setup}; import pullback as pb; pb.ones(1, device='cuda')").stderr
+
+
+def test_results_that_ignore_their_operands_stay_on_the_gpu():
+    same_on_both(lambda x: (pb.imag(x), pb.linalg.matrix_power(x[:, :2], 0), x[:0].any(0), pb.zeros_like(x)), X)
+
+
+def test_minimize():
+    target = to_gpu(X)
+    result = pb.minimize(lambda x: ((x - target) ** 2).sum(), pb.zeros_like(target))
+    np.testing.assert_allclose(from_gpu(result.x)[0], X, atol=1e-6)

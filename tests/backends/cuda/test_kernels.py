@@ -128,6 +128,9 @@ def test_stacks_grow_and_later_calls_start_with_the_room(log):
         assert_close(from_gpu(gradient(to_gpu(x), trips)), gradient(x, trips))
         launches.append(log.count("download"))
     assert launches[1] > launches[0] == launches[2]
+    with pytest.raises(MemoryError, match="no room"):
+        gradient(to_gpu(x), 10**9)
+    assert_close(from_gpu(gradient(to_gpu(x), 3)), gradient(x, 3))
 
 
 def test_second_derivatives_and_stacks_between_calls():

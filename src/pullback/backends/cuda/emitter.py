@@ -114,9 +114,10 @@ class _Kernel:
             self._leave_if_halted(team)
         elif emitted.halts:
             self.code.line("if (status->halted) return;")
-        self._run(kernel.body, team) if kernel.together else self._grid(
-            kernel, Variable("int(blockIdx.x)", kernel.extent)
-        )
+        if kernel.together:
+            self._run(kernel.body, team)
+        else:
+            self._grid(kernel, Variable("int(blockIdx.x)", kernel.extent))
 
         written = {access.buffer for statement in inner for access in statement.stores}
         types = {b: f"{b.dtype}*" if b in written else f"const {b.dtype}* __restrict__" for b in self.buffers}
@@ -203,10 +204,8 @@ class _Kernel:
         if isinstance(statement, Assign):
             code.assign(statement)
         elif isinstance(statement, Grid):
-            with (
-                self._part("grid", "", statement.body),
-                code.loop(statement.extent, "blockIdx.x", "gridDim.x") as chunk,
-            ):
+            chunks = code.loop(statement.extent, "blockIdx.x", "gridDim.x")
+            with self._part("grid", "", statement.body), chunks as chunk:
                 self._grid(statement, chunk)
         elif isinstance(statement, Spread):
             self._spread(statement)
@@ -324,10 +323,8 @@ class _Kernel:
         for buffer, packs in places.items():
             for key, uses in packs.items():
                 if key is not None and (len(packs) == 1 or buffer not in written):
-                    name, type = (
-                        code.name("p"),
-                        f"{'const ' * (buffer not in written)}Pack<{buffer.dtype}, {loop.width}>",
-                    )
+                    name = code.name("p")
+                    type = f"{'const ' * (buffer not in written)}Pack<{buffer.dtype}, {loop.width}>"
                     whole = f"*reinterpret_cast<{type}*>(&{code.element(uses[0][0])})"
                     code.line(f"{type} {name} = {whole};" if uses[0][1] else f"{type} {name};")
                     code.packed |= {access: f"{name}.at[{lane}]" for access, _ in uses}
@@ -357,9 +354,7 @@ class _Kernel:
         code, dtype, combine = self.code, merge.value.dtype, str(merge.combine)
         with code.unrolled(merge.axes):
             rule = f"[]({dtype} a, {dtype} b) {{ return {apply(combine, 'ab', dtype, dtype)}; }}"
-            total, target = (
-                code.let(dtype, f"across_block({code.evaluate(merge.value)}, {rule})"),
-                code.element(merge.target),
-            )
+            total = code.let(dtype, f"across_block({code.evaluate(merge.value)}, {rule})")
+            target = code.element(merge.target)
             value = total if merge.starts else apply(combine, [target, total], dtype, dtype)
             code.line(f"if (block.leads()) {target} = {value};")

@@ -83,20 +83,21 @@ class Executable:
         self.graphs: dict[tuple[int, ...], Any] = {}  # None for addresses that have been seen only once
 
     def __call__(self, *args: Dense) -> list[Dense]:
+        capacities = dict(self.capacities)
         while True:
-            call = _Call(self, args)
+            call = _Call(self, args, capacities)
             self._start(call)
             if not (self.emitted.halts or self.emitted.failures):
                 return call.results()
             stop, refused, *rest = call.status()
             if stop == 0:
+                self.capacities = capacities  # only now, as a call that ran out of memory must not spoil the next
                 return call.results()
             if stop != _FULL:
                 raise self.emitted.failures[stop - 1](refused)
             for stack, wanted in zip(self.emitted.stacks, rest[_STATUS_WORDS - 2 :], strict=True):
-                had = call.capacities[stack]
-                if wanted > had:
-                    self.capacities[stack] = max(wanted, had * (2 if had * stack.bytes >= _LARGE_STACK_BYTES else 8))
+                if wanted > (had := capacities[stack]):
+                    capacities[stack] = max(wanted, had * (2 if had * stack.bytes >= _LARGE_STACK_BYTES else 8))
             del call  # whose memory the next attempt can use
 
     def _start(self, call: _Call) -> None:
@@ -118,9 +119,9 @@ class _Stopped(Exception):
 class _Call:
     """The memory of one run, and the host's part in it."""
 
-    def __init__(self, executable: Executable, args: Sequence[Dense]) -> None:
+    def __init__(self, executable: Executable, args: Sequence[Dense], capacities: dict[Buffer, int]) -> None:
         self.executable, self.emitted = executable, executable.emitted
-        routine, self.capacities = self.emitted.routine, dict(executable.capacities)
+        routine, self.capacities = self.emitted.routine, capacities
         self.arena = driver.allocate(executable.ends[-1])
         self.memory = {stack: driver.allocate(n * stack.bytes) for stack, n in self.capacities.items()}
         self.memory |= {buffer: driver.allocate(buffer.bytes) for buffer in routine.outputs}

@@ -143,7 +143,11 @@ INLINE void overflow(Status* status, int stack, int64 entries) {
     status->wanted(stack) = entries;
     status->halted = 1;
 }
-INLINE bool halts(Status* status) { return fresh(status->stop) && (status->halted = 1); }
+INLINE bool halts(Status* status) {
+    if (!fresh(status->stop)) return false;
+    status->halted = 1;
+    return true;
+}
 
 INLINE void add_atomically(int64* total, int64 x) { atomicAdd(reinterpret_cast<uint64*>(total), uint64(x)); }
 template <class T> INLINE void add_atomically(T* total, T x) { atomicAdd(total, x); }
@@ -183,9 +187,14 @@ template <bool GRID> struct Team {
     }
 };
 
+INLINE void* warp_totals() {  // no template, so that a kernel has it only once
+    __shared__ uint64 totals[32];
+    return totals;
+}
+
 // Combines a value from each thread of a block of whole warps, always in the same order. The first has the result.
 template <class T, class Combine> INLINE T across_block(T x, Combine combine) {
-    __shared__ T warps[32];
+    T* warps = static_cast<T*>(warp_totals());
 #pragma unroll
     for (int distance = 16; distance; distance /= 2) x = combine(x, T(__shfl_down_sync(~0u, +x, distance)));
     if (threadIdx.x % 32 == 0) warps[threadIdx.x / 32] = x;
