@@ -8,7 +8,7 @@ from numpy.typing import ArrayLike
 
 from pullback.core.array import Array
 from pullback.core.errors import error
-from pullback.core.types import Value
+from pullback.core.types import Value, is_complex
 from pullback.numpy.arguments import Integers, check_ndim, check_option, integers, to_axis
 from pullback.numpy.conversion import asarray, in_common, read
 from pullback.numpy.indexing import take
@@ -119,6 +119,10 @@ def digitize(x: ArrayLike, bins: ArrayLike, right: bool = False) -> Array:
 
 def isin(element: ArrayLike, test_elements: ArrayLike, assume_unique: bool = False, invert: bool = False) -> Array:
     """Whether each element equals one of the test elements, or with `invert` none."""
-    x, table = asarray(element), sort(ravel(test_elements))
-    found = take(table, searchsorted(table, x), mode="clip") == x if table.size else (x < x)
+    x, table = asarray(element), ravel(test_elements)
+    if not table.size or is_complex(x.dtype) or is_complex(table.dtype):  # these cannot be searched in order
+        found = (x[..., None] == table).any(-1)
+    else:
+        table = sort(table)
+        found = take(table, searchsorted(table, x), mode="clip") == x
     return ~found if invert else found

@@ -68,7 +68,7 @@ class __array_namespace_info__:
         """Those on which an array can be made."""
         try:
             importlib.import_module("pullback.backends.cuda.driver").cupy()
-        except RuntimeError:
+        except (ImportError, RuntimeError):
             return ("cpu",)
         return ("cpu", "cuda")
 
