@@ -36,7 +36,8 @@ xp.fmax(gaps, v), xp.fmin(g, g[:, None]), xp.fmod(m - 0.5, v / 2), xp.fmod(i, j 
 xp.heaviside(g, 0.5), xp.heaviside(i, v), xp.float_power(f, 2), xp.logaddexp2(m, v), xp.sinc(m), xp.sinc(f), xp.sinc(i)
 xp.real(m), xp.imag(m), xp.conj(m), xp.conjugate(i), xp.degrees(m), xp.radians(m), xp.fix(9 * f)
 xp.polyfit(v, w[:4], 2), xp.polyfit(u, m, 1, w=w[:3]), xp.partition(m, 1)[:, 1], xp.argpartition(w, [0, -1])[[0, -1]]
-xp.isin(i * 1j, j * 1j), xp.angle(m - 0.5j), xp.angle(-f, True), m * xp.finfo(xp.float32).nmant, j - xp.iinfo(xp.int8).max
+xp.isin(i * 1j, j * 1j), m[:2] @ xp.eye(4, 3, 2**63)
+xp.angle(m - 0.5j), xp.angle(-f, True), m * xp.finfo(xp.float32).nmant, j - xp.iinfo(xp.int8).max
 """.strip().splitlines()
 
 SHAPED_BY_DATA = """

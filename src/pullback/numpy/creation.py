@@ -204,7 +204,8 @@ def geomspace(
 def diagonal_numbers(rows: SupportsIndex, columns: SupportsIndex | None, k: SupportsIndex) -> tuple[Value, Value]:
     """A row and a column that are equal on diagonal `k` of a matrix. Below it, the row is less."""
     height, width = sized(to_shape((rows, rows if columns is None else columns)), INDEX).shape
-    return iota(count=width), reshape_to(ops.add(iota(count=height), integer(k, "k")), (height, 1))
+    offset = min(max(integer(k, "k"), -height), width)  # all further diagonals are as empty, but might overflow
+    return iota(count=width), reshape_to(ops.add(iota(count=height), offset), (height, 1))
 
 
 def eye(
