@@ -20,10 +20,9 @@ def gpu(request):
 
 @pytest.fixture
 def log(request):
-    """What the host has asked of the GPU."""
-    if request.config.getoption("device") == "cuda":
-        pytest.skip("only the emulator keeps a log")
-    return emulator.log
+    """`log()` is what the host has asked of the emulator. On a real GPU the test ends there, so check results first."""
+    real = request.config.getoption("device") == "cuda"
+    return lambda: pytest.skip("the results are right, but only the emulator keeps a log") if real else emulator.log
 
 
 @pytest.fixture

@@ -208,3 +208,7 @@ def test_minimize():
     target = to_gpu(X)
     result = pb.minimize(lambda x: ((x - target) ** 2).sum(), pb.zeros_like(target))
     np.testing.assert_allclose(from_gpu(result.x)[0], X, atol=1e-6)
+
+
+def test_eager_lanes_that_stop_at_different_times():
+    same_on_both(pb.vmap(pb.grad(lambda x: pb.while_loop(lambda y: y < 50, lambda y: y * y, x))), np.array([1.5, 9.0]))

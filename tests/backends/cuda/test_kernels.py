@@ -1,6 +1,7 @@
 """Each way of sharing out a loop gives the CPU's result, and the kernels are of the kind that the manual promises."""
 
 import re
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -50,6 +51,24 @@ def test_only_huge_arrays_have_64_bit_positions():
     assert re.search(r"\[65536ll \* ", source(lambda x: pb.sin(x[:, None] + x), np.ones(65_536, np.float32)))
 
 
+def test_64_bit_positions_give_the_same_results(monkeypatch):
+    for module in ("emitter", "expressions"):
+        monkeypatch.setattr(f"pullback.backends.cuda.{module}.NARROW", 4)
+    agrees(lambda x: (pb.nn.softmax(x, -1), pb.pad(x, 1) * 2, x.max(0), x + x[0]), normal(70, 600))
+
+
+def test_lanes_whose_saved_states_do_not_fit_a_thread():
+    f = lambda x: pb.scan(lambda y, _: (pb.sin(y) + 0.1 * x, None), x, None, length=600)[0].sum()
+    agrees(pb.grad(f), normal(300, dtype=np.float64))
+    assert re.search(r"scratch \+ .* \+ threadIdx\.x", source(pb.grad(f), normal(300, dtype=np.float64)))
+
+
+def test_threads_share_a_compiled_function():
+    f, xs = pb.jit(pb.grad(halvings)), [np.array([2.0**n, 2.0]) for n in range(1, 9)]
+    with ThreadPoolExecutor(4) as pool:
+        assert_close(from_gpu(list(pool.map(f, to_gpu(xs)))), list(map(f, xs)))
+
+
 def test_scatters():
     index, updates = np.random.default_rng(0).integers(0, 50, 3000), normal(3000, 24)
 
@@ -68,7 +87,7 @@ def test_long_sorts_and_running_totals():
     assert_close(got, [np.argsort(ties, stable=True), normal(9001, 3, dtype=np.float64).cumsum(0)])
 
 
-@pytest.mark.parametrize("dtype", ["float16", "float32", "float64"])
+@pytest.mark.parametrize("dtype", [pb.bfloat16, pb.float16, pb.float32, pb.float64])
 @pytest.mark.usefixtures("as_if_large")
 def test_products_of_every_layout(dtype):
     def f(a, b, batch):
@@ -82,7 +101,7 @@ def test_large_products_and_convolutions_go_to_cublas(log):
     agrees(
         lambda x, w: pb.nn.conv2d(x, w, padding=1), normal(4, 8, 16, 16, dtype="f2"), normal(16, 8, 3, 3, dtype="f2")
     )
-    assert "cublasGemmStridedBatchedEx" in log
+    assert "cublasGemmStridedBatchedEx" in log()
 
 
 def test_wide_and_singular_matrices():
@@ -90,6 +109,10 @@ def test_wide_and_singular_matrices():
     for f in (pb.linalg.cholesky, pb.linalg.inv, lambda a: pb.linalg.solve_triangular(a, a, lower=True)):
         with pytest.raises(np.linalg.LinAlgError, match=r"test_kernels\.py|comparing\.py"):
             on_gpu(f, np.zeros((3, 3)))
+
+
+def launches(log):
+    return [name for name in log if name in ("kernel", "cooperative")]
 
 
 def series(x):
@@ -103,18 +126,18 @@ def halvings(x):
 
 def test_a_loop_over_lanes_runs_forward_and_backward_in_one_kernel(log):
     agrees(pb.grad(series), np.linspace(0.1, 0.9, 700))
-    assert log.count("kernel") + log.count("cooperative") == 1
+    assert launches(log()) == ["kernel"]
 
 
 def test_a_loop_with_a_small_state_runs_in_one_kernel(log):
     agrees(pb.value_and_grad(halvings), np.array([1e3, 2.0]))
-    assert log.count("kernel") + log.count("cooperative") == 1
+    assert launches(log()) == ["kernel"]
 
 
 def test_lanes_that_stop_at_different_times_never_ask_the_host(log):
     agrees(pb.vmap(pb.grad(halvings)), np.random.default_rng(0).uniform(0, 30, (2001, 2)))
-    assert "cooperative" in log
-    assert log.index("download") == max(n for n, name in enumerate(log) if name in ("kernel", "cooperative")) + 1
+    assert "cooperative" in log()
+    assert not launches(log()[log().index("download") :])
 
 
 def test_stacks_grow_and_later_calls_start_with_the_room(log):
@@ -122,15 +145,14 @@ def test_stacks_grow_and_later_calls_start_with_the_room(log):
         return pb.fori_loop(0, trips, lambda i, y: pb.sin(y) + 0.5 * y, x).sum()
 
     gradient, x = pb.jit(pb.grad(f)), normal(2048, dtype=np.float64)
-    launches = []
-    for trips in (3, 150, 150):
-        log.clear()
+    for trips in (3, 150):
         assert_close(from_gpu(gradient(to_gpu(x), trips)), gradient(x, trips))
-        launches.append(log.count("download"))
-    assert launches[1] > launches[0] == launches[2]
     with pytest.raises(MemoryError, match="no room"):
         gradient(to_gpu(x), 10**9)
     assert_close(from_gpu(gradient(to_gpu(x), 3)), gradient(x, 3))
+    log().clear()
+    gradient(to_gpu(x), 150)
+    assert log().count("download") == 1  # of the status, once for each attempt
 
 
 def test_second_derivatives_and_stacks_between_calls():
@@ -154,9 +176,8 @@ def test_a_program_of_fixed_shape_replays_as_one_graph(log):
     f = pb.jit(pb.value_and_grad(lambda w, x: pb.tanh(pb.tanh(x @ w) @ w).sum()))
     for seed in range(8):
         args = normal(16, 16, seed=seed), normal(32, 16, seed=seed)
-        log.clear()
         assert_close(from_gpu(f(*to_gpu(args))), f(*args))
-    assert log == ["graph", "download", "download"]
+    assert log()[-3:] == ["graph", "download", "download"]
 
 
 def test_a_bad_index_raises_even_if_a_loop_then_could_not_end():

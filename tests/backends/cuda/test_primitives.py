@@ -64,3 +64,6 @@ def test_what_has_no_counterpart_is_refused():
     for f, dtype in ((pb.linalg.eig, float), (pb.linalg.inv, complex)):
         with pytest.raises(NotImplementedError, match="no counterpart"):
             on_gpu(f, np.eye(2, dtype=dtype))
+    case = next(case for case in WRITTEN if case.primitive.collective)
+    with pytest.raises(NotImplementedError, match="cannot exchange arrays on a GPU"):
+        on_gpu(case, *case.arguments("float64"))
