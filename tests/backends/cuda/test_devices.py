@@ -197,7 +197,10 @@ def test_cpu_users_import_nothing_of_cuda():
     ],
 )
 def test_without_cupy_or_a_gpu(setup, message):
-    assert message in run(f"{setup}; import pullback as pb; pb.ones(1, device='cuda')").stderr
+    listing = "import pullback as pb; print(*pb.__array_namespace_info__().devices())"
+    done = run(f"{setup}; {listing}; pb.ones(1, device='cuda')")
+    assert done.stdout == "cpu\n"
+    assert message in done.stderr
 
 
 def test_results_that_ignore_their_operands_stay_on_the_gpu():
