@@ -4,17 +4,28 @@ Each statement is run on example values as it is written, which gives the shapes
 ones build on. A statement stays valid whatever its operands hold, so a failing program can be cut down.
 """
 
+import hashlib
 import math
 import random
 import re
-from dataclasses import dataclass, field, replace
 
 import numpy as np
 
 import pullback as pb
+from compiler.random_source import (
+    CASES,
+    FLOATS,
+    INTEGERS,
+    Function,
+    Program,
+    Statement,
+    data,
+    listed,
+    names_in,
+    namespace,
+)
+from pullback.primitives.elementwise import Elementwise
 
-FLOATS = ["float16", "float32", "float64"]
-INTEGERS = [f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)]
 # Three axis lengths, each drawn from its own list, and the most elements that an array may have.
 SIZES = {
     "tiny": ([[1, 2, 3], [2, 3, 4], [3, 5, 7]], 200),
@@ -36,81 +47,39 @@ INTEGER_FORMULAS = [
     "{x} << 2", "{x} >> ({y} % 3)", "~{x}", "abs({x})", "pb.maximum({x}, {y})", "{x} ** 2", "{x} == {y}", "{x} < {y}",
 ]  # fmt: skip
 BOOLEAN_FORMULAS = ["{x} & {y}", "{x} | {y}", "{x} ^ {y}", "~{x}", "{x} == {y}"]
-
-
-def data(shape, dtype, seed):
-    generator = np.random.default_rng(seed)
-    values = generator.uniform(-1.5, 1.5, shape) if dtype in FLOATS else generator.integers(-9, 10, shape)
-    return np.asarray(values > 0 if dtype == "bool" else values).astype(dtype)
-
-
-def namespace(**changes):
-    """What a program's source may name."""
-    names = ("checkpoint", "cond", "fori_loop", "scan", "vmap", "while_loop")
-    return {"pb": pb, "data": data} | {name: getattr(pb, name) for name in names} | changes
-
-
-def names_in(text):
-    return set(re.findall(r"\bv\d+\b", text))
-
-
-def listed(items):
-    return f"({''.join(f'{item}, ' for item in items).removesuffix(' ')})"
-
-
-@dataclass(frozen=True)
-class Function:
-    name: str
-    parameters: str
-    body: tuple
-    result: str
-
-    def lines(self):
-        inner = [line for statement in self.body for line in statement.lines()]
-        return [f"def {self.name}({self.parameters}):", *(f"    {line}" for line in [*inner, f"return {self.result}"])]
-
-    def pruned(self):
-        """Without the statements that its result does not need."""
-        needed, body = names_in(self.result), []
-        for statement in reversed(self.body):
-            if needed.intersection(statement.targets):
-                body.append(replace(statement, functions=tuple(f.pruned() for f in statement.functions)))
-                needed |= names_in("\n".join(body[-1].lines()))
-        return replace(self, body=tuple(reversed(body)))
-
-
-@dataclass(frozen=True)
-class Statement:
-    targets: tuple
-    text: str
-    functions: tuple = ()
-
-    def lines(self):
-        return [*(line for function in self.functions for line in function.lines()), self.text]
-
-
-@dataclass(frozen=True)
-class Program:
-    """Whatever variable the function reads and does not define is an argument."""
-
-    function: Function
-    types: dict = field(repr=False)
-
-    @property
-    def argument_names(self):
-        text = "\n".join(self.function.lines())
-        defined = names_in(" ".join(re.findall(r"def .*|^[^=\n]* = ", text, re.MULTILINE)))
-        return sorted(names_in(text) - defined, key=lambda name: int(name[1:]))
-
-    def __str__(self):
-        names = self.argument_names
-        values = ", ".join("data({}, {!r}, {})".format(*self.types[name], name[1:]) for name in names)
-        return "\n".join([*replace(self.function, parameters=", ".join(names)).lines(), f"args = [{values}]"])
+LINEAR_ALGEBRA = [
+    "solve({a}, {b})", "solve_triangular({a}, {b}, lower=True)", "inv({a})", "det({a})", "slogdet({a})[1]",
+    "cholesky({symmetric})", "eigvalsh({symmetric})", "eigh({symmetric})[1] ** 2", "svdvals({a})", "svd({a})[0] ** 2",
+    "qr({a})[0] ** 2", "qr({a})[1] ** 2", "pinv({a})", "expm({a} / 4)", "matrix_power({a}, 3)", "norm({a}, axis=-1)",
+]  # fmt: skip
+LAYERS = [
+    "relu({x} + 0.37)", "gelu({x})", "silu({x})", "sigmoid({x})", "softplus({x})", "softmax({x}, -1)",
+    "log_softmax({x}, -1)", "layer_norm({x}, {n}, {row}, {row}, 0.01)", "rms_norm({x}, {n}, {row}, 0.01)",
+    "batch_norm({x}, {channel}, 1 + {channel} ** 2, {channel}, training=False)", "cross_entropy({x}, {labels})",
+    "scaled_dot_product_attention({x}, {y}, {y})", "scaled_dot_product_attention({x}, {x}, {y}, is_causal=True)",
+    "mse_loss({x}, {y})", "softmax({x}, 0)",
+]  # fmt: skip
+DRAWS = [
+    "pb.random.uniform({x}, {x} + 1)", "pb.random.normal({x}, 0.5)", "pb.random.exponential(1 + {x} * {x})",
+    "pb.random.integers(0, 4, {shape})", "pb.random.gumbel({x})", "pb.nn.dropout({x}, 0.3, True)",
+    "pb.random.permutation({x}.ravel())",
+]  # fmt: skip
+DERIVATIVES = {  # of the function F at X, in the direction V
+    "value_and_grad": "{0}, {1} = value_and_grad(F)(X)",
+    "taped": "{0}, {1} = taped(F)(X)",
+    "jvp": "{0}, {1} = jvp(F, X, V)",
+    "vjp": "{0}, = vjp(F, X)[1](V)",
+    "linearize": "{0} = linearize(F, X)[1](V)",
+    "hvp": "{0} = hvp(F, X, V)",
+    "jacfwd": "{0} = jacfwd(F)(X)",
+    "jacrev": "{0} = jacrev(F)(X)",
+    "hessian": "{0} = hessian(F)(X)",
+}
 
 
 class Writer:
-    def __init__(self, seed):
-        self.random = random.Random(seed)
+    def __init__(self, seed, featured):
+        self.random, self.featured = random.Random(seed), featured
         self.choose = self.random.choice
         lengths, self.limit = SIZES[self.choose(["tiny", "tails"] * 3 + ["empty", "matrices", "matrices", "long"])]
         self.lengths = [self.choose(choices) for choices in lengths]
@@ -120,6 +89,7 @@ class Writer:
         self.visible, self.statements = [], []
         self.depth = self.order = 0
         self.repeats = 1  # how many lanes run the function that is being written
+        self.inside = []  # the transforms around it
 
     def chance(self, probability):
         return self.random.random() < probability
@@ -334,19 +304,103 @@ class Writer:
             plain = (right, out) == (left[-1] + "z", left[:-1] + "z")
             self.assign(f"{x} @ {y}" if plain else f"pb.einsum('{left},{right}->{out}', {x}, {y})")
 
+    def example(self, name=None):
+        """A primitive as its own tests call it. A new one takes over few draws, so most programs stay as they were."""
+        salt = self.random.randbytes(4)
+        name = name or min(CASES, key=lambda name: hashlib.sha1(salt + name.encode()).digest())
+        number = self.random.randrange(len(CASES[name]))
+        case, call = CASES[name][number], f"CASES[{name!r}][{number}]"
+        dtypes = [dtype.name for dtype in case.dtypes if dtype.name in [*FLOATS, *INTEGERS, "bool"]]
+        if not dtypes or case.order < min(self.order, 2):
+            return
+        dtype = self.float if self.float in dtypes and self.chance(0.8) else self.choose(dtypes)
+        (low, high), shape = case.domain, self.shape(self.operand())
+
+        def operand(k, x):
+            if not isinstance(x, tuple):
+                return f"{call}.arguments('{dtype}')[{k}]"
+            x = self.fitted(shape if isinstance(case.primitive, Elementwise) and not case.through else x, dtype)
+            if dtype in FLOATS:
+                return f"pb.sin({x} + 0.3) * {(high - low) * 0.49:.4} + {(high + low) / 2:.4}"
+            return x if dtype == "bool" else f"{x} % 5"
+
+        expression = f"{call}({', '.join(operand(k, x) for k, x in enumerate(case.operands))})"
+        slots = listed(f"{{{k}}}" for k in range(len(eval(expression, self.values))))
+        for result in self.emit(f"{slots} = {expression}"):
+            self.tamed(result)
+
+    def ordering(self):
+        x = self.array()
+        axis, table = (
+            self.random.randrange(len(self.shape(x))),
+            self.fitted((self.choose(self.lengths),), self.dtype(x)),
+        )
+        choices = [f"pb.sort({x}, axis={axis})"] * 3 + [f"pb.argsort({x}, axis={axis}, stable=True)"]
+        choices += [f"pb.searchsorted(pb.sort({table}), {x})"]
+        choices += [f"pb.median({x}, axis={axis})"] * (self.dtype(x) in FLOATS and all(self.shape(x)))
+        self.assign(self.choose(choices))
+
+    def linear_algebra(self):
+        """On matrices whose eigenvalues and singular values lie well apart, and away from zero."""
+        n, dtype = self.choose([1, 2, 3, 4, 9]), self.float if self.float != "float16" else "float32"
+        shape = (*self.choose([(), (), (min(self.lengths),)]), n, n)
+        a = self.emit(
+            f"{{0}} = pb.tanh({self.fitted(shape, dtype)}) / {4 * n} + pb.diag(pb.arange(1, {n + 1}, dtype='{dtype}'))"
+        )[0]
+        b = self.fitted((*shape[:-1], self.choose([1, 2, 5])), dtype)
+        formula = self.choose(LINEAR_ALGEBRA)
+        self.assign("pb.linalg." + formula.format(a=a, b=b, symmetric=f"{a} + {a}.mT"))
+
+    def image(self):
+        rank, groups, small = self.choose([1, 2, 2]), self.choose([1, 1, 1, 2]), self.repeats > 8
+        taps, stride, dilation = self.choose([1, 2, 3, 3, 5]), self.choose([1, 1, 2, 3]), self.choose([1, 1, 2])
+        channels, filters = (groups * self.choose([1, 2] if small else [1, 3, 8, 17]) for _ in range(2))
+        lengths = [dilation * taps + self.choose([0, 1] if small else [0, 1, 6, 19]) for _ in range(rank)]
+        shape, padding = (self.choose([1, 2, 3]), channels, *lengths), self.random.randint(0, taps // 2)
+        if math.prod(shape) * self.repeats > max(self.limit, 20_000):
+            return
+        x, steps = self.fitted(shape, self.float), f"stride={stride}, padding={padding}"
+        kind = self.choose(["conv"] * 3 + ["conv_transpose"] * (rank == 2) + ["max_pool", "avg_pool"])
+        if "pool" in kind:
+            self.assign(f"pb.nn.{kind}{rank}d({x}, {taps}, {steps}, ceil_mode={self.chance(0.3)})")
+            return
+        first, second = (filters, channels) if kind == "conv" else (channels, filters)
+        weight = self.fitted((first, second // groups, *[taps] * rank), self.float)
+        bias = self.fitted((filters,), self.float) if self.chance(0.5) else None
+        self.assign(f"pb.nn.{kind}{rank}d({x}, {weight}, {bias}, {steps}, dilation={dilation}, groups={groups})")
+
+    def layer(self):
+        x = self.operand(lambda shape, dtype: len(shape) > 1 and all(shape) and dtype in FLOATS)
+        (shape, dtype), formula = self.types[x], self.choose(LAYERS)
+        if "attention" in formula and not self.fits((*shape[:-1], shape[-2])):
+            return
+        needs = {
+            "y": lambda: self.fitted(shape, dtype),
+            "row": lambda: self.fitted(shape[-1:], dtype),
+            "channel": lambda: self.fitted(shape[1:2], dtype),
+            "labels": lambda: f"{self.fitted(shape[:1] + shape[2:], 'int64')} % {shape[1]}",
+        }
+        named = {name: make() for name, make in needs.items() if f"{{{name}}}" in formula}
+        self.assign("pb.nn." + formula.format(x=x, n=shape[-1], **named))
+
+    def draw(self):
+        if {"custom_jvp", "custom_vjp"}.isdisjoint(self.inside):  # their rules call the function a second time
+            x = self.real()
+            self.assign(self.choose(DRAWS).format(x=x, shape=self.shape(x)) + f".astype('{self.dtype(x)}')")
+
     # Statements that hold functions
 
-    def function(self, examples, finish, parameters=listed):
+    def function(self, examples, finish, transform="", order=0):
         """A function of variables like the `examples`, which returns `finish(*variables)`."""
-        outer = self.visible, self.statements
+        outer = self.visible, self.statements, self.depth, self.order, self.inside
         own = [self.variable(example) for example in examples]
         self.visible, self.statements, self.depth = [*self.visible, *own], [], self.depth + 1
+        self.order, self.inside = self.order + order, [*self.inside, transform]
         self.block(self.random.randint(1, 7 - self.depth))
         result, body = finish(*own), tuple(self.statements)
-        (self.visible, self.statements), self.depth = outer, self.depth - 1
-        header = parameters(own)[1:-1].rstrip(",")
+        self.visible, self.statements, self.depth, self.order, self.inside = outer
         self.values["functions"] = number = self.values.get("functions", 0) + 1
-        return Function(f"g{number}", header, body, result).pruned()
+        return Function(f"g{number}", ", ".join(own), body, result).pruned()
 
     def examples(self, names):
         return [self.values[name] for name in names]
@@ -415,46 +469,60 @@ class Writer:
         self.repeats = outer
         self.assign_call(f"vmap({body.name}, (0, {axis}), {self.choose([0, -1])})({other}, {x})", body)
 
-    def recomputation(self):
-        x = self.operand()
-        body = self.function(self.examples([x]), lambda _: self.operand())
-        self.assign_call(f"checkpoint({body.name})({x})", body)
-
     def assign_call(self, expression, function):
         self.tamed(*self.emit("{0} = " + expression, [function]))
 
+    def wrapping(self):
+        """A transform that changes how a function runs, and neither its values nor its derivatives."""
+        x, transform = self.real(), self.choose(["jit", "jit", "checkpoint", "checkpoint", "custom_jvp", "custom_vjp"])
+        body = self.function(self.examples([x]), self.mixed, transform)
+        self.assign_call(f"{transform}({body.name})({x})", body)
+
+    def mixed(self, own):
+        """An expression in both the latest variable and the float `own`."""
+        latest = self.visible[-1]
+        other = self.fitted(self.shape(latest), self.dtype(own), own, exactly=False)
+        return f"pb.sin({self.conversion(latest, self.dtype(own))} + {other})"
+
     def derivative(self):
-        x, reverse = self.real(), self.chance(0.65)
+        x = self.real()
+        size, outer = math.prod(self.shape(x)), self.repeats
+        kinds = ["value_and_grad"] * 4 + ["jvp"] * 3 + ["vjp", "linearize"] + ["hvp"] * (not self.order)
+        kinds += ["taped"] * 3 * ("taped" not in self.inside)  # a variable starts a new history on its tape
+        if 0 < size < 20 and len(self.shape(x)) < 3 and self.fits((size, size)):
+            kinds += ["jacfwd", "jacrev"] * 2 + ["hessian"] * (not self.order)
+        kind = self.choose(kinds)
 
         def finish(own):
-            y = self.conversion(self.visible[-1], self.dtype(x))
-            z = self.fitted(self.shape(self.visible[-1]), self.dtype(x), own, exactly=False)
-            return f"pb.sum(pb.sin({y} + {z}))" if reverse else f"{y} * {z}"
+            if kind in ("jacfwd", "jacrev", "vjp"):
+                return self.fitted(*self.types[own], self.assign(self.mixed(own)))
+            return self.mixed(own) if kind in ("jvp", "linearize") else f"pb.sum({self.mixed(own)})"
 
-        self.order += 1
-        body = self.function(self.examples([x]), finish)
-        self.order -= 1
-        if reverse:
-            call = f"pb.value_and_grad({body.name})({x})"
-        else:
-            call = f"pb.jvp({body.name}, {x}, {self.fitted(*self.types[x])})"
-        for name in self.emit("{0}, {1} = " + call, [body]):
+        self.repeats = min(outer * size if kind in ("jacfwd", "jacrev", "hessian") else outer, self.limit)
+        body = self.function(self.examples([x]), finish, kind, order=2 if kind in ("hvp", "hessian") else 1)
+        self.repeats = outer
+        call = DERIVATIVES[kind].replace("V", self.fitted(*self.types[x]) if "V" in DERIVATIVES[kind] else "")
+        for name in self.emit(call.replace("F", body.name).replace("X", x), [body]):
             self.tamed(name)
 
     def block(self, count):
-        simple = [self.elementwise] * 7 + [self.reduction, self.product, self.rearrangement] * 2
+        simple = [self.elementwise] * 7 + [self.reduction, self.product, self.rearrangement, self.example] * 2
         simple += [self.selection, self.cast, self.constant, self.running, self.slicing, self.stencil]
         simple += [self.padding, self.joining, self.gather, self.scatter]
-        nesting = [self.loop] * 3 + [self.branch, self.mapping, self.mapping] + [self.derivative] * 4 * (self.order < 2)
-        nesting += [self.recomputation] * (self.order > 0)
+        simple += [self.ordering, self.linear_algebra, self.image, self.layer, self.draw]
+        nesting = [self.loop] * 3 + [self.branch] + [self.mapping, self.wrapping] * 2
+        nesting += [self.derivative] * 5 * (self.order < 2)
         nested = self.random.randrange(count) if self.chance([0.85, 0.7, 0.45, 0.2, 0][self.depth]) else None
         for position in range(count):
             self.choose(nesting if position == nested or self.chance(0.05 * (not self.depth)) else simple)()
+        if self.featured:
+            self.example(self.featured)
 
 
-def generate(seed):
-    writer = Writer(seed)
-    writer.block(writer.random.randint(2, 12))
+def generate(seed, featured=None):
+    """If a primitive is `featured`, each function of the program ends with a use of it."""
+    writer = Writer(seed, featured)
+    writer.block(writer.random.randint(1, 3) if featured else writer.random.randint(2, 12))
     body = tuple(writer.statements)
     read = set().union(*(names_in("\n".join(s.lines())) - set(s.targets) for s in body))
     results = [name for s in body for name in s.targets if name not in read or writer.chance(0.1)]

@@ -1,13 +1,17 @@
-"""Random programs give the same results compiled, eager, and with Python's own loops for the control flow and `vmap`.
+"""Random programs give the same results compiled, eager, and with a stand-in for each transform.
 
-To search further, and cut each failing program down to a short reproducer:
+To search further, and cut each failing program down to a short reproducer, use `make search`, or:
 
-    PYTHONPATH=tests python tests/compiler/test_random_programs.py FIRST_SEED LAST_SEED
+    PYTHONPATH=tests python tests/compiler/test_random_programs.py MINUTES [FIRST_SEED]
 """
 
+import itertools
 import math
 import multiprocessing
+import random
+import re
 import sys
+import time
 import traceback
 from dataclasses import replace
 
@@ -15,7 +19,9 @@ import numpy as np
 import pytest
 
 import pullback as pb
-from compiler.random_programs import FLOATS, generate, listed, namespace
+from compiler.random_programs import generate
+from compiler.random_source import CASES, FLOATS, TRANSFORMS, listed, namespace
+from pullback.core.primitive import PRIMITIVES, Primitive
 
 
 def python_while(cond, body, state, checkpoints=None):
@@ -45,8 +51,15 @@ def python_vmap(f, in_axes, out_axis):
     return mapped
 
 
-IN_PYTHON = {
-    "checkpoint": lambda f: f,
+# Control flow is Python's own, a wrapper does nothing, and a derivative is taken by another route.
+STAND_INS = {
+    **dict.fromkeys(["jit", "checkpoint", "custom_jvp", "custom_vjp"], lambda f: f),
+    "taped": pb.value_and_grad,
+    "jacfwd": pb.jacrev,
+    "jacrev": pb.jacfwd,
+    "hessian": lambda f: pb.jacrev(pb.grad(f)),
+    "hvp": lambda f, x, v: pb.grad(lambda x: pb.jvp(f, x, v)[1])(x),
+    "linearize": lambda f, x: (None, lambda v: pb.jvp(f, x, v)[1]),
     "while_loop": python_while,
     "fori_loop": python_fori,
     "scan": python_scan,
@@ -62,6 +75,7 @@ def load(program, **changes):
 
 
 def run(f, args):
+    pb.random.seed(0)
     return [np.asarray(y) for y in f(*map(pb.asarray, args))]
 
 
@@ -101,16 +115,34 @@ def check_compiled(program):
 
 def check_transforms(program):
     lengths = {n for shape, _ in program.types.values() for n in shape}
-    if 0 not in lengths and ("vmap(" not in str(program) or max(lengths, default=0) < 40):
-        compare(run(*load(program)), *load(program, **IN_PYTHON), program)
+    splits = re.search(r"^ {8}.*(random|dropout)", str(program), re.MULTILINE)  # Python's loops do not split the stream
+    if 0 not in lengths and not splits and ("vmap(" not in str(program) or max(lengths, default=0) < 40):
+        compare(run(*load(program)), *load(program, **STAND_INS), program)
 
 
-@pytest.mark.parametrize("seed", range(200))
+@pytest.mark.parametrize("seed", range(120))
 def test_random_program(seed):
     program = generate(seed)
     print(program)
     check_compiled(program)
     check_transforms(program)
+
+
+@pytest.mark.parametrize("name", list(PRIMITIVES))
+def test_every_primitive_in_a_random_program(name, monkeypatch):
+    program, called, call = generate(name, featured=name), set(), Primitive.__call__
+    print(program)
+    monkeypatch.setattr(
+        Primitive, "__call__", lambda self, *xs, **params: called.add(self) or call(self, *xs, **params)
+    )
+    check_compiled(program)
+    assert PRIMITIVES[name] in called
+
+
+def test_every_transform_is_in_some_program():
+    exported = {name for name in pb.__all__ if ".transforms." in getattr(getattr(pb, name), "__module__", "")}
+    text = "".join(str(generate(seed)) for seed in range(120))
+    assert {name for name in {*exported, *TRANSFORMS, "taped"} if f"{name}(" not in text} == set()
 
 
 def failure(check, program):
@@ -163,16 +195,22 @@ def shrink(check, program, message):
     return program, message
 
 
-def search(first, last):
+def search(minutes, first=None):
     pb.jit(pb.special.erf)(1.0), pb.special.erf(1.0)  # imports everything once, ahead of the forks
-    failures = 0
-    for seed in range(first, last + 1):
-        program = generate(seed)
+    first = random.randrange(2**32) if first is None else first
+    failures, end = 0, time.monotonic() + 60 * minutes
+    for seed in itertools.takewhile(lambda _: time.monotonic() < end, itertools.count(first)):
+        try:
+            program = generate(seed, featured=None if seed % 4 else sorted(CASES)[seed // 4 % len(CASES)])
+        except Exception:
+            failures += 1
+            print(f"# seed {seed} fails while it is written", traceback.format_exc(limit=-6), sep="\n", flush=True)
+            continue
         for check in (check_compiled, check_transforms):
             if message := failure(check, program):
                 failures += 1
                 print(f"# seed {seed} fails {check.__name__}", *shrink(check, program, message), sep="\n", flush=True)
-    print(f"{failures} failures in seeds {first} to {last}")
+    print(f"{failures} failures in the {seed + 1 - first} programs from seed {first}")
     return failures > 0
 
 
