@@ -315,11 +315,12 @@ class Writer:
             return
         dtype = self.float if self.float in dtypes and self.chance(0.8) else self.choose(dtypes)
         (low, high), shape = case.domain, self.shape(self.operand())
+        any_shape = isinstance(case.primitive, Elementwise) and all(isinstance(x, tuple) for x in case.operands)
 
         def operand(k, x):
             if not isinstance(x, tuple):
                 return f"{call}.arguments('{dtype}')[{k}]"
-            x = self.fitted(shape if isinstance(case.primitive, Elementwise) and not case.through else x, dtype)
+            x = self.fitted(shape if any_shape else x, dtype)
             if dtype in FLOATS:
                 return f"pb.sin({x} + 0.3) * {(high - low) * 0.49:.4} + {(high + low) / 2:.4}"
             return x if dtype == "bool" else f"{x} % 5"
