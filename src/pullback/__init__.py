@@ -7,6 +7,7 @@ from pullback import dispatch as _dispatch  # noqa: F401  (installs the protocol
 from pullback import numpy as _numpy
 from pullback.core import launcher as _launcher  # noqa: F401
 from pullback.core.array import Array
+from pullback.debugging.watch import debug_nans
 from pullback.fitting import minimize
 from pullback.inspection import inspect
 from pullback.jitted.function import jit
@@ -25,6 +26,7 @@ __all__ = [
     "cond",
     "custom_jvp",
     "custom_vjp",
+    "debug_nans",
     "fori_loop",
     "grad",
     "hessian",

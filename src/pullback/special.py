@@ -15,6 +15,7 @@ from numpy.typing import ArrayLike
 import pullback.numpy as xp
 from pullback.core.array import Array
 from pullback.core.errors import error
+from pullback.core.trace import thread
 from pullback.core.types import FLOAT64, Value, accumulator, is_float
 from pullback.numpy.arguments import Integers, broadcast_shapes, integer, to_axes
 from pullback.numpy.promotion import floating, promoted
@@ -47,6 +48,7 @@ def _apply(rule: Rule, *operands: ArrayLike, wide: bool = False) -> Array:
     if len(values) > 1:
         broadcast_shapes(rule.__name__.strip("_"), *(x.shape for x in values))
     dtype = values[0].dtype if is_float(values[0].dtype) else FLOAT64
+    rule = thread.watch.seeing(rule) if thread.watch else rule
     with np.errstate(all="ignore"):
         result = rule(*(cast(x, FLOAT64 if wide else accumulator(dtype)) for x in values))
     return Array(cast(result, dtype), weak)

@@ -54,7 +54,7 @@ def python_vmap(f, in_axes, out_axis):
 # Control flow is Python's own, a wrapper does nothing, and a derivative is taken by another route.
 STAND_INS = {
     **dict.fromkeys(["jit", "checkpoint", "custom_jvp", "custom_vjp"], lambda f: f),
-    "taped": pb.value_and_grad,
+    "taped": lambda f: lambda x: (pb.stop_gradient(f(x)), pb.grad(f)(x)),
     "jacfwd": pb.jacrev,
     "jacrev": pb.jacfwd,
     "hessian": lambda f: pb.jacrev(pb.grad(f)),

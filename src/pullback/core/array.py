@@ -114,6 +114,8 @@ class Array(Handle, ArrayMethods):
                 f"{use} would drop the derivative that {value.trace.name} is taking of this array",
                 "Use pullback's functions on it, or pb.stop_gradient(x) if it is meant to be a constant.",
             )
+        if thread.watch:
+            thread.watch.check([value])
         return value.on_cpu(use) if isinstance(value, Sparse) else concrete(value, use)
 
     def _single(self, value: Value, use: str) -> Any:

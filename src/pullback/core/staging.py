@@ -93,7 +93,8 @@ class StagingTrace(Trace):
             small = all(type(x) is Constant and x.type.size <= FOLD_LIMIT for x in inputs) and types.size <= FOLD_LIMIT
             if small and not stored:
                 with suppress(IndexError):  # a bad index is an error only if this code runs
-                    return primitive.eagerly(args, params)
+                    if not thread.watch or thread.watch.may_fold(primitive, args, params):
+                        return primitive.eagerly(args, params)
             outputs = [Var(types)]
         if stored:
             for var, stype in zip(outputs, STORAGE.predict(primitive, args, params), strict=False):

@@ -31,6 +31,7 @@ class _Thread(threading.local):
     scope: Scope | None = None
     tapes: tuple[Trace, ...] = ()  # those that are recording
     training = False
+    watch: Any = None  # the `debug_nans` block that is open, a `debugging.watch.Watch`
     expendable: Value = None  # the array that an assignment is replacing, if nothing else holds it
     rederiving = False  # a recorded step is running again, so that its derivative is recorded too
     place: Place | None = None  # while a program is replayed, the line that its current operation came from

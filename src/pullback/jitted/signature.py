@@ -24,6 +24,7 @@ class Signature(NamedTuple):
     static: tuple[tuple[int | str, Hashable], ...]
     training: bool
     recording: bool
+    watched: bool  # inside `debug_nans`, where the steps of a derivative are traced with their lines
 
 
 def _static_key(value: Any) -> Hashable:
@@ -65,6 +66,7 @@ class Call:
             tuple([(where, _static_key(x)) for where, x in self.static.items()]),
             bool(thread.training),
             bool(thread.tapes),
+            bool(thread.watch),
         )
 
     def _as_arrays(self) -> list[Array]:

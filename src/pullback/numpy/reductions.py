@@ -252,9 +252,11 @@ def logsumexp(x: ArrayLike, axis: Integers | None = None, keepdims: bool = False
     value, axes = _begin(x, axis)
     value, result = fractional(require_real(value, "logsumexp"))
     if _count(value, axes) == 0:
-        shift = full(reduced(value, axes).shape, 0, value.dtype)
+        top = full(reduced(value, axes).shape, -math.inf, value.dtype)
     else:  # Any constant shift gives the same function, so no derivative need pass through the maximum.
-        shift = _over(reduction.reduce_max, ops.stop_gradient(value), axes)
-        shift = ops.where(ops.less(ops.absolute(shift), math.inf), shift, 0)
+        top = _over(reduction.reduce_max, ops.stop_gradient(value), axes)
+    shift = ops.where(ops.less(ops.absolute(top), math.inf), top, 0)
     total = _over(reduce_sum, elementary.exp(ops.subtract(value, reshape_to(shift, kept(value.shape, axes)))), axes)
-    return _finish(ops.cast(ops.add(ops.log(total), shift), result), value, axes, keepdims)
+    # Where all is masked, -inf comes from the mask: `debug_nans` would object to a logarithm of zero.
+    total = ops.where(ops.equal(top, -math.inf), top, ops.add(ops.log(total), shift))
+    return _finish(ops.cast(total, result), value, axes, keepdims)

@@ -10,7 +10,7 @@ from typing import Any
 from pullback.core import tree
 from pullback.core.array import Array, is_array_like, to_array
 from pullback.core.errors import error
-from pullback.core.trace import Scope, Trace, alive
+from pullback.core.trace import Scope, Trace, alive, thread
 from pullback.core.types import Type, Value, is_float, type_of
 from pullback.primitives import elementwise
 from pullback.primitives.complex_numbers import conjugated
@@ -37,6 +37,8 @@ class Nest:
 
     def wrap(self, values: Sequence[Value]) -> Any:
         """None stands for zeros."""
+        if thread.watch:
+            thread.watch.returned(values)
         return self.structure.unflatten(map(Array, map(or_zeros, values, self.values), self.weak))
 
     def gradients(self, cotangents: Sequence[Value]) -> Any:

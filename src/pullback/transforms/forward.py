@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from pullback.core.primitive import Params, Primitive
-from pullback.core.trace import DerivativeTracer, Trace
+from pullback.core.trace import DerivativeTracer, Trace, thread
 from pullback.core.types import Value, is_float, type_of
 from pullback.primitives.elementwise import scale, stop_gradient
 from pullback.primitives.placement import beside
@@ -34,8 +34,9 @@ class ForwardTrace(Trace):
         return [primal for primal, _ in pairs], [tangent for _, tangent in pairs]
 
     def process(self, primitive: Primitive, args: Sequence[Value], params: Params) -> Any:
+        rules = thread.watch.rules(primitive) if thread.watch else primitive
         with np.errstate(all="ignore"):
-            out, tangent = primitive.jvp(*self.split(args), params)
+            out, tangent = rules.jvp(*self.split(args), params)
         return list(map(self.join, out, tangent)) if primitive.multiple else self.join(out, tangent)
 
 

@@ -13,6 +13,7 @@ Each rule is another loop. Reverse mode saves its residuals as further `ys` and 
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Protocol
 
@@ -79,6 +80,24 @@ class Loop(NamedTuple):
                 return inputs, [again, *carry, *ys]
             carry = widened
 
+    def interpret(
+        self, args: Sequence[Value], entry: Callable[[Value, Value], Value], stack: Callable[[Value, Values], Value]
+    ) -> Values:
+        """Runs the trips in Python. It reads by `entry(x, index)`, and each `y` passes through `stack(y, its_rows)`."""
+        trips, invariants, carry, xs = self.operands(args)
+        counted, count, rows = trips.dtype != BOOL, 0, []
+        while count < trips if counted else trips:
+            index = np.int64(trips - 1 - count if self.reverse else count)
+            again, carry, ys = self.results(self.body(index, *invariants, *carry, *[entry(x, index) for x in xs]))
+            trips, count = trips if counted else again, count + 1
+            if ys:
+                rows.append(ys)
+        ys = []
+        for k, y in enumerate(self.results(self.body.output_types)[2]):
+            column = [row[k] for row in (reversed(rows) if self.reverse else rows)]
+            ys.append(stack(np.array(column, y.dtype).reshape(count, *y.shape), column))
+        return [np.int64(count), *carry, *ys]
+
 
 def entry_type(x: Type) -> Type:
     return Type(x.shape if x.stacked else x.shape[1:], x.dtype)
@@ -129,20 +148,7 @@ class _Loop(Primitive):
         return super().__call__(*args, **params)
 
     def compute(self, *args: Value, **params: Any) -> Values:
-        spec = Loop(**params)
-        trips, invariants, carry, xs = spec.operands(args)
-        counted, count, rows = trips.dtype != BOOL, 0, []
-        while count < trips if counted else trips:
-            index = np.int64(trips - 1 - count if spec.reverse else count)
-            again, carry, ys = spec.results(spec.body(index, *invariants, *carry, *[x[index] for x in xs]))
-            trips, count = trips if counted else again, count + 1
-            if ys:
-                rows.append(ys)
-        if spec.reverse:
-            rows.reverse()
-        y_types = spec.results(spec.body.output_types)[2]
-        ys = [np.array([row[k] for row in rows], y.dtype).reshape(count, *y.shape) for k, y in enumerate(y_types)]
-        return [np.int64(count), *carry, *ys]
+        return Loop(**params).interpret(args, operator.getitem, lambda whole, rows: whole)
 
     def infer(self, *types: Type, **params: Any) -> list[Type]:
         spec = Loop(**params)

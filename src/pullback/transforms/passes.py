@@ -120,6 +120,8 @@ def backward(heads: Any, head_grads: Any = None, retain_graph: bool = False, tra
                 totals[id(buffer)] = buffer, add_terms(totals[id(buffer)][1], ct)
             elif request != "null":
                 totals[id(buffer)] = buffer, add_terms(buffer._read(), ct) if request == "add" else ct
+        if thread.watch:
+            thread.watch.returned([total for _, total in totals.values()])
         for buffer, total in totals.values():
             buffer._write(total)
             buffer._set("_flag", True)
@@ -210,4 +212,6 @@ def grad(
             if create_graph and not (current_tape().owns(total) and total.source[0].active):
                 total = add_terms(total, scale(x, 0))  # a constant gradient has the derivative zero
             gradients.append(Array(store_like(total, (target.grad if isinstance(target, Variable) else array)._value)))
+    if thread.watch:
+        thread.watch.returned([gradient._value for gradient in gradients])
     return gradients[0] if isinstance(variables, Array) else gradients

@@ -13,7 +13,7 @@ from pullback.core._native import connect_steps, walk_back
 from pullback.core.accumulator import Accumulator, is_eager
 from pullback.core.errors import error
 from pullback.core.primitive import Params, Primitive, Pullback
-from pullback.core.trace import ReverseTracer, Trace
+from pullback.core.trace import ReverseTracer, Trace, thread
 from pullback.core.types import Type, Value, is_float
 from pullback.primitives.elementwise import add_terms, scale
 from pullback.transforms.forward import FlatFunction, or_zeros
@@ -63,7 +63,8 @@ class ReverseTrace(Trace):
 
     def process(self, primitive: Primitive, args: Sequence[Value], params: Params) -> Any:
         primals, sources = self.split(args)
-        recorded = primitive.vjp(primals, [source is not None for source in sources], params)
+        rules = thread.watch.rules(primitive) if thread.watch else primitive
+        recorded = rules.vjp(primals, [source is not None for source in sources], params)
         if recorded is None:
             return self._record_forward_rule(primitive, primals, sources, params)
         out, pullback = recorded
@@ -79,8 +80,9 @@ class ReverseTrace(Trace):
     ) -> Any:
         """The rule is linear in the tangents, so recording it at zero tangents records the derivative."""
         tangents = [source and self.join(or_zeros(None, x), source) for x, source in zip(primals, sources, strict=True)]
+        rules = thread.watch.rules(primitive) if thread.watch else primitive
         with np.errstate(all="ignore"):
-            out, tangent = primitive.jvp(primals, tangents, params)
+            out, tangent = rules.jvp(primals, tangents, params)
         if primitive.multiple:
             return list(map(self.join, out, self.split(tangent)[1]))
         return self.join(out, self.split([tangent])[1][0])

@@ -83,7 +83,8 @@ def derive(
     """The result and its pullback, which gives None for just those operands that the cotangents do not reach."""
     if True not in active or primitive is stop_gradient:
         return primitive(*args, **params), None
-    out, pullback = primitive.vjp(args, active, params) or _transposed_jvp(primitive, args, active, params)
+    rules = thread.watch.rules(primitive) if thread.watch else primitive
+    out, pullback = rules.vjp(args, active, params) or _transposed_jvp(primitive, args, active, params)
     if primitive.multiple:
         reach = _reach_of_call(primitive, active, list(map(type_of, out)), params)
         return out, functools.partial(_pull_reached, pullback or _nothing, reach) if any(reach) else None

@@ -28,6 +28,7 @@ static int consider(PyObject *tracer, PyObject **top) {
 static PyObject *dispatch(PyObject *self, PyObject *operands, PyObject *keywords) {
     PyObject *top = PyObject_GetAttr(thread, names.staging), *result = NULL;
     if (!top) return NULL;
+    bool watched = top != Py_None && !has(thread, names.watch, Py_None); /* then a step must know its line */
     for (Py_ssize_t index = 0, count = PyTuple_Size(operands); index < count; index++) {
         PyObject *operand = AT(operands, index);
         if (!PyArray_CheckExact(operand) && PyObject_TypeCheck(operand, tracer_type) && consider(operand, &top) < 0)
@@ -38,7 +39,7 @@ static PyObject *dispatch(PyObject *self, PyObject *operands, PyObject *keywords
         if (ufunc && Py_IS_TYPE(ufunc, &PyUFunc_Type)) result = call_loop((PyUFuncObject *)ufunc, operands);
         Py_XDECREF(ufunc);
     }
-    if (top != Py_None && !PyErr_Occurred() && !(keywords && PyDict_Size(keywords)))
+    if (top != Py_None && !watched && !PyErr_Occurred() && !(keywords && PyDict_Size(keywords)))
         result = record_step(top, self, operands);
     if (!result && !PyErr_Occurred()) {
         PyObject *params = keywords ? Py_NewRef(keywords) : PyDict_New();

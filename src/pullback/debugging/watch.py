@@ -1,0 +1,313 @@
+"""Sees every operation that runs inside `debug_nans`, and stops when a NaN or infinity is part of a result.
+
+Values stay NumPy arrays, and their `Marks` are kept in a table beside them. The block takes the place of the staging
+trace, which counts as an operand of everything: so all shortcuts are off inside it, and it costs nothing outside.
+An operation passes it twice. `_Above` sees it as the user called it, and `_Below` sees the work that it comes to.
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+import sys
+import weakref
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+
+from pullback.core.errors import Place, error, user_place
+from pullback.core.primitive import Params, Primitive, Pullback
+from pullback.core.program import Program
+from pullback.core.trace import TapeTracer, Trace, Tracer, thread
+from pullback.core.types import Value, is_float
+from pullback.debugging.blame import Culprit, Marks, has_floats, inherit, is_clean, seen, stacked
+from pullback.jitted.call import compiled_call
+from pullback.primitives.elementwise import add_terms, divide, maximum, minimum, scale
+from pullback.primitives.kinds import General
+from pullback.primitives.reduction import reduce_max, reduce_min
+from pullback.transforms.batching import BatchTracer
+from pullback.transforms.custom_call import custom_call
+from pullback.transforms.forward import ForwardTrace
+from pullback.transforms.loop import Loop, loop
+from pullback.transforms.reverse import ReverseTrace
+
+# A zero partial derivative of these says that an operand is not used, and not that it happens to have no effect here.
+_SELECTING = (maximum, minimum, reduce_max, reduce_min, scale)
+
+
+class _InRule(Place):
+    """The line of an operation whose derivative is being computed."""
+
+    operation: str
+    selects: bool
+
+
+@contextmanager
+def _setting(**fields: Any) -> Iterator[None]:
+    before = {name: getattr(thread, name) for name in fields}
+    try:
+        vars(thread).update(fields)
+        yield
+    finally:
+        vars(thread).update(before)
+
+
+class _Operand(Tracer):
+    """What a rule gets for a value, so that its `1 / x` is a primitive even where NumPy would do it unseen."""
+
+    __slots__ = ("value",)
+
+    def __init__(self, value: Value) -> None:
+        self.trace, self.value = _OPERANDS, value
+        self.shape, self.dtype, self.stacked = value.shape, value.dtype, False
+
+    def known(self, use: str) -> Value:
+        return self.value
+
+
+def _dressed(x: Any) -> Any:
+    if isinstance(x, list | tuple):
+        return list(map(_dressed, x))
+    return _Operand(x) if has_floats(x) or (isinstance(x, Tracer) and is_float(x.dtype) and not x.stacked) else x
+
+
+def _undressed(x: Any) -> Any:
+    return list(map(_undressed, x)) if isinstance(x, list | tuple) else x.value if isinstance(x, _Operand) else x
+
+
+class _Operands(Trace):
+    """Is above all other traces, so none of them ever holds an `_Operand`."""
+
+    def process(self, primitive: Primitive, args: Sequence[Value], params: Params) -> Any:
+        # A rule says "undefined" with a literal NaN. Computing it gives it an operation to blame.
+        undefined = [isinstance(x, np.floating) and np.isnan(x) for x in args]
+        operands = [
+            divide(x.dtype.type(0), 0) if flag else _undressed(x) for x, flag in zip(args, undefined, strict=True)
+        ]
+        return _dressed(primitive(*operands, **params))
+
+
+_OPERANDS = _Operands("debug_nans")
+_OPERANDS.level = math.inf
+
+
+class _Rules:
+    """A primitive's derivative rules, made to run at the line of the operation itself."""
+
+    def __init__(self, primitive: Primitive) -> None:
+        place = thread.place or user_place()
+        self._primitive, self._place = primitive, _InRule(*place)
+        self._place.operation = place.operation if isinstance(place, _InRule) else _name(primitive)
+        self._place.selects = primitive in _SELECTING
+        self._holds_steps = primitive.multiple and not isinstance(primitive, General)  # as a loop does
+
+    def jvp(self, args: Sequence[Value], tangents: Sequence[Value], params: Params) -> tuple[Any, Any]:
+        primitive = self._primitive
+        if self._holds_steps:  # which have their own lines
+            return primitive.jvp(args, tangents, params)
+        out = primitive(*args, **params)  # the rule computes it too, but there it would count as a derivative
+        with _setting(place=self._place):
+            return out, _undressed(primitive.jvp(_dressed(args), _dressed(tangents), params)[1])
+
+    def vjp(self, args: Sequence[Value], active: Sequence[bool], params: Params) -> tuple[Any, Pullback | None] | None:
+        recorded = self._primitive.vjp(args if self._holds_steps else _dressed(args), active, params)
+        return recorded and (_undressed(recorded[0]), recorded[1] and functools.partial(self._pull, recorded[1]))
+
+    def _pull(self, pullback: Pullback, cotangent: Any) -> Sequence[Value]:
+        with _setting(place=self._place):
+            terms: Sequence[Value] = _undressed(pullback(cotangent if self._holds_steps else _dressed(cotangent)))
+        return terms
+
+
+def _name(primitive: Primitive) -> str:
+    return {"contract": "a matrix product", "convert": "astype", "custom_call": "a custom function"}.get(
+        primitive.name, primitive.name
+    )
+
+
+def _listed(primitive: Primitive, out: Any) -> list[Value]:
+    return list(out) if primitive.multiple else [out]
+
+
+def _bare(value: Value) -> Value:
+    while isinstance(value, TapeTracer | BatchTracer):
+        value = value.lanes if isinstance(value, BatchTracer) else value.primal
+    return value
+
+
+def _is_differentiating() -> bool:
+    trace = thread.trace
+    while trace and not isinstance(trace, ForwardTrace | ReverseTrace):
+        trace = trace._enclosing
+    return trace is not None
+
+
+class _Layer(Trace):
+    def __init__(self, watch: Watch, level: float) -> None:
+        super().__init__("debug_nans")
+        self.watch, self.level = watch, level
+
+    def __bool__(self) -> bool:
+        """Code that asks `if thread.staging` means whether values are unknown, and here they are known."""
+        return False
+
+
+class _Above(_Layer):
+    def process(self, primitive: Primitive, args: Sequence[Value], params: Params) -> Any:
+        watch = self.watch
+        for x in args:
+            watch.unused.pop(watch.marks(_bare(x)), None)
+        with _setting(staging=watch.below):
+            out = Primitive.__call__(primitive, *args, **params)
+        if primitive is not add_terms and not isinstance(thread.place, _InRule):
+            (watch.returned if primitive is compiled_call else watch.made)(_listed(primitive, out))
+        return out
+
+
+class _Below(_Layer):
+    def process(self, primitive: Primitive, args: Sequence[Value], params: Params) -> Any:
+        if primitive is custom_call:
+            return primitive.eagerly(args, params)
+        if primitive is compiled_call:
+            return self._call(params["program"], args)
+        if primitive is loop:
+            return self._loop(Loop(**params), args)
+        return self.watch.compute(primitive, args, params)
+
+    def _call(self, program: Program, args: Sequence[Value]) -> list[Value]:
+        """Runs the native code, and the operations one by one only if there is something to explain."""
+        watch = self.watch
+        if program.collectives:  # the other ranks would not join in a second run
+            return program(*args)
+        with _setting(staging=None, watch=None):
+            outs: list[Value] = compiled_call.eagerly(args, {"program": program})
+        if not watch.singular and all(map(is_clean, outs)):
+            return outs
+        for position, (y, again) in enumerate(zip(outs, program(*args), strict=True)):
+            if has_floats(y):
+                known = watch.marks(again)
+                marks, spoiled = Marks(shadow=known.shadow), ~np.isfinite(seen(y, known))
+                for culprit, mask in known.masks.items():
+                    marks.add(culprit, mask & spoiled)
+                marks.accuse(
+                    "compiled code, by its own rounding,", user_place(), y, ~np.isfinite(y) & np.isfinite(again)
+                )
+                outs[position] = watch.marked(y, marks)
+        return outs
+
+    def _loop(self, spec: Loop, args: Sequence[Value]) -> list[Value]:
+        watch = self.watch
+
+        def entry(x: Value, index: Value) -> Value:
+            return watch.marked(x[index], watch.marks(x).entry(index))
+
+        def stack(whole: Value, rows: Sequence[Value]) -> Value:
+            return watch.marked(whole, stacked(whole, rows, list(map(watch.marks, rows))))
+
+        return spec.interpret(args, entry, stack)
+
+
+class Watch:
+    """One `debug_nans` block. The engine finds it as `thread.watch`."""
+
+    rules = _Rules
+
+    def __init__(self, singular: bool) -> None:
+        self.singular = singular
+        self.above, self.below = _Above(self, sys.float_info.max), _Below(self, -math.inf)
+        self._table: dict[int, tuple[Marks, weakref.ref[Any]]] = {}  # by the id of an array, while that lives
+        self.unused: dict[Marks, None] = {}  # of what eager code has computed, and no operation has taken since
+
+    @staticmethod
+    def seeing(formula: Callable[..., Value]) -> Callable[..., Value]:
+        """For a formula that uses Python's operators on values."""
+        return lambda *values: _undressed(formula(*_dressed(values)))
+
+    def marks(self, value: Value) -> Marks:
+        found = self._table.get(id(value))
+        return found[0] if found else Marks()
+
+    def marked(self, value: Value, marks: Marks) -> Value:
+        if not marks.masks and marks.shadow is None:
+            return value
+        array = np.asarray(value).view()  # an object of its own, to which there can be a weak reference
+        self._table[id(array)] = marks, weakref.ref(array, functools.partial(self._table.pop, id(array)))
+        return array
+
+    def may_fold(self, primitive: Primitive, args: Sequence[Value], params: Params) -> bool:
+        """A constant of a program outlives its marks, so one that would have some is computed each time instead."""
+        out = self.compute(primitive, args, params)
+        return id(out) not in self._table
+
+    def compute(self, primitive: Primitive, args: Sequence[Value], params: Params) -> Any:
+        def again(operands: Sequence[Value]) -> Sequence[Value] | None:
+            try:
+                return None if primitive.collective else _listed(primitive, primitive.eagerly(operands, params))
+            except np.linalg.LinAlgError:
+                return None
+
+        with _setting(staging=None, watch=None), np.errstate(all="ignore"):
+            outs = _listed(primitive, primitive.eagerly(args, params))
+            known, place = list(map(self.marks, args)), thread.place
+            operands = list(map(seen, args, known))
+            chaining = primitive is scale and isinstance(place, _InRule) and not place.selects
+            if self.singular and chaining and not np.all(partial := operands[1]):
+                operands[1] = np.where(partial == 0, partial.dtype.type(2**-10), partial)  # small, but hides nothing
+            shadows = outs
+            if any(a is not b for a, b in zip(operands, args, strict=True)):
+                pairs = zip(again(operands) or outs, outs, strict=True)
+                shadows = [np.where(np.isfinite(y), shadow, y) if has_floats(y) else y for shadow, y in pairs]
+            if shadows is not outs or not all(map(is_clean, outs)):
+                name = f"the derivative of {place.operation}" if isinstance(place, _InRule) else _name(primitive)
+                for k, (marks, own) in enumerate(inherit(again, operands, known, shadows)):
+                    if has_floats(outs[k]):
+                        if not primitive.collective:  # or else another rank made it, and will say so
+                            marks.accuse(name, place or user_place(), shadows[k], own)
+                        marks.shadow = None if np.array_equal(shadows[k], outs[k], equal_nan=True) else shadows[k]
+                        outs[k] = self.marked(outs[k], marks)
+        return outs if primitive.multiple else outs[0]
+
+    def made(self, values: Iterable[Value]) -> None:
+        """These are results unless an operation takes them."""
+        spoiled = [marks for value in values if (marks := self.marks(_bare(value))).masks]
+        if spoiled and not _is_differentiating():
+            self.unused.update(dict.fromkeys(spoiled))
+
+    def returned(self, values: Sequence[Value]) -> None:
+        """A compiled function or a derivative has given these. They are results unless a transform is around it."""
+        (self.check if thread.trace is None else self.made)(values)
+
+    def check(self, values: Iterable[Value]) -> None:
+        self.stop(self.marks(_bare(value)) for value in values)
+
+    def stop(self, results: Iterable[Marks]) -> None:
+        culprits: list[Culprit] = [culprit for marks in results for culprit in marks.masks]
+        if culprits:
+            self.unused.clear()
+            _, deed, place = min(culprits)
+            hidden = ", or would if no zero hid it" * self.singular
+            raise error(
+                FloatingPointError,
+                f"debug_nans: {deed} that reaches a result{hidden}",
+                "Keep its operands in range, or choose around those elements with pb.where.",
+                Place(*place),
+            )
+
+
+@contextmanager
+def debug_nans(singular: bool = False) -> Iterator[None]:
+    """Raises FloatingPointError for the first operation in the block whose NaN or infinity reaches a result.
+
+    A result is what a compiled function returns or writes, what a derivative transform returns or `backward` stores,
+    what is converted to NumPy or Python, and whatever else no further operation has used when the block ends.
+    With `singular`, an infinite partial derivative of a step that is used counts even where a zero cancels it.
+    """
+    if thread.staging:
+        cause = f"debug_nans: the block is inside {thread.staging.name}, where nothing is computed yet"
+        raise error(RuntimeError, cause, "Put the block around the call.")
+    watch = Watch(bool(singular))
+    with _setting(staging=watch.above, watch=watch):
+        yield
+    watch.stop(list(watch.unused))
