@@ -5,8 +5,10 @@ To search further, and cut each failing program down to a short reproducer, use 
     PYTHONPATH=tests python tests/compiler/test_random_programs.py MINUTES [FIRST_SEED]
 """
 
+import ctypes
 import itertools
 import math
+import mmap
 import multiprocessing
 import random
 import re
@@ -108,9 +110,21 @@ def compare(got, f, args, program):
     raise AssertionError(f"result {k} at {index} is {got[k][index]}, not {expected[k][index]}; {count}")
 
 
+def fenced(x, at_end):
+    """A copy that touches a page which may not be read, so that compiled code crashes if it strays."""
+    page = mmap.PAGESIZE
+    size = -(-x.nbytes // page) * page
+    memory = np.frombuffer(mmap.mmap(-1, size + 2 * page), np.uint8)
+    for fence in (0, page + size):
+        assert not ctypes.CDLL(None).mprotect(ctypes.c_void_p(memory.ctypes.data + fence), ctypes.c_size_t(page), 0)
+    copy = memory[page + (size - x.nbytes) * at_end :][: x.nbytes].view(x.dtype).reshape(x.shape)
+    copy[...] = x
+    return pb.asarray(copy, copy=False)
+
+
 def check_compiled(program):
     f, args = load(program)
-    compare(run(pb.jit(f), args), f, args, program)
+    compare(run(pb.jit(f), [fenced(x, at_end=k % 4 != 3) for k, x in enumerate(args)]), f, args, program)
 
 
 def check_transforms(program):
