@@ -61,6 +61,14 @@ def ragged(f):
     return lambda x: pb.vmap(lane)(np.array([0, 2]), pb.stack([-ONES, x])).sum()
 
 
+def with_checkpoints(f):
+    return lambda x: pb.scan(lambda total, row: (total + f(row), ()), 0.0, pb.stack([ONES, x]), checkpoints=1)[0]
+
+
+def beside_a_sparse_array(f):
+    return lambda x: pb.jit(lambda eye, x: f(x) * (eye @ ONES)[0])(pb.eye(3).tostype("csr"), x)
+
+
 def plain(f):
     return f
 
@@ -69,7 +77,19 @@ def each(name, *functions):
     return pytest.mark.parametrize(name, functions, ids=lambda f: f.__name__)
 
 
-WRAPPERS = each("inner", plain, pb.jit, mapped, looped, scanned, branched, ragged, pb.checkpoint)
+WRAPPERS = each(
+    "inner",
+    plain,
+    pb.jit,
+    mapped,
+    looped,
+    scanned,
+    branched,
+    ragged,
+    pb.checkpoint,
+    with_checkpoints,
+    beside_a_sparse_array,
+)
 DERIVATIVES = each("derivative", pb.grad, taped, by_autograd, forward, pb.jacfwd, pb.jacrev, pb.hessian)
 OUTER = each("outer", plain, pb.jit)
 
@@ -204,6 +224,16 @@ def test_formulas_of_special_functions_are_seen(outer, name):
     with blames(r"\w+ produced a NaN", f):
         watched(outer(f), X)
     assert np.isfinite(watched(outer(pb.special.log_ndtr), X).numpy()).all()  # its unused side takes a negative's log
+
+
+@OUTER
+@pytest.mark.parametrize("dtype", ["bfloat16", "complex64"])
+def test_other_dtypes(outer, dtype):
+    def f(x):
+        return pb.log(x.astype(getattr(pb, dtype))[1:]).sum()
+
+    with blames("log produced an infinity", f):
+        watched(outer(f), X)
 
 
 def test_a_constant_that_is_computed_while_tracing():

@@ -66,7 +66,9 @@ def test_narrow_indices_do_not_overflow(run, dtype):
         taken = xp.take(x, i, axis=0), xp.take_along_axis(x, i[:, None], 0), xp.roll(x[:, 0], i[0])
         return [x[i], x[i, i % 3], x.T[:, i], x[i[0]], x[i[1]], changed, *taken]
 
-    for got, expected in zip(run(lambda x, i: uses(pb, x, i))(pb.asarray(table), index), uses(np, table, index.astype(int)), strict=True):
+    for got, expected in zip(
+        run(lambda x, i: uses(pb, x, i))(pb.asarray(table), index), uses(np, table, index.astype(int)), strict=True
+    ):
         assert_array_equal(got, expected)
     counts = np.bincount(index.astype(int) % len(table), minlength=len(table))
     gradient = pb.grad(lambda x, i: pb.vmap(lambda k: x[k].sum())(i).sum())
@@ -150,7 +152,9 @@ def test_a_later_change_reaches_no_result(route):
     assert_array_equal(result, ROUTES[route](MATRIX))
 
 
-@pytest.mark.parametrize("inner", [lambda f: f, pb.jit, pb.checkpoint, pb.vmap], ids=["plain", "jit", "checkpoint", "vmap"])
+@pytest.mark.parametrize(
+    "inner", [lambda f: f, pb.jit, pb.checkpoint, pb.vmap], ids=["plain", "jit", "checkpoint", "vmap"]
+)
 def test_a_later_change_reaches_no_gradient(inner):
     x, factor, index, mask = np.arange(3.0), np.full(3, 2.0), np.array([0, 0, 2]), np.array([True, True, False])
     f = lambda x: pb.where(mask, inner(lambda y, z: y * y * z)(x, factor)[index], 0).sum()
@@ -169,7 +173,11 @@ def test_a_later_change_reaches_no_gradient(inner):
 # Depth
 
 
-@pytest.mark.parametrize("transform", [pb.grad, lambda f: lambda x: pb.vjp(f, x)[0], pb.jacfwd, pb.vmap], ids=["grad", "dropped", "forward", "vmap"])
+@pytest.mark.parametrize(
+    "transform",
+    [pb.grad, lambda f: lambda x: pb.vjp(f, x)[0], pb.jacfwd, pb.vmap],
+    ids=["grad", "dropped", "forward", "vmap"],
+)
 def test_a_deep_function_runs_and_is_freed_on_a_small_stack(transform):
     def deep(x):
         for _ in range(100_000):
@@ -290,7 +298,11 @@ def test_ctrl_c_at_any_line_leaves_the_state_whole():
             if next(calls) == patience:
                 raise KeyboardInterrupt
 
-        tracing, unraisable, before = sys.gettrace(), sys.unraisablehook, {name: getattr(thread, name) for name in dir(type(thread)) if name[0] != "_"}
+        tracing, unraisable, before = (
+            sys.gettrace(),
+            sys.unraisablehook,
+            {name: getattr(thread, name) for name in dir(type(thread)) if name[0] != "_"},
+        )
         sys.unraisablehook = lambda _: None  # for when it lands in a destructor
         try:
             sys.settrace(trace)
@@ -375,9 +387,15 @@ def test_throwaway_compiled_functions_leave_memory_flat():
 # Names
 
 
-@pytest.mark.parametrize("name", ['"}\n@x = global i8 0 ;', "\\00%\0", "</text><script>&", "{0}{name}%s", "é\ud800", "main"])
+@pytest.mark.parametrize(
+    "name", ['"}\n@x = global i8 0 ;', "\\00%\0", "</text><script>&", "{0}{name}%s", "é\ud800", "main"]
+)
 def test_names_stay_text(name):
-    source = compile("lambda tree: {key: x[tree[key].astype(int)] for key, x in tree.items()}", name.replace("\0", "").replace("\ud800", ""), "eval")
+    source = compile(
+        "lambda tree: {key: x[tree[key].astype(int)] for key, x in tree.items()}",
+        name.replace("\0", "").replace("\ud800", ""),
+        "eval",
+    )
     f = eval(source)
     f.__name__ = f.__qualname__ = name.replace("\0", "").replace("\ud800", "")
     compiled = pb.jit(f)

@@ -77,6 +77,10 @@ DERIVATIVES = {  # of the function F at X, in the direction V
 }
 
 
+class Unfinished(Exception):
+    """A statement failed while it was being written. The argument is a program of that statement alone."""
+
+
 class Writer:
     def __init__(self, seed, featured):
         self.random, self.featured = random.Random(seed), featured
@@ -187,7 +191,10 @@ class Writer:
         """`text` assigns to `{0}`, `{1}` and so on."""
         targets = [f"v{len(self.types) + k}" for k in range(len(set(re.findall(r"{\d+}", text))))]
         statement = Statement(tuple(targets), text.format(*targets), tuple(functions))
-        exec("\n".join(statement.lines()), self.values)
+        try:
+            exec("\n".join(statement.lines()), self.values)
+        except Exception as cause:
+            raise Unfinished(Program(Function("f", "", (statement,), listed(targets)), self.types)) from cause
         self.statements.append(statement)
         self.visible += [self.variable(self.values[name]) for name in targets]
         return targets

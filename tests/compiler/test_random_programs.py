@@ -21,7 +21,7 @@ import numpy as np
 import pytest
 
 import pullback as pb
-from compiler.random_programs import generate
+from compiler.random_programs import Unfinished, generate
 from compiler.random_source import CASES, FLOATS, TRANSFORMS, listed, namespace
 from pullback.core.primitive import PRIMITIVES, Primitive
 
@@ -216,10 +216,8 @@ def search(minutes, first=None):
     for seed in itertools.takewhile(lambda _: time.monotonic() < end, itertools.count(first)):
         try:
             program = generate(seed, featured=None if seed % 4 else sorted(CASES)[seed // 4 % len(CASES)])
-        except Exception:
-            failures += 1
-            print(f"# seed {seed} fails while it is written", traceback.format_exc(limit=-6), sep="\n", flush=True)
-            continue
+        except Unfinished as unfinished:
+            (program,) = unfinished.args
         for check in (check_compiled, check_transforms):
             if message := failure(check, program):
                 failures += 1

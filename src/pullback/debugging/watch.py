@@ -28,6 +28,7 @@ from pullback.primitives.elementwise import add_terms, divide, maximum, minimum,
 from pullback.primitives.kinds import General
 from pullback.primitives.reduction import reduce_max, reduce_min
 from pullback.transforms.batching import BatchTracer
+from pullback.transforms.compiled import run_native
 from pullback.transforms.custom_call import custom_call
 from pullback.transforms.forward import ForwardTrace
 from pullback.transforms.loop import Loop, loop
@@ -168,34 +169,11 @@ class _Above(_Layer):
 
 class _Below(_Layer):
     def process(self, primitive: Primitive, args: Sequence[Value], params: Params) -> Any:
-        if primitive is custom_call:
-            return primitive.eagerly(args, params)
-        if primitive is compiled_call:
-            return self._call(params["program"], args)
         if primitive is loop:
             return self._loop(Loop(**params), args)
+        if primitive is custom_call or any(isinstance(param, Program) for param in params.values()):
+            return primitive.eagerly(args, params)  # its steps come here in turn, or its program to `Watch.run`
         return self.watch.compute(primitive, args, params)
-
-    def _call(self, program: Program, args: Sequence[Value]) -> list[Value]:
-        """Runs the native code, and the operations one by one only if there is something to explain."""
-        watch = self.watch
-        if program.collectives:  # the other ranks would not join in a second run
-            return program(*args)
-        with _setting(staging=None, watch=None):
-            outs: list[Value] = compiled_call.eagerly(args, {"program": program})
-        if not watch.singular and all(map(is_clean, outs)):
-            return outs
-        for position, (y, again) in enumerate(zip(outs, program(*args), strict=True)):
-            if has_floats(y):
-                known = watch.marks(again)
-                marks, spoiled = Marks(shadow=known.shadow), ~np.isfinite(seen(y, known))
-                for culprit, mask in known.masks.items():
-                    marks.add(culprit, mask & spoiled)
-                marks.accuse(
-                    "compiled code, by its own rounding,", user_place(), y, ~np.isfinite(y) & np.isfinite(again)
-                )
-                outs[position] = watch.marked(y, marks)
-        return outs
 
     def _loop(self, spec: Loop, args: Sequence[Value]) -> list[Value]:
         watch = self.watch
@@ -268,6 +246,26 @@ class Watch:
                         marks.shadow = None if np.array_equal(shadows[k], outs[k], equal_nan=True) else shadows[k]
                         outs[k] = self.marked(outs[k], marks)
         return outs if primitive.multiple else outs[0]
+
+    def run(self, program: Program, args: Sequence[Value]) -> list[Value]:
+        """Runs the native code, and the operations one by one only if there is something to explain."""
+        if program.collectives:  # the other ranks would not join in a second run
+            return program(*args)
+        with _setting(staging=None, watch=None):
+            outs = run_native(program, args)
+        if not self.singular and all(map(is_clean, outs)):
+            return outs
+        for position, (y, again) in enumerate(zip(outs, program(*args), strict=True)):
+            if has_floats(y):
+                known = self.marks(again)
+                marks, spoiled = Marks(shadow=known.shadow), ~np.isfinite(seen(y, known))
+                for culprit, mask in known.masks.items():
+                    marks.add(culprit, mask & spoiled)
+                marks.accuse(
+                    "compiled code, by its own rounding,", user_place(), y, ~np.isfinite(y) & np.isfinite(again)
+                )
+                outs[position] = self.marked(y, marks)
+        return outs
 
     def made(self, values: Iterable[Value]) -> None:
         """These are results unless an operation takes them."""

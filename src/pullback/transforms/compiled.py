@@ -5,11 +5,15 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 
 from pullback.core.program import Program
+from pullback.core.trace import thread
 from pullback.core.types import DENSE, Value, stype_of
 from pullback.storage.expansion import expand, uses_storage
 
 
 def run_native(program: Program, args: Sequence[Value]) -> list[Value]:
+    if thread.watch:
+        outs: list[Value] = thread.watch.run(program, args)
+        return outs
     return list(native(program, tuple(map(stype_of, args)))(*args))
 
 
