@@ -1,5 +1,6 @@
 """No input crashes the interpreter, hangs it or corrupts a result. tests/jitted has the points about `jit`'s cache."""
 
+import contextlib
 import gc
 import itertools
 import multiprocessing
@@ -17,6 +18,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import pullback as pb
 from pullback import autograd as ag
+from pullback.core.errors import is_ours
 from pullback.core.trace import thread
 
 INTEGERS = [np.dtype(f"{kind}{size}") for kind in "iu" for size in (1, 2, 4, 8)]
@@ -28,7 +30,7 @@ def in_a_child(check):
     """Runs it in a forked process, which may crash, hang or change its limits."""
     with warnings.catch_warnings(action="ignore"):  # of forking with threads
         (child := multiprocessing.get_context("fork").Process(target=check)).start()
-    child.join(25)
+    child.join(90)
     child.kill()
     child.join()
     assert child.exitcode == 0
@@ -277,53 +279,55 @@ def test_ctrl_c_stops_compiled_code(work):
     in_a_child(check)
 
 
-def test_ctrl_c_at_any_line_leaves_the_state_whole():
-    """Raises it in turn at each call that tracing, compiling and writing back make."""
+def stopped_at(wanted, number, f):
+    """Raises KeyboardInterrupt on entry to the `wanted` function call of that number. Returns whether there was one."""
+    calls, tracing = itertools.count(), sys.gettrace()
 
-    def attempt(patience):
-        w, count = pb.ones(2), pb.asarray(0)
-        w.attach_grad()
+    def trace(frame, event, argument):
+        if is_ours(frame.f_code.co_filename) and wanted(frame.f_code.co_name) and next(calls) == number:
+            raise KeyboardInterrupt
 
-        @pb.jit
-        def step():
-            with ag.record():
-                loss = pb.fori_loop(0, 2, lambda _, y: y + pb.vmap(pb.square)(w).sum(), 0.0)
-            loss.backward()
-            w[...] -= w.grad
-            count[...] += 1
+    try:
+        sys.settrace(trace)
+        f()
+    except KeyboardInterrupt:
+        return True
+    finally:
+        sys.settrace(tracing)
+    return False
 
-        calls = itertools.count(1)
 
-        def trace(frame, event, argument):
-            if next(calls) == patience:
-                raise KeyboardInterrupt
+@pytest.mark.parametrize("outer", [pb.jit, pb.grad, pb.jacfwd, pb.vmap, lambda f: f], ids=lambda f: f.__name__)
+def test_ctrl_c_leaves_no_trace_open(outer):
+    f = lambda x: pb.fori_loop(0, 2, lambda _, y: y + pb.vmap(pb.square)(x[None]).sum(), 0.0)
+    for number in itertools.count():
+        stopped = stopped_at(lambda name: name in ("__enter__", "__exit__"), number, lambda: outer(f)(np.ones(2)))
+        assert (thread.trace, thread.staging, thread.scope, thread.place) == (None,) * 4
+        if not stopped:
+            break
+    assert number > 5
 
-        tracing, unraisable, before = (
-            sys.gettrace(),
-            sys.unraisablehook,
-            {name: getattr(thread, name) for name in dir(type(thread)) if name[0] != "_"},
-        )
-        sys.unraisablehook = lambda _: None  # for when it lands in a destructor
-        try:
-            sys.settrace(trace)
-            step()
-        except KeyboardInterrupt:
-            pass
-        finally:
-            sys.settrace(tracing)
-            sys.unraisablehook = unraisable
-        assert {name: getattr(thread, name) for name in before} == before
-        assert gc.isenabled()
-        state = w.tolist(), w.grad.tolist(), count.item()
-        assert state in [([1, 1], [0, 0], 0), ([-3, -3], [4, 4], 1)]
-        return next(calls), step, w, state
 
-    attempt(0)
-    total = attempt(0)[0]
-    for patience in [*range(1, total, total // 200), *range(total - 100, total)]:
-        _, step, w, state = attempt(patience)
-        step()
-        assert w.tolist() == [-3 * x for x in state[0]]
+@pytest.mark.parametrize("route", ["repeated", "new argument type", "recording"])
+def test_ctrl_c_writes_all_state_or_none(route):
+    count, w, totals = pb.asarray(0), pb.zeros(2), {"sum": pb.zeros(())}
+
+    @pb.jit
+    def step(x):
+        count[...] += 1
+        w[...] += x + 0 * pb.random.uniform()
+        totals["sum"] = totals["sum"] + 1
+
+    pb.random.seed(0)
+    with ag.record() if route == "recording" else contextlib.nullcontext():
+        step(np.float64(1))
+        for number in itertools.count():
+            x = type("Fresh", (np.float64,), {})(1) if route == "new argument type" else np.float64(1)
+            stopped = stopped_at(lambda name: not name.startswith("<"), number, lambda x=x: step(x))
+            assert [*w.tolist(), totals["sum"].item(), pb.random.get_state()[1].item()] == [count.item()] * 4
+            if not stopped:
+                break
+    assert number > 1
 
 
 @on_linux

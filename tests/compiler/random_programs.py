@@ -78,7 +78,7 @@ DERIVATIVES = {  # of the function F at X, in the direction V
 
 
 class Unfinished(Exception):
-    """A statement failed while it was being written. The argument is a program of that statement alone."""
+    """A statement failed while it was being written. The argument is a program that ends with it."""
 
 
 class Writer:
@@ -93,7 +93,7 @@ class Writer:
         self.visible, self.statements = [], []
         self.depth = self.order = 0
         self.repeats = 1  # how many lanes run the function that is being written
-        self.inside = []  # the transforms around it
+        self.inside, self.earlier = [], []  # the transforms around it, and the statements ahead of it
 
     def chance(self, probability):
         return self.random.random() < probability
@@ -194,7 +194,8 @@ class Writer:
         try:
             exec("\n".join(statement.lines()), self.values)
         except Exception as cause:
-            raise Unfinished(Program(Function("f", "", (statement,), listed(targets)), self.types)) from cause
+            function = Function("f", "", (*self.earlier, *self.statements, statement), listed(targets))
+            raise Unfinished(Program(function.pruned(), self.types)) from cause
         self.statements.append(statement)
         self.visible += [self.variable(self.values[name]) for name in targets]
         return targets
@@ -391,6 +392,10 @@ class Writer:
         named = {name: make() for name, make in needs.items() if f"{{{name}}}" in formula}
         self.assign("pb.nn." + formula.format(x=x, n=shape[-1], **named))
 
+    def storage(self):
+        x = self.operand(lambda shape, dtype: len(shape) == 2 and dtype in FLOATS)
+        self.assign(f"pb.where({x} > 0.3, {x}, 0).tostype('{self.choose(['csr', 'row_sparse'])}')")
+
     def draw(self):
         if {"custom_jvp", "custom_vjp"}.isdisjoint(self.inside):  # their rules call the function a second time
             x = self.real()
@@ -400,13 +405,14 @@ class Writer:
 
     def function(self, examples, finish, transform="", order=0):
         """A function of variables like the `examples`, which returns `finish(*variables)`."""
-        outer = self.visible, self.statements, self.depth, self.order, self.inside
+        outer = self.visible, self.statements, self.depth, self.order, self.inside, self.earlier
+        self.earlier = self.earlier + self.statements
         own = [self.variable(example) for example in examples]
         self.visible, self.statements, self.depth = [*self.visible, *own], [], self.depth + 1
         self.order, self.inside = self.order + order, [*self.inside, transform]
         self.block(self.random.randint(1, 7 - self.depth))
         result, body = finish(*own), tuple(self.statements)
-        self.visible, self.statements, self.depth, self.order, self.inside = outer
+        self.visible, self.statements, self.depth, self.order, self.inside, self.earlier = outer
         self.values["functions"] = number = self.values.get("functions", 0) + 1
         return Function(f"g{number}", ", ".join(own), body, result).pruned()
 
@@ -517,7 +523,7 @@ class Writer:
         simple = [self.elementwise] * 7 + [self.reduction, self.product, self.rearrangement, self.example] * 2
         simple += [self.selection, self.cast, self.constant, self.running, self.slicing, self.stencil]
         simple += [self.padding, self.joining, self.gather, self.scatter]
-        simple += [self.ordering, self.linear_algebra, self.image, self.layer, self.draw]
+        simple += [self.ordering, self.linear_algebra, self.image, self.layer, self.draw, self.storage]
         nesting = [self.loop] * 3 + [self.branch] + [self.mapping, self.wrapping] * 2
         nesting += [self.derivative] * 5 * (self.order < 2)
         nested = self.random.randrange(count) if self.chance([0.85, 0.7, 0.45, 0.2, 0][self.depth]) else None

@@ -163,3 +163,12 @@ def test_a_large_fall_back_warns_once(f):
         assert not caught
         (lambda: (f(x), f(x)))()
     assert [(w.category, w.filename) for w in caught] == [(pb.sparse.DenseFallbackWarning, __file__)]
+
+
+def test_compiled_assignment_to_one_row():
+    def with_row(a, i):
+        a = a.copy()
+        a[i] = 2.0
+        return a.tostype("default")
+
+    assert pb.jit(with_row)(pb.eye(3).tostype("csr"), 1).tolist() == [[1, 0, 0], [2, 2, 2], [0, 0, 1]]

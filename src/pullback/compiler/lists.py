@@ -76,7 +76,8 @@ def _flatten(writer: Writer, op: Op, x: Tensor) -> Sequence[Tensor]:
     skipped = (Index(),) * (len(merged) + x.type.stacked - 1)
     if x.cost or (skipped and not x.buffer):
         x = writer.copy(x)
-    result = Tensor(type, lambda at: x.at((*skipped, *at)))
+    single = not merged and not x.type.stacked  # the whole array is the one entry
+    result = Tensor(type, lambda at: x.at(at[1:] if single else (*skipped, *at)))
     result.length = writer.copy(scalar(expression("multiply", _length(x) if x.length else 1, math.prod(merged))))
     return [result]
 

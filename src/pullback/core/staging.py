@@ -11,7 +11,7 @@ from pullback.core.errors import error, user_place
 from pullback.core.primitive import Params, Primitive
 from pullback.core.program import Atom, Constant, Op, Program, Var
 from pullback.core.storage import STORAGE, is_transformed
-from pullback.core.trace import Trace, Tracer, alive, thread
+from pullback.core.trace import Trace, Tracer, alive, thread, unwinding
 from pullback.core.types import DENSE, Type, Value, stype_of
 
 # An operation on constants of at most this many elements is computed at once. Larger ones stay
@@ -109,6 +109,7 @@ class StagingTrace(Trace):
         return Program([*self._captured_vars, *self._inputs], self.ops, outputs).pruned()
 
 
+@unwinding
 def stage(function: Callable[..., Sequence[Value]], types: Sequence[Type], name: str) -> tuple[Program, list[Value]]:
     """The program of `function`, and the outer tracers it uses, which it takes before its arguments."""
     outer = thread.staging

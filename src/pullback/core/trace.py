@@ -8,11 +8,12 @@ so that work stays inside the loop body or branch where it was written.
 
 from __future__ import annotations
 
+import functools
 import itertools
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Any, Self, TypeVar, cast
 
 from pullback.core import _native
 from pullback.core.errors import Place, error, user_place
@@ -38,6 +39,23 @@ class _Thread(threading.local):
 
 
 thread = _Thread()
+_F = TypeVar("_F", bound=Callable[..., Any])
+
+
+def unwinding(function: _F) -> _F:
+    """For a function that opens a trace. Ctrl-C can strike inside `__enter__` or `__exit__`, and leave it open."""
+
+    @functools.wraps(function)
+    def guarded(*args: Any, **kwargs: Any) -> Any:
+        before = vars(thread).copy()
+        try:
+            return function(*args, **kwargs)
+        except KeyboardInterrupt:
+            vars(thread).clear()
+            vars(thread).update(before)
+            raise
+
+    return cast(_F, guarded)
 
 
 class Trace:

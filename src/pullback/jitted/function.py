@@ -86,7 +86,7 @@ class Jitted(Shortcuts):
                 self._remember(call, traced, handles)
             return traced.run_in_place(handles)
         values = [*traced.captured, *(handles[position]._read() for position in traced.read)]
-        return traced.deliver(compiled_call(*values, program=traced.program), handles, traced.written)
+        return traced.deliver(functools.partial(compiled_call, program=traced.program), values, handles, traced.written)
 
     def _lookup(self, call: Call) -> tuple[Traced, list[Array]]:
         versions = self.__cache.get(call.signature, [])

@@ -6,8 +6,9 @@ change. Their new values are further outputs, stored only after the whole call h
 
 from __future__ import annotations
 
+import itertools
 from collections import Counter
-from collections.abc import Collection, Hashable, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -18,7 +19,7 @@ from pullback.core.array import Array, Variable, is_array_like
 from pullback.core.devices import Resident
 from pullback.core.errors import error
 from pullback.core.staging import StagingTrace
-from pullback.core.trace import Scope, untaped
+from pullback.core.trace import Scope, untaped, unwinding
 from pullback.core.types import DENSE, Type, Value, stype_of, type_of
 from pullback.jitted import routes
 from pullback.jitted.routes import Route
@@ -267,10 +268,26 @@ class Traced:
                 handle._value = np.array(handle._value, order="C")
         values = [handles[position]._read() for position in self.read]
         run = native(self.program, tuple(map(stype_of, values)), self.donation)
-        return self.deliver(run(*values), handles, self.replaced)
+        return self.deliver(run, values, handles, self.replaced)
 
-    def deliver(self, outputs: Sequence[Value], handles: Sequence[Array], written: Sequence[int]) -> Any:
-        """Stores the new state and returns the result."""
+    def deliver(
+        self,
+        run: Callable[..., Sequence[Value]],
+        values: Sequence[Value],
+        handles: Sequence[Array],
+        written: Sequence[int],
+    ) -> Any:
+        """Runs, stores the new state and returns the result. Once the run is over, Ctrl-C waits for the storing."""
+        outputs: list[Sequence[Value]] = []
+        try:
+            outputs += itertools.starmap(run, [values])  # a plain call looks for signals before it returns
+            return self._store(outputs[0], handles, written)
+        except KeyboardInterrupt:
+            if outputs:
+                self._store(outputs[0], handles, written)
+            raise
+
+    def _store(self, outputs: Sequence[Value], handles: Sequence[Array], written: Sequence[int]) -> Any:
         for position, value in zip(written, outputs[len(self.weak) :], strict=True):
             handles[position]._write(value)
         return self.finish([*handles, *reversed(list(map(Array, outputs, self.weak)))])
@@ -289,6 +306,7 @@ def aliases(handles: Sequence[Array]) -> tuple[int, ...]:
     return tuple([first.setdefault(id(x), position) for position, x in enumerate(handles)])
 
 
+@unwinding
 def trace(call: Call) -> tuple[Traced, list[Array]]:
     """Which handles coincide is known only once the function has run, and may call for a second run."""
     traced = Traced(call, {})

@@ -30,13 +30,14 @@ from pullback.numpy.promotion import promoted
 from pullback.primitives import elementwise as ops
 from pullback.primitives.elementary import log10
 from pullback.primitives.placement import moved
-from pullback.primitives.shape import broadcast_to, iota, move_axis, reshape_to, sized
+from pullback.primitives.shape import broadcast_to, iota, move_axis, reshape_to, sized, storable
 
 
 def full(shape: Integers, fill_value: ArrayLike, dtype: DTypeLike | None = None, *, device: str | None = None) -> Array:
     """An array of that shape filled with `fill_value`, by default in its dtype."""
     value = read(fill_value, None if dtype is None else to_dtype(dtype))
-    return Array(broadcast_to(moved(value, check_device(device)), to_shape(shape)))
+    lengths = to_shape(shape) if device == CUDA else storable(to_shape(shape), value.dtype)
+    return Array(broadcast_to(moved(value, check_device(device)), lengths))
 
 
 def zeros(shape: Integers, dtype: DTypeLike | None = None, *, device: str | None = None, stype: str = DENSE) -> Array:

@@ -32,7 +32,7 @@ from pullback.numpy.indexing import gather_along
 from pullback.numpy.reductions import along
 from pullback.numpy.shapes import at_least, atleast_3d, view
 from pullback.primitives.elementwise import not_equal, remainder, subtract
-from pullback.primitives.shape import broadcast_to, embed, iota, permute, reduced, reshape_to, slice_axis
+from pullback.primitives.shape import broadcast_to, embed, iota, permute, reduced, reshape_to, slice_axis, storable
 
 
 def _parts(who: str, arrays: Iterable[ArrayLike], dtype: DTypeLike | None = None, out: None = None) -> list[Value]:
@@ -185,7 +185,7 @@ def tile(A: ArrayLike, reps: Integers) -> Array:
     x = at_least(read(A), len(counts))
     pairs = list(zip((1,) * (x.ndim - len(counts)) + counts, x.shape, strict=True))
     spread = broadcast_to(reshape_to(x, sum(((1, n) for n in x.shape), ())), tuple(itertools.chain(*pairs)))
-    return Array(reshape_to(spread, tuple(map(math.prod, pairs))))
+    return Array(reshape_to(spread, storable(tuple(map(math.prod, pairs)), x.dtype)))
 
 
 def repeat(a: ArrayLike, repeats: Integers, axis: SupportsIndex | None = None) -> Array:
@@ -199,7 +199,7 @@ def repeat(a: ArrayLike, repeats: Integers, axis: SupportsIndex | None = None) -
         return Array(gather_along(x, np.repeat(np.arange(length), np.array(counts, INDEX)), axis))
     before, after = x.shape[: axis + 1], x.shape[axis + 1 :]
     spread = broadcast_to(reshape_to(x, (*before, 1, *after)), (*before, *counts, *after))
-    return Array(reshape_to(spread, _with_length(x, axis, length * counts[0])))
+    return Array(reshape_to(spread, storable(_with_length(x, axis, length * counts[0]), x.dtype)))
 
 
 def _per_side(name: str, x: Value, ndim: int) -> Value:

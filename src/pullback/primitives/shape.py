@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
+import os
 from collections.abc import Sequence
 from typing import Any
 
@@ -19,6 +20,7 @@ from pullback.primitives.storage import no_cotangent, store_like
 Window = tuple[tuple[int, int], ...]
 
 MAX_ELEMENTS = 2**48
+_MEMORY_BYTES = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
 
 
 def sized(shape: Shape, dtype: DType) -> Type:
@@ -26,6 +28,14 @@ def sized(shape: Shape, dtype: DType) -> Type:
     if math.prod(shape) > MAX_ELEMENTS:
         raise error(ValueError, f"an array of shape {shape} is past the limit of 2**48 elements")
     return Type(shape, dtype)
+
+
+def storable(shape: Shape, dtype: DType) -> Shape:
+    """For an array that is asked for whole. Broadcasting would make it at no cost, and its first use take hours."""
+    if math.prod(shape) * dtype.itemsize > _MEMORY_BYTES:
+        cause = f"an array of {sized(shape, dtype)} is larger than this machine's memory"
+        raise error(MemoryError, cause, "Check its shape. pb.broadcast_to repeats an array without storing it.")
+    return shape
 
 
 def full(shape: Shape, number: float, dtype: DType) -> Value:

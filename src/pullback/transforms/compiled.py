@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 
 from pullback.core.program import Program
-from pullback.core.trace import thread
+from pullback.core.trace import thread, unwinding
 from pullback.core.types import DENSE, Value, stype_of
 from pullback.storage.expansion import expand, uses_storage
 
@@ -24,6 +24,7 @@ def native(
     if stypes.count(DENSE) == len(stypes):
         stypes = ()
 
+    @unwinding
     def build() -> Callable[..., Sequence[Value]]:
         from pullback.backends.cpu.executable import compile_program  # LLVM is slow to import
 

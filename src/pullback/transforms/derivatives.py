@@ -10,7 +10,7 @@ from typing import Any
 from pullback.core import tree
 from pullback.core.array import Array, is_array_like, to_array
 from pullback.core.errors import error
-from pullback.core.trace import Scope, Trace, alive, thread
+from pullback.core.trace import Scope, Trace, alive, thread, unwinding
 from pullback.core.types import Type, Value, is_float, type_of
 from pullback.primitives import elementwise
 from pullback.primitives.complex_numbers import conjugated
@@ -121,11 +121,13 @@ class Differentiated:
             self.outputs = Nest(result, self.who, "result")
         return self.outputs.values
 
+    @unwinding
     def forward(self, tangents: Sequence[Value]) -> list[Value]:
         with ForwardTrace(self.who) as trace:
             self.outputs.values, d_outs = trace.split(self._run(trace, *map(trace.join, self.inputs.values, tangents)))
         return d_outs
 
+    @unwinding
     def reverse(self) -> FlatPullback:
         with ReverseTrace(self.who) as trace:
             active = [True] * len(self.inputs.values)

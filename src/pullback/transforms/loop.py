@@ -25,7 +25,7 @@ from pullback.core.staging import StagingTrace, stage
 from pullback.core.types import BOOL, INDEX, Type, Value, type_of
 from pullback.primitives.elementwise import add, add_terms, bitwise_and, cast, less
 from pullback.primitives.reduction import reduce_max
-from pullback.primitives.shape import batch_size, full, move_axis, sized
+from pullback.primitives.shape import batch_size, full, move_axis, sized, storable
 from pullback.transforms.batching import any_lane, batch_flat, batch_masked, select_lanes, with_lanes
 from pullback.transforms.forward import jvp_flat, or_zeros
 from pullback.transforms.hoisting import hoist
@@ -85,6 +85,8 @@ class Loop(NamedTuple):
     ) -> Values:
         """Runs the trips in Python. It reads by `entry(x, index)`, and each `y` passes through `stack(y, its_rows)`."""
         trips, invariants, carry, xs = self.operands(args)
+        for y in self.results(self.body.output_types)[2]:
+            storable((self.length or 0, *y.shape), y.dtype)
         counted, count, rows = trips.dtype != BOOL, 0, []
         while count < trips if counted else trips:
             index = np.int64(trips - 1 - count if self.reverse else count)

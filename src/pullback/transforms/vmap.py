@@ -9,6 +9,7 @@ from typing import Any
 from pullback.core import tree
 from pullback.core.array import Array, is_array_like, to_array
 from pullback.core.errors import error
+from pullback.core.trace import unwinding
 from pullback.primitives.shape import iota, move_axis
 from pullback.transforms.batching import BatchTrace, with_lanes
 from pullback.transforms.control import integer
@@ -42,6 +43,7 @@ def vmap(f: Callable[..., Any], in_axes: Any = 0, out_axes: Any = 0) -> Callable
     """
 
     @functools.wraps(f)
+    @unwinding
     def mapped(*args: Any, **kwargs: Any) -> Any:
         leaves, structure = tree.flatten((args, kwargs))
         axes = _axis_per_leaf(tuple(in_axes) if isinstance(in_axes, list) else in_axes, args, "in_axes")

@@ -36,6 +36,7 @@ ENTRY = "entry"
 _INLINE_CONSTANT_BYTES = 4096  # larger constants are passed to each call
 _STACK_BYTES = 16384  # a larger private buffer goes to its thread's scratch space
 _POLL_WORK = 1_000_000  # simple operations between looks for Ctrl-C
+_LONG_WORK = 10**10  # a kernel with this much work takes seconds, and looks for Ctrl-C as it runs
 _PEEL_WORK = 60  # a shorter vector loop gets a second copy of its body for the overlapping last vector
 
 
@@ -144,11 +145,13 @@ class _Body:
             positions.update(dict.fromkeys(loop.axes, position))
             if not loop.lane:
                 self.inner(loop.body) if loop.extent > 1 else self.block(loop.body)
-                return
-            positions[loop.lane] = Position(step=1)
-            self.memory.lanes, self.values.fresh, self.values.guarded = lanes, fresh, guarded
-            self.inner(loop.body, looping=loop.extent > lanes)
-            self.memory.lanes, self.values.fresh = 1, None
+            else:
+                positions[loop.lane] = Position(step=1)
+                self.memory.lanes, self.values.fresh, self.values.guarded = lanes, fresh, guarded
+                self.inner(loop.body, looping=loop.extent > lanes)
+                self.memory.lanes, self.values.fresh = 1, None
+            if loop.work > _LONG_WORK and loop.extent > 1:
+                self._poll(lanes * (1 + sum(statement.work for statement in loop.body)))
 
         def overlapping(position: Value) -> None:
             first = f.intrinsic("smin", position, stop - lanes)
@@ -287,6 +290,8 @@ class _Kernel(_Body):
                 emitted.scratch_used += aligned(buffer.bytes)
         emitted.worker_bytes = max(emitted.worker_bytes, emitted.scratch_used)
         self.values.looping = True
+        if loop.parallel and loop.work > _LONG_WORK:  # its chunks may be many and short
+            f.call("pb_poll", "void", 1, [self.context])
         self.block(loop.body) if loop.parallel else self.loop(loop)
         self.finish()
         self.symbol = f.define_shared("kernel", linkage="internal" if loop.parallel else "")

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import functools
 import gc
+import os
+import threading
 from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
@@ -18,6 +20,18 @@ from pullback.core.types import DType, Shape, Type, Value
 
 _UNIT_LINES = 700  # of IR: enough to outweigh the cost of a module, and few enough to share among threads
 
+_pausing: set[int] = set()  # the threads that have switched the garbage collector off
+
+
+def _resume_collecting() -> None:
+    """A forked child does not have the thread that would do it."""
+    if _pausing:
+        _pausing.clear()
+        gc.enable()
+
+
+os.register_at_fork(after_in_child=_resume_collecting)
+
 
 def _passed(type: Type) -> tuple[Shape, DType]:
     return (-1,) * type.stacked + type.shape, type.dtype
@@ -26,12 +40,15 @@ def _passed(type: Type) -> tuple[Shape, DType]:
 def emit(program: Program, target: llvm.Target, donated: Mapping[int, int] | None = None) -> Emitted:
     machine = Machine(target.vector_bytes, target.registers, _runtime.threads())
     collecting = gc.isenabled()
-    gc.disable()  # the passes keep nearly all that they make, so collections would only cost a third of their time
     try:
+        if collecting:  # the passes keep nearly all that they make, so collections only cost a third of their time
+            _pausing.add(threading.get_ident())
+            gc.disable()
         return Emitted(build_routine(program, machine, donated or {}), target.native_half)
     finally:
         if collecting:
             gc.enable()
+            _pausing.discard(threading.get_ident())
 
 
 def compile_program(program: Program, donated: Mapping[int, int] | None = None) -> Callable[..., Sequence[Value]]:

@@ -153,7 +153,8 @@ static PyObject *deliver(Call *call, PyObject *shortcut, PyObject *outputs) {
     Py_ssize_t made = PyTuple_Size(weak);
     PyObject **last = call->slots + INTEGER_AT(shortcut, SLOTS) - 1;
     for (Py_ssize_t index = 0; index < made; index++)
-        if (!(last[-index] = new_handle(call->array_class, Py_NewRef(AT(outputs, index)), AT(weak, index))))
+        if (!last[-index] &&
+            !(last[-index] = new_handle(call->array_class, Py_NewRef(AT(outputs, index)), AT(weak, index))))
             return NULL;
     for (Py_ssize_t index = 0, count = PyTuple_Size(written); index < count; index++)
         if (PyObject_SetAttr(call->slots[INTEGER_AT(written, index)], names._value, AT(outputs, made + index)) < 0)
@@ -177,7 +178,13 @@ static PyObject *take(PyObject *shortcut, PyObject *arguments, PyObject *keyword
         (!named || matches(&call, keywords, by_name)) && matches(&call, AT(shortcut, ROOTS), AT(shortcut, OUTSIDE)) &&
         are_distinct(call.slots, INTEGER_AT(shortcut, DISTINCT))) {
         PyObject *outputs = run(&call, shortcut);
-        if (outputs) result = deliver(&call, shortcut, outputs);
+        if (outputs && !(result = deliver(&call, shortcut, outputs))) {
+            /* Ctrl-C is noticed in any Python code that this runs. Some state is new by now, so all must be. */
+            PyObject *type, *error, *traceback;
+            PyErr_Fetch(&type, &error, &traceback);
+            Py_XDECREF(deliver(&call, shortcut, outputs));
+            PyErr_Restore(type, error, traceback);
+        }
         Py_XDECREF(outputs);
     } else if (PyErr_Occurred() && PyErr_ExceptionMatches(PyExc_Exception)) {
         PyErr_Clear(); /* a missing key or attribute */
