@@ -7,7 +7,7 @@ INSTALLED := $(VENV)/.installed
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check --editable
 GPU_TESTS := backends/cuda compiler/test_random_programs.py graph linalg nn primitives random sparse transforms
 
-.PHONY: bench bench-gpu demo peers test test-gpu test-models lint
+.PHONY: search test-asan test-huge test-tsan bench bench-gpu demo peers test test-gpu test-models lint
 
 # `make demo CSV=path` fits your own counts.
 demo: $(INSTALLED)
@@ -19,6 +19,21 @@ test: $(INSTALLED)
 # Downloads DistilGPT2, and compares the example's logits and gradients with those of transformers.
 test-models: peers
 	$(BIN)/python -m pytest -m download -s
+
+# Tries random programs for that long. `SEED=n` repeats a run.
+MINUTES ?= 60
+search: $(INSTALLED)
+	PYTHONPATH=tests $(BIN)/python tests/compiler/test_random_programs.py $(MINUTES) $(SEED)
+
+test-asan: $(INSTALLED)
+	PYTHON=$(BIN)/python tools/sanitize.sh address
+
+test-tsan: $(INSTALLED)
+	PYTHON=$(BIN)/python tools/sanitize.sh thread
+
+# Arrays of more than 2**31 elements.
+test-huge: $(INSTALLED)
+	$(BIN)/python -m pytest -m huge
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .
