@@ -7,10 +7,10 @@ INSTALLED := $(VENV)/.installed
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check --editable
 GPU_TESTS := backends/cuda compiler/test_random_programs.py graph linalg nn primitives random sparse transforms
 
-.PHONY: search test-asan test-huge test-tsan bench bench-gpu demo peers test test-gpu test-models lint
+.PHONY: bench bench-gpu demo lint peers search test test-asan test-gpu test-huge test-models test-tsan
 
 # `make demo CSV=path` fits your own counts.
-demo: $(INSTALLED)
+demo: $(VENV)/.demo
 	$(BIN)/python examples/lotka_volterra.py $(if $(CSV),"$(CSV)")
 
 test: $(INSTALLED)
@@ -59,7 +59,9 @@ $(VENV)/.peers $(VENV)/.bench $(VENV)/.cuda $(VENV)/.bench-gpu: $(VENV)/.%: $(IN
 	$(INSTALL) ".[$*]"
 	touch $@
 
-$(INSTALLED): pyproject.toml setup.py $(shell find src -name "*.[ch]")
+$(INSTALLED): EXTRA := dev
+$(VENV)/.demo: EXTRA := plot
+$(INSTALLED) $(VENV)/.demo: pyproject.toml setup.py $(shell find src -name "*.[ch]")
 	test -x $(BIN)/pip || $(PYTHON) -m venv $(VENV)
-	$(INSTALL) ".[dev]"
+	$(INSTALL) ".[$(EXTRA)]"
 	touch $@

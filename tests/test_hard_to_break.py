@@ -1,6 +1,7 @@
 """No input crashes the interpreter, hangs it or corrupts a result. tests/jitted has the points about `jit`'s cache."""
 
 import contextlib
+import functools
 import gc
 import itertools
 import multiprocessing
@@ -209,8 +210,11 @@ def test_a_child_forked_while_other_threads_compile_and_run():
     busy, x, done = pb.jit(lambda x: pb.sin(x).sum()), np.ones(1 << 20), threading.Event()
 
     def keep_working(compiling):
-        for n in itertools.takewhile(lambda _: not done.is_set(), itertools.count()):
-            (pb.jit(lambda x, n=n: (x * n).sum()) if compiling else busy)(x)
+        while not done.is_set():
+            if compiling:  # a long program, so that most forks land in the compiler's passes
+                pb.jit(lambda x: functools.reduce(lambda y, n: pb.cumsum(y[::-1] * n), range(40), x))(x[:50])
+            else:
+                busy(x)
 
     def check():
         assert gc.isenabled()

@@ -15,7 +15,9 @@ import re
 import sys
 import time
 import traceback
+from contextlib import contextmanager
 from dataclasses import replace
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -24,6 +26,7 @@ import pullback as pb
 from compiler.random_programs import Unfinished, generate
 from compiler.random_source import CASES, FLOATS, TRANSFORMS, listed, namespace
 from pullback.core.primitive import PRIMITIVES, Primitive
+from pullback.primitives.shape import reduce_sum
 
 
 def python_while(cond, body, state, checkpoints=None):
@@ -87,8 +90,24 @@ def distance(a, b):
     return np.where((a == b) | ((a != a) & (b != b)), 0, np.nan_to_num(apart, nan=np.inf, posinf=np.inf))
 
 
+@contextmanager
+def sums_rounded_otherwise(generator):
+    """Eager sums err as they might in another order: by about the square root of their length, in roundings."""
+    exact = reduce_sum.compute
+
+    def rounded(x, axes):
+        total = exact(x, axes)
+        if x.dtype.name not in FLOATS or not total.size:
+            return total
+        error = min(np.finfo(x.dtype).eps, 2.0**-23) * math.sqrt(x.size // total.size)
+        return (total * (1 + error * generator.uniform(-1, 1, total.shape))).astype(x.dtype)
+
+    with mock.patch.object(reduce_sum, "compute", rounded):
+        yield
+
+
 def compare(got, f, args, program):
-    """An element may differ from `f`'s by the rounding of a long sum, or by what rounding the arguments does to it."""
+    """An element may differ from `f`'s by the rounding of a long sum, or by what rounding the arguments and sums does."""
     epsilon = next((float(np.finfo(dtype).eps) for dtype in FLOATS if dtype in str(program)), 2.0**-52)
     largest = max(math.prod(shape) for shape, _ in program.types.values())
     rounding = 8 * epsilon + (20 + 2 * largest**0.5) * min(epsilon, 2.0**-23)
@@ -102,7 +121,8 @@ def compare(got, f, args, program):
         if not any(map(np.any, wrong)):
             return
         nudge = lambda x: (x * (1 + 4 * epsilon * generator.uniform(-1, 1, x.shape))).astype(x.dtype)
-        moved = run(f, [nudge(x) if x.dtype.kind == "f" else x for x in args])
+        with sums_rounded_otherwise(generator):
+            moved = run(f, [nudge(x) if x.dtype.kind == "f" else x for x in args])
         allowed = [np.maximum(limit, 4 * distance(a, b)) for limit, a, b in zip(allowed, moved, expected, strict=True)]
     k = next(k for k, flags in enumerate(wrong) if flags.any())
     index = tuple(np.argwhere(wrong[k])[0].tolist())

@@ -10,9 +10,9 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
 from typing import Any, NamedTuple, TypeAlias
 
+from pullback.core.caching import cached_property
 from pullback.core.errors import Place
 from pullback.core.types import INDEX, DType, Shape, Value
 

@@ -5,9 +5,9 @@ from __future__ import annotations
 import itertools
 from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
 from typing import Any, TypeAlias, TypeVar
 
+from pullback.core.caching import cached_property
 from pullback.core.errors import Place
 from pullback.core.primitive import Params, Primitive
 from pullback.core.trace import thread

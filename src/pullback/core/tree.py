@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import os
 import threading
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypeAlias
@@ -16,6 +17,9 @@ Structure: TypeAlias = optree.PyTreeSpec
 
 _NAMESPACE = "pullback"
 _registering = threading.Lock()
+os.register_at_fork(
+    before=_registering.acquire, after_in_parent=_registering.release, after_in_child=_registering.release
+)
 
 
 def _register_dataclass(cls: type[Any]) -> None:

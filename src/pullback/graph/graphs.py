@@ -6,7 +6,6 @@ the lowest, so every transform works on symbolic arrays as it does on NumPy's.
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -15,6 +14,7 @@ from numpy.typing import ArrayLike
 
 from pullback.core import drawing
 from pullback.core.array import PYTHON_DTYPES, Array
+from pullback.core.caching import cached_property
 from pullback.core.devices import CPU, CUDA, Resident, device_of, mixed
 from pullback.core.errors import error, user_place
 from pullback.core.primitive import Params, Primitive
@@ -46,7 +46,7 @@ class GraphTrace(NamingTrace):
         self.level, self.device = 0, device
         self.hosts: dict[Var, Any] = {}
 
-    @functools.cached_property
+    @cached_property
     def nonce(self) -> Value:
         """An input that is a new random number at each execution, for `streams.beside`."""
         tracer = self.input(Type((), UINT64))

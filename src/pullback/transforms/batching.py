@@ -9,7 +9,7 @@ from pullback.core.errors import error
 from pullback.core.primitive import Params, Primitive
 from pullback.core.program import Program
 from pullback.core.storage import DEFERRED
-from pullback.core.trace import Trace, Tracer
+from pullback.core.trace import Trace, Tracer, unwinding
 from pullback.core.types import DENSE, DType, Value, is_float, stype_of
 from pullback.primitives.contraction import contract
 from pullback.primitives.elementwise import power, where
@@ -58,6 +58,7 @@ class BatchTrace(Trace):
         return list(map(self.join, out, batched)) if primitive.multiple else self.join(out, batched)
 
 
+@unwinding
 def batch_flat(
     function: FlatFunction, args: Sequence[Value], batched: Sequence[bool]
 ) -> tuple[list[Value], list[bool]]:

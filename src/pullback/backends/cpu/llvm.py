@@ -22,6 +22,7 @@ import llvmlite
 from llvmlite import binding
 
 from pullback.backends.cpu import _runtime
+from pullback.core.caching import cached_property
 
 # With the source and the target, this decides the object code. The last number counts changes to the passes below.
 VERSION = llvmlite.__version__, binding.llvm_version_info, 1
@@ -50,7 +51,7 @@ class Target:
     features: str  # as LLVM spells them: "+avx2,-avx512f"
     wide: bool = False  # shape code as for AVX-512, and let LLVM split the vectors
 
-    @functools.cached_property
+    @cached_property
     def vector_bytes(self) -> int:
         return 64 if self.wide or self._has("avx512f") else 32 if self._has("avx2") else 16
 
@@ -59,7 +60,7 @@ class Target:
         """The number of vector registers."""
         return 32 if self.vector_bytes == 64 or self._is_aarch64 else 16
 
-    @functools.cached_property
+    @cached_property
     def native_half(self) -> bool:
         """Whether there are instructions that convert between float16 and float32."""
         return self._is_aarch64 or self._has("f16c")
