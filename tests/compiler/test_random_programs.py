@@ -93,12 +93,12 @@ def distance(a, b):
 @contextmanager
 def sums_rounded_otherwise(generator):
     """Eager sums err as they might in another order: by about the square root of their length, in roundings."""
-    exact = reduce_sum.compute
+    usual = reduce_sum.compute
 
     def rounded(x, axes):
-        total = exact(x, axes)
-        if x.dtype.name not in FLOATS or not total.size:
-            return total
+        if x.dtype.name not in FLOATS or not x.size:
+            return usual(x, axes)
+        total = x.sum(axes, np.float64)  # NumPy adds rows one by one, which is worse than compiled code
         error = min(np.finfo(x.dtype).eps, 2.0**-23) * math.sqrt(x.size // total.size)
         return (total * (1 + error * generator.uniform(-1, 1, total.shape))).astype(x.dtype)
 
@@ -107,7 +107,7 @@ def sums_rounded_otherwise(generator):
 
 
 def compare(got, f, args, program):
-    """An element may differ from `f`'s by the rounding of a long sum, or by what rounding the arguments and sums does."""
+    """An element may differ from `f`'s by the rounding of a long sum, or by what earlier rounding does to it."""
     epsilon = next((float(np.finfo(dtype).eps) for dtype in FLOATS if dtype in str(program)), 2.0**-52)
     largest = max(math.prod(shape) for shape, _ in program.types.values())
     rounding = 8 * epsilon + (20 + 2 * largest**0.5) * min(epsilon, 2.0**-23)

@@ -141,7 +141,7 @@ def test_a_failed_call_changes_nothing():
         assert not w.fresh_grad
         f(x, 0)
     with pytest.raises(TypeError):
-        f(x, 0.5 + 1j)
+        f(x, "text")
     with pytest.raises(IndexError, match="neither integer"):
         f(x, 0.5)
     assert_array_equal([x, w, name], np.full((3, 3), 3))
