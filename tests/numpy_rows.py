@@ -46,5 +46,5 @@ xp.flatnonzero(b), xp.argwhere(i), xp.argwhere(s)
 xp.unique(m), xp.unique(g), xp.unique(i, True, True, True), xp.unique(b, return_inverse=True, axis=1), xp.unique(z)
 xp.unique_all(i), xp.unique_counts(g), xp.unique_inverse(m), xp.unique_values(j)
 xp.bincount(j), xp.bincount(j, v, 2), xp.bincount(j[:0])
-xp.delete(v, j)
+xp.delete(v, j), m[b[:0]], m[:, b[0, :0]]
 """.strip().splitlines()

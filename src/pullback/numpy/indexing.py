@@ -141,7 +141,7 @@ def _parse(items: list[Any], shape: Shape) -> _Selection:
                 picks.append(item % source[axis])
                 continue
             if item.dtype == BOOL:
-                _check_mask(item, tuple(source[axis : axis + item.ndim]))
+                _check_mask(item, tuple(m and n for m, n in zip(item.shape, source[axis:], strict=False)))  # 0 fits any
                 picks += _nonzero(item)
                 if item.ndim == 0:
                     source.insert(axis, 1)
