@@ -18,7 +18,7 @@ def empty_disk_cache(tmp_path_factory):
 
 
 def compile_for_gpu(program, donated=None):
-    """Stands in for the CPU's `compile_program`: NumPy arrays go in and come out."""
+    """Stands in for the CPU's `compile_program`: NumPy arrays go in, and come out in the tuple that C code expects."""
     from pullback.backends.cuda import driver, executable
 
     compiled, donated = executable.Executable(program), donated or {}
@@ -28,7 +28,7 @@ def compile_for_gpu(program, donated=None):
         results = [driver.download(*y) for y in compiled(*stored)]
         for argument, result in donated.items():
             args[argument][...] = results[result]
-        return [y for position, y in enumerate(results) if position not in donated.values()]
+        return tuple(y for position, y in enumerate(results) if position not in donated.values())
 
     return run
 
