@@ -158,3 +158,12 @@ def test_a_backward_rule_alone_draws_afresh(run):
     f = by_vjp(lambda x: x, lambda x: pb.random.uniform())
     first, second = run(lambda x: (pb.grad(f)(x), pb.grad(f)(x)), 1.0)
     assert first != second
+
+
+@pytest.mark.parametrize("inner", [lambda f: f, pb.jit], ids=["loop", "compiled"])
+def test_a_forward_rule_may_compute_its_value_and_tangent_in_one_loop(inner, run, close):
+    cube = lambda x: pb.fori_loop(0, 2, lambda _, y: y * x, x)
+    f = pb.custom_jvp(cube)
+    f.defjvp(lambda primals, tangents: inner(lambda x, t: pb.jvp(cube, x, t))(*primals, *tangents))
+    value, slope = run(pb.value_and_grad(lambda x: pb.sin(f(x))), 2.0)
+    close([value + 0, slope], [np.sin(8), 12 * np.cos(8)])

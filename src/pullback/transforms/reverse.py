@@ -83,8 +83,8 @@ class ReverseTrace(Trace):
         rules = thread.watch.rules(primitive) if thread.watch else primitive
         with np.errstate(all="ignore"):
             out, tangent = rules.jvp(primals, tangents, params)
-        if primitive.multiple:
-            return list(map(self.join, out, self.split(tangent)[1]))
+        if primitive.multiple:  # a rule that runs one loop or call for both has had its results recorded too
+            return list(map(self.join, self.split(out)[0], self.split(tangent)[1]))
         return self.join(out, self.split([tangent])[1][0])
 
 
