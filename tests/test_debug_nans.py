@@ -3,8 +3,10 @@ import threading
 
 import numpy as np
 import pytest
+from numpy.testing import assert_allclose, assert_array_equal
 
 import pullback as pb
+from backends.cuda.emulator import emulating
 from compiler.random_programs import generate
 from compiler.random_source import namespace
 
@@ -153,7 +155,7 @@ def test_a_derivative_through_another_transform(derivative, inner):
 @WRAPPERS
 def test_what_is_masked_raises_nothing(singular, derivative, inner):
     f = derivative(inner(masked))
-    np.testing.assert_allclose(watched(f, X, singular=singular), f(pb.asarray(X)), rtol=1e-14, equal_nan=False)
+    assert_allclose(watched(f, X, singular=singular), f(pb.asarray(X)), rtol=1e-14, equal_nan=False)
 
 
 @OUTER
@@ -164,7 +166,7 @@ def test_masks_of_minus_infinity_raise_nothing(outer, singular):
         attended = pb.nn.scaled_dot_product_attention(x[:, None], x[:, None], x[:, None], is_causal=True)
         return pb.logsumexp(scores) + pb.nn.softmax(scores, -1)[0, 2] + attended.sum() + pb.linalg.norm(x)
 
-    np.testing.assert_allclose(watched(outer(pb.grad(f)), X, singular=singular), pb.grad(f)(X), equal_nan=False)
+    assert_allclose(watched(outer(pb.grad(f)), X, singular=singular), pb.grad(f)(X), equal_nan=False)
     value, gradient = watched(outer(pb.value_and_grad(pb.logsumexp)), [-np.inf, -np.inf], singular=singular)
     assert (value, gradient.tolist()) == (-np.inf, [0, 0])
 
@@ -172,7 +174,7 @@ def test_masks_of_minus_infinity_raise_nothing(outer, singular):
 @OUTER
 def test_what_came_in_spoiled_passes(outer):
     result = watched(outer(lambda x: pb.exp(x * 2).reshape(1, 3) + 1), [np.nan, np.inf, 0])
-    np.testing.assert_array_equal(result, [[np.nan, np.inf, 2]])
+    assert_array_equal(result, [[np.nan, np.inf, 2]])
 
 
 @OUTER
@@ -286,6 +288,20 @@ def test_results_of_eager_code():
     assert np.isnan(roots.numpy()[0])
 
 
+@each("inner", looped, scanned, branched, mapped, pb.jit, pb.checkpoint)
+def test_a_value_that_only_a_body_uses_is_no_result(inner):
+    with pb.debug_nans():
+        roots = pb.sqrt(X)
+        total = inner(lambda x: pb.where(x > 2, roots, 0).sum())(pb.asarray(X))
+    assert total == 2
+
+
+def test_arrays_on_a_gpu_pass_unwatched():
+    with emulating(), pb.debug_nans():
+        gradient = pb.grad(lambda x: pb.jit(pb.sin)(pb.sqrt(x)).sum())(pb.asarray(X).to_device("cuda"))
+        assert_allclose(gradient.to_device("cpu"), [np.nan, np.inf, np.cos(2) / 4])
+
+
 def test_a_failed_step_writes_no_state():
     w, calls = pb.array([1.0, 4.0]), pb.array(0)
     w.attach_grad()
@@ -341,4 +357,4 @@ def test_random_programs_give_the_same_results(seed):
     expected = names["f"](*map(pb.asarray, names["args"]))
     pb.random.seed(0)
     for y, wanted in zip(watched(names["f"], *names["args"]), expected, strict=True):
-        np.testing.assert_allclose(y, wanted, rtol=0, atol=100 * np.finfo(y.dtype).eps if y.dtype.kind == "f" else 0)
+        assert_allclose(y, wanted, rtol=0, atol=100 * np.finfo(y.dtype).eps if y.dtype.kind == "f" else 0)

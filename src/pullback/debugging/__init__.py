@@ -1,1 +1,1 @@
-"""`debug_nans`: `blame` knows which operation made each NaN or infinity, and `watch` sees operations and results."""
+"""`debug_nans`. `blame` traces each NaN to its operation, `rules` exposes derivatives, and `watch` finds results."""

@@ -11,121 +11,27 @@ import functools
 import math
 import sys
 import weakref
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
 
 from pullback.core.errors import Place, error, user_place
-from pullback.core.primitive import Params, Primitive, Pullback
+from pullback.core.primitive import Params, Primitive
 from pullback.core.program import Program
 from pullback.core.trace import TapeTracer, Trace, Tracer, thread
-from pullback.core.types import Value, is_float
+from pullback.core.types import Value
 from pullback.debugging.blame import Culprit, Marks, has_floats, inherit, is_clean, seen, stacked
+from pullback.debugging.rules import InRule, Rules, seeing, setting, spoken
 from pullback.jitted.call import compiled_call
-from pullback.primitives.elementwise import add_terms, divide, maximum, minimum, scale
-from pullback.primitives.kinds import General
-from pullback.primitives.reduction import reduce_max, reduce_min
+from pullback.primitives.elementwise import add_terms, scale
 from pullback.transforms.batching import BatchTracer
 from pullback.transforms.compiled import run_native
 from pullback.transforms.custom_call import custom_call
 from pullback.transforms.forward import ForwardTrace
 from pullback.transforms.loop import Loop, loop
 from pullback.transforms.reverse import ReverseTrace
-
-# A zero partial derivative of these says that an operand is not used, and not that it happens to have no effect here.
-_SELECTING = (maximum, minimum, reduce_max, reduce_min, scale)
-
-
-class _InRule(Place):
-    """The line of an operation whose derivative is being computed."""
-
-    operation: str
-    selects: bool
-
-
-@contextmanager
-def _setting(**fields: Any) -> Iterator[None]:
-    before = {name: getattr(thread, name) for name in fields}
-    try:
-        vars(thread).update(fields)
-        yield
-    finally:
-        vars(thread).update(before)
-
-
-class _Operand(Tracer):
-    """What a rule gets for a value, so that its `1 / x` is a primitive even where NumPy would do it unseen."""
-
-    __slots__ = ("value",)
-
-    def __init__(self, value: Value) -> None:
-        self.trace, self.value = _OPERANDS, value
-        self.shape, self.dtype, self.stacked = value.shape, value.dtype, False
-
-    def known(self, use: str) -> Value:
-        return self.value
-
-
-def _dressed(x: Any) -> Any:
-    if isinstance(x, list | tuple):
-        return list(map(_dressed, x))
-    return _Operand(x) if has_floats(x) or (isinstance(x, Tracer) and is_float(x.dtype) and not x.stacked) else x
-
-
-def _undressed(x: Any) -> Any:
-    return list(map(_undressed, x)) if isinstance(x, list | tuple) else x.value if isinstance(x, _Operand) else x
-
-
-class _Operands(Trace):
-    """Is above all other traces, so none of them ever holds an `_Operand`."""
-
-    def process(self, primitive: Primitive, args: Sequence[Value], params: Params) -> Any:
-        # A rule says "undefined" with a literal NaN. Computing it gives it an operation to blame.
-        undefined = [isinstance(x, np.floating) and np.isnan(x) for x in args]
-        operands = [
-            divide(x.dtype.type(0), 0) if flag else _undressed(x) for x, flag in zip(args, undefined, strict=True)
-        ]
-        return _dressed(primitive(*operands, **params))
-
-
-_OPERANDS = _Operands("debug_nans")
-_OPERANDS.level = math.inf
-
-
-class _Rules:
-    """A primitive's derivative rules, made to run at the line of the operation itself."""
-
-    def __init__(self, primitive: Primitive) -> None:
-        place = thread.place or user_place()
-        self._primitive, self._place = primitive, _InRule(*place)
-        self._place.operation = place.operation if isinstance(place, _InRule) else _name(primitive)
-        self._place.selects = primitive in _SELECTING
-        self._holds_steps = primitive.multiple and not isinstance(primitive, General)  # as a loop does
-
-    def jvp(self, args: Sequence[Value], tangents: Sequence[Value], params: Params) -> tuple[Any, Any]:
-        primitive = self._primitive
-        if self._holds_steps:  # which have their own lines
-            return primitive.jvp(args, tangents, params)
-        out = primitive(*args, **params)  # the rule computes it too, but there it would count as a derivative
-        with _setting(place=self._place):
-            return out, _undressed(primitive.jvp(_dressed(args), _dressed(tangents), params)[1])
-
-    def vjp(self, args: Sequence[Value], active: Sequence[bool], params: Params) -> tuple[Any, Pullback | None] | None:
-        recorded = self._primitive.vjp(args if self._holds_steps else _dressed(args), active, params)
-        return recorded and (_undressed(recorded[0]), recorded[1] and functools.partial(self._pull, recorded[1]))
-
-    def _pull(self, pullback: Pullback, cotangent: Any) -> Sequence[Value]:
-        with _setting(place=self._place):
-            terms: Sequence[Value] = _undressed(pullback(cotangent if self._holds_steps else _dressed(cotangent)))
-        return terms
-
-
-def _name(primitive: Primitive) -> str:
-    return {"contract": "a matrix product", "convert": "astype", "custom_call": "a custom function"}.get(
-        primitive.name, primitive.name
-    )
 
 
 def _listed(primitive: Primitive, out: Any) -> list[Value]:
@@ -160,15 +66,18 @@ class _Above(_Layer):
         watch = self.watch
         for x in args:
             watch.unused.pop(watch.marks(_bare(x)), None)
-        with _setting(staging=watch.below):
+        with setting(staging=watch.below):
             out = Primitive.__call__(primitive, *args, **params)
-        if primitive is not add_terms and not isinstance(thread.place, _InRule):
+        if primitive is not add_terms and not isinstance(thread.place, InRule):
             (watch.returned if primitive is compiled_call else watch.made)(_listed(primitive, out))
         return out
 
 
 class _Below(_Layer):
     def process(self, primitive: Primitive, args: Sequence[Value], params: Params) -> Any:
+        if any(isinstance(x, Tracer) for x in args):  # on a GPU
+            with setting(staging=None, watch=None):
+                return primitive(*args, **params)
         if primitive is loop:
             return self._loop(Loop(**params), args)
         if primitive is custom_call or any(isinstance(param, Program) for param in params.values()):
@@ -190,18 +99,13 @@ class _Below(_Layer):
 class Watch:
     """One `debug_nans` block. The engine finds it as `thread.watch`."""
 
-    rules = _Rules
+    rules, seeing = Rules, staticmethod(seeing)
 
     def __init__(self, singular: bool) -> None:
         self.singular = singular
         self.above, self.below = _Above(self, sys.float_info.max), _Below(self, -math.inf)
         self._table: dict[int, tuple[Marks, weakref.ref[Any]]] = {}  # by the id of an array, while that lives
         self.unused: dict[Marks, None] = {}  # of what eager code has computed, and no operation has taken since
-
-    @staticmethod
-    def seeing(formula: Callable[..., Value]) -> Callable[..., Value]:
-        """For a formula that uses Python's operators on values."""
-        return lambda *values: _undressed(formula(*_dressed(values)))
 
     def marks(self, value: Value) -> Marks:
         found = self._table.get(id(value))
@@ -226,11 +130,13 @@ class Watch:
             except np.linalg.LinAlgError:
                 return None
 
-        with _setting(staging=None, watch=None), np.errstate(all="ignore"):
+        with setting(staging=None, watch=None), np.errstate(all="ignore"):
             outs = _listed(primitive, primitive.eagerly(args, params))
             known, place = list(map(self.marks, args)), thread.place
             operands = list(map(seen, args, known))
-            chaining = primitive is scale and isinstance(place, _InRule) and not place.selects
+            for marks in known:  # `_Above` does not see what a loop body or branch closes over
+                self.unused.pop(marks, None)
+            chaining = primitive is scale and isinstance(place, InRule) and not place.selects
             if self.singular and chaining and not np.all(partial := operands[1]):
                 operands[1] = np.where(partial == 0, partial.dtype.type(2**-10), partial)  # small, but hides nothing
             shadows = outs
@@ -238,7 +144,7 @@ class Watch:
                 pairs = zip(again(operands) or outs, outs, strict=True)
                 shadows = [np.where(np.isfinite(y), shadow, y) if has_floats(y) else y for shadow, y in pairs]
             if shadows is not outs or not all(map(is_clean, outs)):
-                name = f"the derivative of {place.operation}" if isinstance(place, _InRule) else _name(primitive)
+                name = f"the derivative of {place.operation}" if isinstance(place, InRule) else spoken(primitive)
                 for k, (marks, own) in enumerate(inherit(again, operands, known, shadows)):
                     if has_floats(outs[k]):
                         if not primitive.collective:  # or else another rank made it, and will say so
@@ -251,7 +157,7 @@ class Watch:
         """Runs the native code, and the operations one by one only if there is something to explain."""
         if program.collectives:  # the other ranks would not join in a second run
             return program(*args)
-        with _setting(staging=None, watch=None):
+        with setting(staging=None, watch=None):
             outs = run_native(program, args)
         if not self.singular and all(map(is_clean, outs)):
             return outs
@@ -306,6 +212,6 @@ def debug_nans(singular: bool = False) -> Iterator[None]:
         cause = f"debug_nans: the block is inside {thread.staging.name}, where nothing is computed yet"
         raise error(RuntimeError, cause, "Put the block around the call.")
     watch = Watch(bool(singular))
-    with _setting(staging=watch.above, watch=watch):
+    with setting(staging=watch.above, watch=watch):
         yield
     watch.stop(list(watch.unused))
