@@ -9,6 +9,7 @@ import resource
 import signal
 import sys
 import threading
+import tracemalloc
 import warnings
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -91,6 +92,18 @@ def test_integer_division_does_not_trap(run, dtype):
         expected = quotients(np, x, y)
     for got, wanted in zip(run(lambda x, y: quotients(pb, x, y))(*map(pb.asarray, (x, y))), expected, strict=True):
         assert_array_equal(got, wanted, strict=True)
+
+
+@pytest.mark.parametrize("dtype", [bool, np.int8, np.uint8])
+def test_a_sum_of_narrow_integers_makes_no_wide_copy(dtype):
+    x = pb.asarray(host := np.ones((1000, 2000), dtype))
+    tracemalloc.start()
+    try:
+        total, peak = x.sum(), tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+    assert_array_equal(total.numpy(), host.sum(), strict=True)
+    assert peak < host.nbytes
 
 
 # NumPy's memory

@@ -8,6 +8,7 @@ from typing import SupportsIndex
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
+from pullback.core.accumulator import is_eager
 from pullback.core.array import Array
 from pullback.core.errors import error
 from pullback.core.types import BOOL, FLOAT64, INDEX, DType, Value, accumulator, is_float, real_dtype, type_of
@@ -69,6 +70,8 @@ def sum(
 ) -> Array:
     """The sum over the axes, by default all of them."""
     x, axes = _begin(a, axis, out)
+    if dtype is None and not is_float(x.dtype) and is_eager(x):  # widening first takes up to eight times its memory
+        return _finish(np.add.reduce(x, axes), x, axes, keepdims)
     return _finish(_over(reduce_sum, _summable(x, dtype), axes), x, axes, keepdims)
 
 
