@@ -164,7 +164,7 @@ def test_derivatives_hold_the_noise_fixed(draw):
     [
         (lambda: random.normal(0, -1), ValueError, "must not be negative"),
         (lambda: random.normal(np.zeros(3), size=1), ValueError, "do not broadcast"),
-        (lambda: random.random(dtype=int), TypeError, "must be a float"),
+        (lambda: random.random(dtype=int), TypeError, "must be a real float"),
         (lambda: random.random((2**30, 2**30)), ValueError, "past the limit"),
         (lambda: random.beta(0, 1), ValueError, "a must be positive"),
         (lambda: random.integers(3, 3), ValueError, "below high"),

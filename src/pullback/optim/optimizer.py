@@ -109,7 +109,7 @@ class Optimizer(Stateful):
 
     def _first_slots(self, parameter: Array, group: Group) -> Slots:
         wide = accumulator(parameter.dtype)
-        zeros = {name: xp.full_like(parameter, 0, wide) for name in self.slots(group)}
+        zeros = {name: xp.zeros_like(parameter, wide) for name in self.slots(group)}
         slots = {"step": to_array(0), **zeros}
         return slots if wide == parameter.dtype else {**slots, "master": parameter.detach().astype(wide)}
 
