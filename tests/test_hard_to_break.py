@@ -412,13 +412,9 @@ def test_throwaway_compiled_functions_leave_memory_flat():
     "name", ['"}\n@x = global i8 0 ;', "\\00%\0", "</text><script>&", "{0}{name}%s", "é\ud800", "main"]
 )
 def test_names_stay_text(name):
-    source = compile(
-        "lambda tree: {key: x[tree[key].astype(int)] for key, x in tree.items()}",
-        name.replace("\0", "").replace("\ud800", ""),
-        "eval",
-    )
-    f = eval(source)
-    f.__name__ = f.__qualname__ = name.replace("\0", "").replace("\ud800", "")
+    plain = name.replace("\0", "").replace("\ud800", "")  # as Python requires of files and functions
+    f = eval(compile("lambda tree: {key: x[x.astype(int)] for key, x in tree.items()}", plain, "eval"))
+    f.__name__ = f.__qualname__ = plain
     compiled = pb.jit(f)
     for _ in range(2):
         assert compiled({name: np.array([1.0, 0.0])})[name].tolist() == [0, 1]
@@ -426,7 +422,7 @@ def test_names_stay_text(name):
         compiled({name: np.array([1.0, 5.0])})
     graph = pb.graph.Graph()
     doubled = pb.graph.rename(graph.input(np.ones(2), name=name) * 2, name + "2")
-    print(graph.compile(doubled))
+    assert graph.compile([doubled]).execute()[0].tolist() == [2, 2]
 
 
 # Past 2**31 elements
