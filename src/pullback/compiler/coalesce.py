@@ -5,7 +5,7 @@ This is what writes results straight to the outputs, and makes `x[i] = v` in a l
 
 from __future__ import annotations
 
-from pullback.compiler.ir import Access, Assign, Buffer, Index, Routine, Statement, walk
+from pullback.compiler.ir import Access, Assign, Buffer, Index, Repeat, Routine, Statement, walk
 
 
 def _covers(access: Access, statement: Assign) -> bool:
@@ -33,6 +33,10 @@ class _Coalescer:
         self.first: dict[Buffer, int] = {}
         self.last: dict[Buffer, int] = {}
         self.latest: dict[Buffer, int] = {}  # the last access before the statement in hand
+        self.carried: set[Buffer] = set()  # read and written inside one loop
+        for loop in filter(lambda statement: isinstance(statement, Repeat), self.order):
+            inner = list(walk([loop]))
+            self.carried |= {a.buffer for s in inner for a in s.loads} & {a.buffer for s in inner for a in s.stores}
         for time, statement in enumerate(self.order):
             for access in statement.accesses:
                 self.accesses.setdefault(access.buffer, []).append(access)
@@ -58,6 +62,8 @@ class _Coalescer:
         """The source must live only from some point in this block up to the copy, and the destination be idle then."""
         if source is destination:
             return True
+        if destination.role == "output" and source in self.carried:
+            return False  # only a temporary can stay in registers from trip to trip
         born = self.first[source]
         if source.role != "temporary" or self.last[source] != now or born < block_start:
             return False
