@@ -213,7 +213,8 @@ def _overlaid(parts: Sequence[Tensor], axis: int, type: Type) -> Tensor:
 @lowers(sh.concatenate)
 def _concatenate(writer: Writer, op: Op, *parts: Tensor) -> Tensor:
     axis, start = op.params["axis"], 0
-    if len(parts) <= _OVERLAID and op.outputs[0].type.size > _LARGE and all(x.is_load for x in parts):
+    by_rows = axis + 1 < len(parts[0].shape)  # along the last axis, every vector would need masks
+    if by_rows and len(parts) <= _OVERLAID and op.outputs[0].type.size > _LARGE and all(x.is_load for x in parts):
         return _overlaid(parts, axis, op.outputs[0].type)
     buffer = Buffer(op.outputs[0].type.shape, parts[0].dtype)
     for part in parts:
