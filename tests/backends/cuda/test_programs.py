@@ -4,6 +4,7 @@ from pathlib import Path
 
 import pytest
 
+import pullback as pb
 from backends.cuda.comparing import assert_close, from_gpu, on_gpu
 from compiler.random_programs import generate
 from compiler.test_random_programs import compare, load
@@ -26,6 +27,7 @@ def test_random_program(seed, request):
     program = generate(seed)
     print(program)
     f, args = load(program)
+    pb.random.seed(0)  # as `compare` does for its own runs
     compare(on_gpu(lambda _, *args: f(*args), 0, *args), f, args, program)
 
 
