@@ -8,7 +8,7 @@ The axes that a statement still has at the end are unrolled.
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeAlias
 
@@ -116,6 +116,11 @@ class Access:
 
     def load(self) -> Expr:
         return Expr("load", (), self.buffer.dtype, self)
+
+    def stride(self, axes: Collection[Axis]) -> int:
+        """How far it moves in memory when the axes advance by one, leaving aside the indices that are computed."""
+        steps = zip(self.buffer.strides, self.indices, strict=True)
+        return sum(stride * n for stride, index in steps for term, n in index.terms if term in axes)
 
 
 @dataclass(eq=False, slots=True)

@@ -5,7 +5,6 @@ Prices are in simple vector operations for each point of a statement.
 
 from __future__ import annotations
 
-import math
 from collections.abc import Collection, Sequence
 
 from pullback.compiler.grouping import accumulator_size, independent, mentions, reduces
@@ -26,7 +25,7 @@ from pullback.core.types import is_float
 
 INTERLEAVED = 4  # up to this step from lane to lane, whole vectors are moved and their lanes sorted
 UNROLLED = 32  # points of a statement that are written out inside a vector loop
-_CACHE_BYTES = 32 * 1024
+FIRST_CACHE_BYTES = 32 * 1024
 _MERGE = 12  # to combine the lanes of a vector
 
 
@@ -39,8 +38,7 @@ def step(access: Access, axes: Collection[Axis]) -> int | None:
     computed = [term for index in access.indices for term, _ in index.terms if isinstance(term, Expr)]
     if computed and any(mentions(indices_in(e), axis) for e in subexpressions(*computed) for axis in axes):
         return None
-    steps = zip(access.buffer.strides, access.indices, strict=True)
-    return sum(stride * n for stride, index in steps for term, n in index.terms if term in axes)
+    return access.stride(axes)
 
 
 def _price(statement: Assign, axes: Collection[Axis], lanes: int, private: Collection[Buffer] = ()) -> float:
@@ -50,7 +48,7 @@ def _price(statement: Assign, axes: Collection[Axis], lanes: int, private: Colle
     for access in statement.accesses:
         distance = step(access, axes)
         if access.buffer in private:
-            total += 2 * (access.buffer.bytes * lanes > _CACHE_BYTES)
+            total += 2 * (access.buffer.bytes * lanes > FIRST_CACHE_BYTES)
         elif distance is None or abs(distance) > 1:
             run = next((axis.length for axis in rest if step(access, [axis]) == 1), 1)
             if distance and 0 < distance <= min(INTERLEAVED, lanes // 2) and not access.bounds:
@@ -81,7 +79,7 @@ def choose_lanes(loop: For, sums: Sequence[Assign], machine: Machine) -> int:
     if any(s.axes for s in statements):
         here = sum(s.size * _price(s, axes, lanes, private) for s in statements) * -(-loop.extent // lanes) * lanes
         for size, statement in zip(map(accumulator_size, sums), sums, strict=True):
-            spills = size * machine.vector_bytes > _CACHE_BYTES
+            spills = size * machine.vector_bytes > FIRST_CACHE_BYTES
             here += _MERGE * size + 2 * spills * statement.size * loop.extent / lanes
         if here >= loop.extent * sum(s.size * _price_further_in(s, native) for s in statements):
             return 1
@@ -93,7 +91,7 @@ def choose_lanes(loop: For, sums: Sequence[Assign], machine: Machine) -> int:
         vectors > 1 and -loop.extent % (native * vectors) * (2 if chained and work <= 12 else 8) > loop.extent
     ):  # the overlap would be wasted
         vectors //= 2
-    held = math.fsum(buffer.bytes for buffer in private)
-    while vectors > 2 and held * native * vectors > _CACHE_BYTES:
+    held = sum(buffer.bytes for buffer in private)
+    while vectors > 2 and held * native * vectors > FIRST_CACHE_BYTES:
         vectors //= 2
     return min(native * vectors, power_of_two_below(loop.extent))

@@ -75,8 +75,7 @@ def _stride(statement: Assign, axis: Axis) -> int:
     if not moving:
         return 0
     access = max(moving, key=lambda a: (a.buffer.size, a.buffer.role != "temporary"))
-    steps = zip(access.buffer.strides, access.indices, strict=True)
-    return abs(sum(stride * n for stride, index in steps for term, n in index.terms if term is axis))
+    return abs(access.stride([axis]))
 
 
 def outer_axes(statement: Assign, nesting: Nesting) -> list[Axis]:
@@ -116,13 +115,13 @@ def _chunk_size(loop: For, lanes: int, sums: Sequence[Assign]) -> int:
     return loop.extent // chunks // lanes * lanes if work >= PARALLEL_WORK and chunks > 1 else 0
 
 
-def _respecified(statement: Assign, axes: Sequence[Axis]) -> tuple[list[Axis], Access, dict[Axis | Expr, Axis]]:
+def _respecified(statement: Assign, axes: Sequence[Axis]) -> tuple[list[Axis], Access]:
     """Fresh axes for those given, and the statement's target in terms of them."""
     fresh: dict[Axis | Expr, Axis] = {axis: Axis(axis.extent) for axis in axes}
     indices = tuple(
         Index(i.constant, tuple((fresh.get(t, t), n) for t, n in i.terms)) for i in statement.target.indices
     )
-    return list(fresh.values()), Access(statement.target.buffer, indices), fresh
+    return list(fresh.values()), Access(statement.target.buffer, indices)
 
 
 def _result_axes(statement: Assign) -> list[Axis]:
@@ -132,7 +131,7 @@ def _result_axes(statement: Assign) -> list[Axis]:
 def _cleared(statement: Assign, *more: Axis) -> Assign:
     """The statement that gives a reduction's target its identity."""
     assert statement.combine
-    axes, target, _ = _respecified(statement, [*_result_axes(statement), *more])
+    axes, target = _respecified(statement, [*_result_axes(statement), *more])
     return Assign(target, identity(statement.combine, target.buffer.dtype), axes)
 
 
@@ -140,7 +139,7 @@ def _divert(statement: Assign, outer: Sequence[Axis] = (), inner: Sequence[Axis]
     """Has a reduction combine into a copy of its target for each point of the axes. Returns those and their merger."""
     dimensions = [*outer, *_result_axes(statement), *inner]
     partial = Buffer(tuple(axis.length for axis in dimensions), statement.target.buffer.dtype)
-    axes, target, _ = _respecified(statement, dimensions)
+    axes, target = _respecified(statement, dimensions)
     merge = Assign(
         target, Access(partial, tuple(map(Index.of, axes))).load(), axes, statement.combine, statement.starts
     )

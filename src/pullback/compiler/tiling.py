@@ -11,13 +11,12 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from pullback.compiler.ir import Machine
-from pullback.compiler.lanes import power_of_two_below
+from pullback.compiler.lanes import FIRST_CACHE_BYTES, power_of_two_below
 from pullback.compiler.schedule import PARALLEL_WORK
 
 _STRETCH_BYTES = 1536  # of one row: with the next two limits, a task's data fit a second-level cache
 _BLOCK_ROWS = 288
 _BLOCK_PANELS = 4
-_CACHED_BYTES = 32 * 1024  # an operand up to this size stays in the first-level cache however it is laid out
 _SPLIT_ELEMENTS = 1 << 16  # a larger result gives the threads enough tasks without splitting its sums
 
 
@@ -68,12 +67,12 @@ class Tiling:
         self.b_contiguous = b.strides[self.columns[-1]] == 1
         spacing = b.strides[self.terms[-1]] * itemsize
         tidy = spacing % machine.vector_bytes == 0 and spacing <= 1024  # aligned, and spread over the cache's sets
-        reused = self.tiles > (8 if tidy else 2) and b.bytes > _CACHED_BYTES
+        reused = self.tiles > (8 if tidy else 2) and b.bytes > FIRST_CACHE_BYTES
         sliding = abs(spacing) < machine.vector_bytes  # as in a convolution: a copy would only take more room
         straddles = self.group > 1 and self.run % self.lanes != 0
         self.packs_b = not self.b_contiguous or straddles or (reused and not sliding)
         across = [a.strides[label] for label in self.rows] == [1] and abs(a.strides[self.terms[-1]]) >= 64
-        self.packs_a = across and self.panels > 1 and self.tiles > 2 and a.bytes > _CACHED_BYTES
+        self.packs_a = across and self.panels > 1 and self.tiles > 2 and a.bytes > FIRST_CACHE_BYTES
 
         self.cycles, self.block_tiles, self.block_panels = self._choose_block(machine.threads if self.parallel else 1)
 
