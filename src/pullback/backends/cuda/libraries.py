@@ -6,14 +6,14 @@ import ctypes
 import functools
 import importlib
 import threading
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from ctypes import byref, c_double, c_float, c_int, c_int8, c_longlong, c_size_t, c_void_p
 from typing import Any
 
 from pullback.backends.cuda import driver
 from pullback.backends.cuda.driver import Memory
 from pullback.backends.cuda.rules import Product
-from pullback.compiler.ir import Call
+from pullback.compiler.ir import Access, Call
 from pullback.core.errors import error
 
 WORKSPACE_BYTES = 32 << 20  # what cuBLAS asks for on Hopper
@@ -119,3 +119,8 @@ def solve(call: Call, operands: Sequence[Memory]) -> None:
     work = driver.allocate(8 * length.value)
     extra = {"w": c_void_p(work.ptr), "l": length, "none": c_void_p()}
     cusolver(precision + routine, *(extra[n] if isinstance(n, str) else argument(n) for n in running))
+
+
+def run(call: Call, operands: Sequence[Memory], read: Callable[[Access], int]) -> None:
+    """Any call but a `Product`. `read` gives the int64 at one of its pointers."""
+    solve(call, operands)
