@@ -56,3 +56,14 @@ def test_a_trip_costs_the_slice(f, shape):
     loops = [statement for statement in walk(routine.body) if isinstance(statement, Repeat)]
     assert len(loops) == 2
     assert all(sum(statement.work for statement in loop.body) < LENGTH / 4 for loop in loops)
+
+
+def test_an_inner_loop_reads_the_old_state_while_it_writes_the_new():
+    def f(rows, order):
+        rewritten = lambda rows: pb.scan(lambda _, k: (None, rows[k] + rows[k].sum()), None, order)[1]
+        return pb.fori_loop(0, 2, lambda _, rows: rewritten(rows), rows)
+
+    rows = expected = np.arange(100.0).reshape(5, 20)
+    for _ in range(2):
+        expected = (expected + expected.sum(1, keepdims=True))[::-1]
+    np.testing.assert_array_equal(pb.jit(f)(rows, np.arange(5)[::-1]), expected)

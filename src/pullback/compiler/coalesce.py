@@ -5,7 +5,7 @@ This is what writes results straight to the outputs, and makes `x[i] = v` in a l
 
 from __future__ import annotations
 
-from pullback.compiler.ir import Access, Assign, Buffer, Index, Repeat, Routine, Statement, walk
+from pullback.compiler.ir import Access, Assign, Buffer, For, Index, Repeat, Routine, Statement, walk
 
 
 def _covers(access: Access, statement: Assign) -> bool:
@@ -34,8 +34,11 @@ class _Coalescer:
         self.last: dict[Buffer, int] = {}
         self.latest: dict[Buffer, int] = {}  # the last access before the statement in hand
         self.carried: set[Buffer] = set()  # read and written inside one loop
-        for loop in filter(lambda statement: isinstance(statement, Repeat), self.order):
+        self.loops: list[list[int]] = [[] for _ in self.order]  # when those around a statement start, outermost first
+        for loop in filter(lambda statement: isinstance(statement, Repeat | For), self.order):
             inner = list(walk([loop]))
+            for statement in inner:
+                self.loops[self.time[statement]].append(self.time[loop])
             self.carried |= {a.buffer for s in inner for a in s.loads} & {a.buffer for s in inner for a in s.stores}
         for time, statement in enumerate(self.order):
             for access in statement.accesses:
@@ -68,6 +71,8 @@ class _Coalescer:
         if source.role != "temporary" or self.last[source] != now or born < block_start:
             return False
         latest = self.latest.get(destination, -1)
+        if any(block_start <= start <= latest for start in self.loops[born]):
+            return False  # a later trip would read the destination after an earlier one has written the source
         if latest > born or (latest == born and not self._updates_in_place(self.order[born], destination)):
             return False
         moved = self.accesses.pop(source)
