@@ -60,10 +60,10 @@ def test_a_trip_costs_the_slice(f, shape):
 
 def test_an_inner_loop_reads_the_old_state_while_it_writes_the_new():
     def f(rows, order):
-        rewritten = lambda rows: pb.scan(lambda _, k: (None, rows[k] + rows[k].sum()), None, order)[1]
+        rewritten = lambda rows: pb.scan(lambda _, k: (None, pb.arange(20.0) + rows[k].sum()), None, order)[1]
         return pb.fori_loop(0, 2, lambda _, rows: rewritten(rows), rows)
 
     rows = expected = np.arange(100.0).reshape(5, 20)
     for _ in range(2):
-        expected = (expected + expected.sum(1, keepdims=True))[::-1]
+        expected = (np.arange(20.0) + expected.sum(1, keepdims=True))[::-1]
     np.testing.assert_array_equal(pb.jit(f)(rows, np.arange(5)[::-1]), expected)
