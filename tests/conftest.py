@@ -3,6 +3,8 @@ from contextlib import ExitStack
 import numpy as np
 import pytest
 
+import pullback as pb
+
 
 def pytest_addoption(parser):
     choices = "cpu", "cuda", "emulated"
@@ -46,3 +48,9 @@ def compiled_on_device(request):
 
                 stack.enter_context(emulating())
         yield
+
+
+@pytest.fixture(params=[pytest.param(lambda f: f, id="eager"), pytest.param(pb.jit, id="jit")])
+def transform(request):
+    """Each way of running a function that must give the same results."""
+    return request.param

@@ -8,7 +8,6 @@ import scipy.linalg
 
 import pullback as pb
 
-both_ways = pytest.mark.parametrize("run", [lambda f: f, pb.jit], ids=["eager", "compiled"])
 ELEMENTARY = ["sqrt", "exp", "exp2", "expm1", "log", "log2", "log10", "log1p", "abs", "sign", "reciprocal", "square"]
 ELEMENTARY += ["conj", "angle", *map("".join, itertools.product(["", "arc"], ["sin", "cos", "tan"], ["", "h"]))]
 
@@ -168,12 +167,11 @@ def test_the_functions_that_scipy_has():
     check(lambda a: f(pb.linalg, a), f(scipy.linalg, a), a)
 
 
-@both_ways
-def test_matrices_that_are_singular_empty_or_not_finite(run):
+def test_matrices_that_are_singular_empty_or_not_finite(transform):
     with pytest.raises(np.linalg.LinAlgError, match="singular"):
-        run(pb.linalg.inv)(np.ones((2, 2), complex))
-    assert_close(run(pb.linalg.svd)(np.ones((2, 0), complex))[0], np.eye(2, dtype=complex))
-    values = run(pb.linalg.eigvals)(np.array([[[np.nan, 0], [0, 1]], [[0, -1], [1, 0]]]))
+        transform(pb.linalg.inv)(np.ones((2, 2), complex))
+    assert_close(transform(pb.linalg.svd)(np.ones((2, 0), complex))[0], np.eye(2, dtype=complex))
+    values = transform(pb.linalg.eigvals)(np.array([[[np.nan, 0], [0, 1]], [[0, -1], [1, 0]]]))
     assert pb.isnan(values[0]).all()
     assert_close(np.sort(values[1].imag), np.array([-1.0, 1.0]))
 
@@ -245,37 +243,33 @@ def test_custom_rules():
     check(lambda z: backward(1j * z) * forward(z), np.sin(1j * z) * np.sin(z), z)
 
 
-@both_ways
-def test_python_numbers_are_weak(run):
-    f = run(lambda x, c: x * c)
+def test_python_numbers_are_weak(transform):
+    f = transform(lambda x, c: x * c)
     assert [f(pb.ones(1, dtype), 2j).dtype for dtype in ("bfloat16", "float32", "int8", "complex64")] == [
         pb.complex64, pb.complex64, pb.complex128, pb.complex64,
     ]  # fmt: skip
     assert [complex(f(pb.asarray(2.0), c)) for c in (1j, 3 + 1j)] == [2j, 6 + 2j]
 
 
-@both_ways
-def test_tests_and_the_zero_rule(run):
+def test_tests_and_the_zero_rule(transform):
     z = np.array([complex(np.inf, np.nan), complex(0, np.nan), 1.5e308 + 1.5e308j, 0, 1j])
     f = lambda xp, z: [xp.isinf(z), xp.isnan(z), xp.isfinite(z), z == 1j, z != 0, z.astype(bool), xp.isclose(z[3:], 1j)]
-    assert_close(run(lambda z: f(pb, z))(pb.asarray(z)), f(np, z))
+    assert_close(transform(lambda z: f(pb, z))(pb.asarray(z)), f(np, z))
     guarded = pb.grad(lambda z: pb.where(z != 0, pb.log(z), 0).real.sum())
-    assert_close(run(guarded)(z[3:]), z[3:])
+    assert_close(transform(guarded)(z[3:]), z[3:])
 
 
-@both_ways
-def test_state_is_updated(run):
+def test_state_is_updated(transform):
     state = pb.asarray(sample(3))
 
     def turn():
         state[...] = state * 1j
 
-    step = run(turn)
+    step = transform(turn)
     step(), step(), step()
     assert_close(state, -1j * sample(3))
 
 
-@both_ways
 @pytest.mark.parametrize(
     "f",
     [lambda z: z < 1, lambda z: z >= z, lambda z: pb.maximum(z, z), pb.max, pb.argmin, pb.sort, pb.floor, pb.median,
@@ -284,9 +278,9 @@ def test_state_is_updated(run):
      lambda z: by_tape(pb.sum, z), lambda z: pb.optim.SGD([z], 0.1), lambda z: pb.random.normal(z),
      lambda z: pb.minimize(pb.linalg.norm, z)],
 )  # fmt: skip
-def test_what_needs_real_numbers_says_so(run, f):
+def test_what_needs_real_numbers_says_so(transform, f):
     with pytest.raises(TypeError, match=r"complex.*test_complex\.py"):
-        run(f)(pb.asarray([1j, 2]))
+        transform(f)(pb.asarray([1j, 2]))
 
 
 def test_saving(tmp_path):
@@ -299,19 +293,17 @@ def test_saving(tmp_path):
     assert type(loaded[5]) is complex
 
 
-@both_ways
-def test_log1p_and_expm1_are_accurate_near_zero(run):
+def test_log1p_and_expm1_are_accurate_near_zero(transform):
     z = np.array([1e-20 + 2e-20j, -3e-9j])
-    np.testing.assert_allclose(run(pb.log1p)(z).real, (z - z * z / 2).real, rtol=1e-14)
-    np.testing.assert_allclose(run(pb.expm1)(z).real, (z + z * z / 2).real, rtol=1e-14)
+    np.testing.assert_allclose(transform(pb.log1p)(z).real, (z - z * z / 2).real, rtol=1e-14)
+    np.testing.assert_allclose(transform(pb.expm1)(z).real, (z + z * z / 2).real, rtol=1e-14)
 
 
-@both_ways
-def test_sparse_matrices(run):
+def test_sparse_matrices(transform):
     a, z = sample(3, 4) * np.eye(3, 4, 1), sample(4)
     f = lambda a, z: abs(a @ z + a.sum(1)).sum()
-    assert_close(run(pb.value_and_grad(f, 1))(pb.asarray(a).tostype("csr"), z), pb.value_and_grad(f, 1)(a, z))
-    by_matrix = run(pb.grad(lambda a: abs(a @ z).sum()))(pb.asarray(a.real).tostype("csr"))
+    assert_close(transform(pb.value_and_grad(f, 1))(pb.asarray(a).tostype("csr"), z), pb.value_and_grad(f, 1)(a, z))
+    by_matrix = transform(pb.grad(lambda a: abs(a @ z).sum()))(pb.asarray(a.real).tostype("csr"))
     assert_close(by_matrix.tostype("default"), pb.grad(lambda a: abs(a @ z).sum())(a.real))
 
 

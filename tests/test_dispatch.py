@@ -22,9 +22,8 @@ def model(x):
     return np.mean(scipy.special.gammaln(3 + np.concatenate(pieces))) + np.einsum("ij,ji", x, table) + np.linalg.norm(x)
 
 
-@pytest.mark.parametrize("run", [lambda f: f, pb.jit], ids=["eager", "jit"])
-def test_plain_numpy_code_differentiates(run):
-    value, gradient = run(pb.value_and_grad(model))(X)
+def test_plain_numpy_code_differentiates(transform):
+    value, gradient = transform(pb.value_and_grad(model))(X)
     steps = 1e-6 * np.eye(4).reshape(4, 2, 2)
     assert_same(value, model(X))
     np.testing.assert_allclose(gradient.ravel(), [(model(X + h) - model(X - h)) / 2e-6 for h in steps], rtol=1e-7)

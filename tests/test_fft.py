@@ -3,8 +3,6 @@ import pytest
 
 import pullback as pb
 
-both_ways = pytest.mark.parametrize("run", [lambda f: f, pb.jit], ids=["eager", "compiled"])
-
 
 def sample(*shape):
     return np.random.default_rng(0).normal(size=(*shape, 2)) @ [1, 1j]
@@ -40,20 +38,18 @@ def every_transform(fft, z):
 OPTIONS = [(None, None), (7, "ortho"), (2, "forward")]
 
 
-@both_ways
-def test_every_transform_matches_numpy(run):
+def test_every_transform_matches_numpy(transform):
     z = sample(2, 3, 4)
-    assert_close(run(lambda z: every_transform(pb.fft, z))(z), every_transform(np.fft, z))
+    assert_close(transform(lambda z: every_transform(pb.fft, z))(z), every_transform(np.fft, z))
 
 
 def test_derivatives():
     pb.testing.check_grads(lambda z: [y * y for y in every_transform(pb.fft, z)], [sample(2, 3, 4)])
 
 
-@both_ways
-def test_the_gradient_of_the_energy_of_each_lane(run):
+def test_the_gradient_of_the_energy_of_each_lane(transform):
     x = sample(3, 67).real
-    assert_close([run(pb.vmap(pb.grad(lambda x: (abs(pb.fft.fft(x)) ** 2).mean())))(x)], [2 * x])
+    assert_close([transform(pb.vmap(pb.grad(lambda x: (abs(pb.fft.fft(x)) ** 2).mean())))(x)], [2 * x])
 
 
 def test_dtypes_frequencies_and_empty_stacks():

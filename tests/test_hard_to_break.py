@@ -24,7 +24,6 @@ from pullback.core.errors import is_ours
 from pullback.core.trace import thread
 
 INTEGERS = [np.dtype(f"{kind}{size}") for kind in "iu" for size in (1, 2, 4, 8)]
-both_ways = pytest.mark.parametrize("run", [lambda f: f, pb.jit], ids=["eager", "compiled"])
 on_linux = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 
 
@@ -45,8 +44,7 @@ def mapped_and_resident_bytes():
 # Narrow types
 
 
-@both_ways
-def test_sums_of_float16_ones(run):
+def test_sums_of_float16_ones(transform):
     def sums(x):
         spread = lambda w: (w * x).sum()
         picked = lambda w: w[pb.zeros(20_000, pb.int8)].sum()
@@ -55,12 +53,11 @@ def test_sums_of_float16_ones(run):
         columns = pb.stack([x, x], 1)
         return [pb.cumsum(x)[-1], columns.sum(0)[1], (columns.T @ columns)[0, 1], pb.einsum("i->", x), *gradients]
 
-    assert [y.item() for y in run(sums)(np.ones(20_000, np.float16))] == [20_000] * 7
+    assert [y.item() for y in transform(sums)(np.ones(20_000, np.float16))] == [20_000] * 7
 
 
-@both_ways
 @pytest.mark.parametrize("dtype", INTEGERS[:2] + INTEGERS[4:6], ids=str)
-def test_narrow_indices_do_not_overflow(run, dtype):
+def test_narrow_indices_do_not_overflow(transform, dtype):
     limits = np.iinfo(dtype)
     index, table = np.array([limits.max, limits.min, 1, limits.max], dtype), np.arange(70_000.0 * 3).reshape(-1, 3)
 
@@ -71,17 +68,18 @@ def test_narrow_indices_do_not_overflow(run, dtype):
         return [x[i], x[i, i % 3], x.T[:, i], x[i[0]], x[i[1]], changed, *taken]
 
     for got, expected in zip(
-        run(lambda x, i: uses(pb, x, i))(pb.asarray(table), index), uses(np, table, index.astype(int)), strict=True
+        transform(lambda x, i: uses(pb, x, i))(pb.asarray(table), index),
+        uses(np, table, index.astype(int)),
+        strict=True,
     ):
         assert_array_equal(got, expected)
     counts = np.bincount(index.astype(int) % len(table), minlength=len(table))
     gradient = pb.grad(lambda x, i: pb.vmap(lambda k: x[k].sum())(i).sum())
-    assert_array_equal(run(gradient)(table, index)[:, 2], counts)
+    assert_array_equal(transform(gradient)(table, index)[:, 2], counts)
 
 
-@both_ways
 @pytest.mark.parametrize("dtype", INTEGERS, ids=str)
-def test_integer_division_does_not_trap(run, dtype):
+def test_integer_division_does_not_trap(transform, dtype):
     limits = np.iinfo(dtype)
     x, y = np.array([*itertools.product([limits.min, 0, 7, limits.max], [0, 1, -1 if limits.min else 2])], dtype).T
 
@@ -90,7 +88,9 @@ def test_integer_division_does_not_trap(run, dtype):
 
     with np.errstate(all="ignore"):
         expected = quotients(np, x, y)
-    for got, wanted in zip(run(lambda x, y: quotients(pb, x, y))(*map(pb.asarray, (x, y))), expected, strict=True):
+    for got, wanted in zip(
+        transform(lambda x, y: quotients(pb, x, y))(*map(pb.asarray, (x, y))), expected, strict=True
+    ):
         assert_array_equal(got, wanted, strict=True)
 
 
@@ -373,7 +373,6 @@ def test_a_failed_allocation_changes_nothing(needs):
     in_a_child(check)
 
 
-@both_ways
 @pytest.mark.parametrize("n", [10**13, 10**18, 2**70])
 @pytest.mark.parametrize(
     "code",
@@ -383,9 +382,9 @@ def test_a_failed_allocation_changes_nothing(needs):
         "pb.random.normal(size=n)", "pb.nn.Linear(n, 3).weight", "pb.scan(lambda c, _: (c, c), x, length=n)",
     ],
 )  # fmt: skip
-def test_an_absurd_shape_is_refused(run, n, code):
+def test_an_absurd_shape_is_refused(transform, n, code):
     with pytest.raises((ValueError, MemoryError, OverflowError)):
-        run(lambda x: eval(code, {"pb": pb, "x": x, "n": n}))(pb.ones(3))
+        transform(lambda x: eval(code, {"pb": pb, "x": x, "n": n}))(pb.ones(3))
 
 
 @on_linux
@@ -431,7 +430,6 @@ HUGE = 2**31 + 77
 
 
 @pytest.mark.huge
-@both_ways
 @pytest.mark.parametrize(
     "formula",
     [
@@ -441,7 +439,7 @@ HUGE = 2**31 + 77
         "assigned_at(x, i)[-3:]",
     ],
 )  # fmt: skip
-def test_arrays_past_two_to_the_31(run, formula):
+def test_arrays_past_two_to_the_31(transform, formula):
     def assigned_at(x, i):
         y = x.copy()
         y[i] = 5
@@ -450,7 +448,7 @@ def test_arrays_past_two_to_the_31(run, formula):
     x, i = np.zeros(HUGE, np.int8), np.array([HUGE - 2, 2**31, 7])
     x[i] = 9, 4, 2
     f = lambda xp, x, i: eval(formula, {"xp": xp, "x": x, "i": i, "assigned_at": assigned_at})
-    assert_array_equal(run(lambda x, i: f(pb, x, i))(pb.asarray(x, copy=False), i), f(np, x, i))
+    assert_array_equal(transform(lambda x, i: f(pb, x, i))(pb.asarray(x, copy=False), i), f(np, x, i))
 
 
 @pytest.mark.huge

@@ -12,8 +12,3 @@ def variable():
         return x
 
     return make
-
-
-@pytest.fixture(params=[pytest.param(lambda f: f, id="eager"), pytest.param(pb.jit, id="jit")])
-def transform(request):
-    return request.param

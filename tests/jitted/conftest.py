@@ -2,8 +2,6 @@ import sys
 
 import pytest
 
-import pullback as pb
-
 
 @pytest.fixture
 def python_calls():
@@ -19,8 +17,3 @@ def python_calls():
         return names
 
     return run
-
-
-@pytest.fixture(params=[pytest.param(lambda f: f, id="eager"), pytest.param(pb.jit, id="jit")])
-def transform(request):
-    return request.param

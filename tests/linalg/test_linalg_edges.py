@@ -10,12 +10,10 @@ import scipy.linalg
 import pullback as pb
 from pullback import linalg
 
-RUNS = pytest.mark.parametrize("run", [lambda f: f, pb.jit], ids=["eager", "jit"])
 SINGULAR = np.array([[1.0, 2], [2, 4]])
 _rng = np.random.default_rng(0)
 
 
-@RUNS
 @pytest.mark.parametrize(
     ("function", "message"),
     [
@@ -25,22 +23,20 @@ _rng = np.random.default_rng(0)
         (lambda a: linalg.cholesky(-a), "not positive definite"),
     ],
 )
-def test_errors_name_the_line_in_both_modes(function, message, run):
+def test_errors_name_the_line_in_both_modes(function, message, transform):
     line = function.__code__.co_firstlineno
     with pytest.raises(np.linalg.LinAlgError, match=rf"{message} \(test_linalg_edges.py, line {line}\)"):
-        run(function)(pb.asarray(SINGULAR))
+        transform(function)(pb.asarray(SINGULAR))
 
 
-@RUNS
-def test_a_branch_that_is_not_taken_raises_nothing(run):
+def test_a_branch_that_is_not_taken_raises_nothing(transform):
     guarded = lambda a: pb.cond(linalg.det(a) != 0, lambda: linalg.inv(a).sum(), lambda: a.sum())
-    values, gradients = run(pb.vmap(pb.value_and_grad(guarded)))(np.stack([SINGULAR, 2 * np.eye(2)]))
+    values, gradients = transform(pb.vmap(pb.value_and_grad(guarded)))(np.stack([SINGULAR, 2 * np.eye(2)]))
     np.testing.assert_allclose(values, [9, 1])
     np.testing.assert_allclose(gradients, [np.ones((2, 2)), np.full((2, 2), -0.25)])
 
 
-@RUNS
-def test_a_matrix_that_is_not_finite_gives_nan_and_spares_its_neighbours(run):
+def test_a_matrix_that_is_not_finite_gives_nan_and_spares_its_neighbours(transform):
     names = ["inv", "cholesky", "det", "slogdet", "eigh", "qr", "svd", "pinv", "expm"]
 
     def everything(a):
@@ -49,19 +45,18 @@ def test_a_matrix_that_is_not_finite_gives_nan_and_spares_its_neighbours(run):
 
     stack = np.stack([np.eye(3) + 0.1] * 4)
     stack[1:, 2, 0] = np.nan, np.inf, -np.inf
-    for result in run(everything)(stack):
+    for result in transform(everything)(stack):
         assert np.isfinite(result[0].numpy()).all()
         assert np.isnan(result[1:].numpy()).all()
-    assert np.isnan(run(pb.grad(lambda a: linalg.eigvalsh(a).sum()))(stack[1]).numpy()[2, 0])
+    assert np.isnan(transform(pb.grad(lambda a: linalg.eigvalsh(a).sum()))(stack[1]).numpy()[2, 0])
 
 
-@RUNS
-def test_solves_inside_a_loop(run):
+def test_solves_inside_a_loop(transform):
     a, b = _rng.standard_normal((9, 9)) + 4 * np.eye(9), _rng.standard_normal(9)
     repeated = lambda a, n: pb.fori_loop(0, n, lambda i, x: linalg.solve(a, x), pb.asarray(b)).sum()
     power = lambda k: np.linalg.matrix_power(np.linalg.inv(a), k)
     expected = -sum(np.outer(power(k).sum(0), power(4 - k) @ b) for k in (1, 2, 3))
-    np.testing.assert_allclose(run(pb.grad(repeated))(a, 3), expected, atol=1e-14)
+    np.testing.assert_allclose(transform(pb.grad(repeated))(a, 3), expected, atol=1e-14)
 
 
 def _det_derivative(a, directions):
@@ -87,29 +82,26 @@ def test_derivatives_of_det_at_any_rank(n, rank):
             assert pb.jit(derivative)(a).item() == expected
 
 
-@RUNS
-def test_det_of_badly_scaled_matrices(run):
+def test_det_of_badly_scaled_matrices(transform):
     sizes = np.array([1e200, 1e200, 1, 3, 1e-200, 1e-200])
-    value, gradient = run(pb.value_and_grad(linalg.det))(np.diag(sizes))
+    value, gradient = transform(pb.value_and_grad(linalg.det))(np.diag(sizes))
     np.testing.assert_allclose(value, 3, rtol=1e-12)
     np.testing.assert_allclose(np.diag(gradient), 3 / sizes, rtol=1e-12)
 
 
-@RUNS
-def test_slogdet_of_a_singular_matrix(run):
+def test_slogdet_of_a_singular_matrix(transform):
     function = lambda a: (linalg.slogdet(a), pb.grad(lambda a: pb.maximum(linalg.slogdet(a)[1], -9))(a))
-    (sign, size), gradient = run(function)(SINGULAR)
+    (sign, size), gradient = transform(function)(SINGULAR)
     assert (sign.item(), size.item(), gradient.tolist()) == (0, -math.inf, [[0, 0], [0, 0]])
 
 
-@RUNS
-def test_tied_values(run):
+def test_tied_values(transform):
     def function(a):
         total, nuclear = lambda a: linalg.eigh(a)[0].sum(), lambda a: linalg.svd(a)[1].sum()
         return pb.hessian(total)(a), pb.hvp(nuclear, a, change), pb.jvp(linalg.pinv, a, change)[1]
 
     change = _rng.standard_normal((3, 3))
-    for got, expected in zip(run(function)(np.eye(3)), (0, (change - change.T) / 2, -change), strict=True):
+    for got, expected in zip(transform(function)(np.eye(3)), (0, (change - change.T) / 2, -change), strict=True):
         np.testing.assert_allclose(got, expected, atol=1e-14)
 
 
@@ -120,12 +112,11 @@ def test_an_eigenvector_is_differentiable_while_others_tie():
     assert not np.isfinite(pb.jvp(lambda a: linalg.eigh(a)[1], a, change)[1].numpy()[:2, :2]).all()
 
 
-@RUNS
 @pytest.mark.parametrize("dtype", [np.float16, np.float32, np.float64])
-def test_norms_do_not_overflow_or_underflow(dtype, run):
+def test_norms_do_not_overflow_or_underflow(dtype, transform):
     limits = np.finfo(dtype)
     for ord, length in ((2, 5), (3, 91 ** (1 / 3))):
-        function = run(pb.value_and_grad(lambda x, ord=ord: linalg.norm(x, ord)))
+        function = transform(pb.value_and_grad(lambda x, ord=ord: linalg.norm(x, ord)))
         for unit in (1.0, 2.0 ** (limits.maxexp - 4), 2.0 ** (limits.minexp + 12)):
             value, gradient = function(np.array([3 * unit, 4 * unit], dtype))
             np.testing.assert_allclose(value.item(), length * unit, rtol=4 * limits.eps)

@@ -10,7 +10,6 @@ from pullback import autograd, nn, optim
 
 torch = pytest.importorskip("torch")
 
-both_ways = pytest.mark.parametrize("transform", [lambda f: f, pb.jit], ids=["eager", "jit"])
 rng = np.random.default_rng(0)
 
 
@@ -66,7 +65,6 @@ LAYERS = [
 ]
 
 
-@both_ways
 @pytest.mark.parametrize(("name", "arguments", "options", "inputs", "named"), LAYERS)
 def test_layer(name, arguments, options, inputs, named, transform):
     theirs = getattr(torch.nn, name)(*to_torch(arguments), **to_torch(options)).double()
@@ -146,7 +144,6 @@ def warm_up_then_cosine(lr, optimizer):
     )
 
 
-@both_ways
 @pytest.mark.parametrize(
     ("name", "options", "schedule"),
     [

@@ -10,8 +10,6 @@ from scipy import special
 import pullback as pb
 from pullback import nn
 
-both_ways = pytest.mark.parametrize("transform", [lambda f: f, pb.jit], ids=["eager", "jit"])
-
 
 def normals(*shapes):
     rng = np.random.default_rng(0)
@@ -54,7 +52,6 @@ CONVOLUTIONS = [
 ]
 
 
-@both_ways
 @pytest.mark.parametrize(("input", "weight", "options"), CONVOLUTIONS)
 def test_convolution_and_its_gradients(input, weight, options, transform):
     x, w, b, dx, dw = normals(input, weight, weight[:1], input, weight)
@@ -79,7 +76,6 @@ def test_same_padding_puts_the_odd_zero_last_and_the_batch_axis_is_optional():
     close(nn.conv2d(x, w, padding="valid"), correlate(x[None], w)[0])
 
 
-@both_ways
 def test_conv_transpose_is_the_adjoint_of_conv(transform):
     options = {"stride": (2, 3), "padding": (1, 2), "dilation": (3, 1), "groups": 2}
     y, w, x = normals((2, 4, 3, 4), (4, 3, 2, 3), (2, 6, 7, 10))
@@ -107,7 +103,6 @@ POOLS = [
 ]
 
 
-@both_ways
 @pytest.mark.parametrize(("f", "definition"), POOLS)
 def test_pooling_and_its_gradient(f, definition, transform):
     x, dx = normals((2, 2, 6, 7), (2, 2, 6, 7))
@@ -125,7 +120,6 @@ def test_pooling_along_one_axis_and_adaptively():
     close(nn.adaptive_avg_pool2d(x, (2, 3)), np.moveaxis(bins, 2, 0))
 
 
-@both_ways
 @pytest.mark.parametrize("size", [2, 5])
 def test_max_pooling_gives_a_tie_to_the_first(size, transform):
     x, expected = np.ones((1, size, size)), np.zeros((1, size, size))
@@ -164,7 +158,6 @@ def test_activations_in_each_dtype_and_far_out(f, definition):
         assert all(np.isfinite(result.numpy()).all() for result in results)
 
 
-@both_ways
 def test_values_at_zero_and_beside_a_row_of_minus_infinity(transform):
     def beside(f):
         return lambda w: f(pb.stack([0, w]) + np.array([[0], [-np.inf]]))[0, 1]
@@ -211,7 +204,6 @@ def test_second_derivatives_and_lanes(f, shapes):
         close(pb.vmap(gradient, mapped)(*stacked), np.stack([gradient(*args), gradient(*second)]))
 
 
-@both_ways
 def test_linear_an_empty_batch_and_float16_sums(transform):
     x, w, b = normals((2, 3, 4), (5, 4), (5,))
     close(transform(nn.linear)(x, w, b), x @ w.T + b)

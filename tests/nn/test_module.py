@@ -11,7 +11,6 @@ import pytest
 import pullback as pb
 from pullback import autograd, nn
 
-both_ways = pytest.mark.parametrize("transform", [lambda f: f, pb.jit], ids=["eager", "jit"])
 X = np.array([[1.0, 2.0], [3.0, 5.0], [-1.0, 0.5]])
 
 
@@ -59,7 +58,6 @@ def values(module):
 GRADIENT = {"extra.shift": 2, "blocks.0.w": 60, "blocks.1.other.w": 8}
 
 
-@both_ways
 def test_a_gradient_is_a_module_with_ties_summed_and_buffers_updated(transform):
     model, gradient_of = Tangled(), transform(pb.grad(lambda m: m(1.0)))
     for calls in (1, 2):
@@ -71,7 +69,6 @@ def test_a_gradient_is_a_module_with_ties_summed_and_buffers_updated(transform):
     assert gradient.blocks[0].parent is gradient
 
 
-@both_ways
 @pytest.mark.parametrize("clone", [lambda m: m, copy.deepcopy, lambda m: pickle.loads(pickle.dumps(m))])
 def test_parameters_come_with_gradients_attached(clone, transform):
     @transform
@@ -105,7 +102,6 @@ def test_a_module_is_a_function_for_every_transform():
     assert compiled(1.0).tolist() == [5, 6]
 
 
-@both_ways
 def test_a_module_is_an_argument_for_every_transform(transform):
     def run(stacked, one):
         doubled = pb.fori_loop(0, 3, lambda _, m: Scale(m(2.0)), one)
@@ -121,7 +117,6 @@ def test_a_module_is_an_argument_for_every_transform(transform):
     assert [x.tolist() for x in results] == [[20, 30], 6, 40, 50, 2]
 
 
-@both_ways
 def test_functions_among_the_attributes_follow_the_module(transform):
     class Indirect(nn.Module):
         def __init__(self):
@@ -171,7 +166,6 @@ def test_the_flag_decides_until_a_mode_is_set_and_jit_follows():
     assert not autograd.is_training()
 
 
-@both_ways
 def test_dropout_scales_and_its_gradient_uses_the_same_mask(transform):
     @transform
     def step(x):

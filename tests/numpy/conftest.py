@@ -39,9 +39,3 @@ def agrees():
             assert_same(by_pullback(function, *args, **how), expected, label)
 
     return check
-
-
-@pytest.fixture(params=[pytest.param(lambda f: f, id="eager"), pytest.param(pb.jit, id="jit")])
-def transform(request):
-    """Each way of running a function that must give the same results."""
-    return request.param

@@ -9,8 +9,6 @@ import pytest
 
 import pullback as pb
 
-both_ways = pytest.mark.parametrize("run", [lambda f: f, pb.jit], ids=["eager", "compiled"])
-
 
 @pytest.mark.parametrize(
     ("other", "expected"),
@@ -23,32 +21,29 @@ def test_promotion(other, expected):
     assert {y.dtype.name for y in results} == {expected} == {pb.result_type(x, other).name}
 
 
-@both_ways
-def test_rounding_is_to_the_nearest_even(run):
+def test_rounding_is_to_the_nearest_even(transform):
     bits = np.array([0x3F808000, 0x3F818000, 0x3F808001, 0x7F7FFFFF, 0x00008001, 0x80000000, 0x7FFFFFFF, 0x7F800001])
     with np.errstate(all="ignore"):
-        rounded = run(lambda x: pb.astype(x, pb.bfloat16))(bits.astype(np.uint32).view(np.float32)).numpy()
+        rounded = transform(lambda x: pb.astype(x, pb.bfloat16))(bits.astype(np.uint32).view(np.float32)).numpy()
     assert rounded[:6].view(np.uint16).tolist() == [0x3F80, 0x3F82, 0x3F81, 0x7F80, 0x0001, 0x8000]
     assert pb.isnan(rounded[6:]).all()
 
 
-@both_ways
-def test_sums_are_formed_in_32_bits(run):
+def test_sums_are_formed_in_32_bits(transform):
     f = lambda x: [x.sum(), x @ x, x.cumsum()[-1], x.mean() * 2048, pb.grad(lambda w: (w * x).sum())(x[0])]
-    assert [(y.dtype, y.item()) for y in run(f)(pb.ones(2048, pb.bfloat16))] == [(pb.bfloat16, 2048)] * 5
+    assert [(y.dtype, y.item()) for y in transform(f)(pb.ones(2048, pb.bfloat16))] == [(pb.bfloat16, 2048)] * 5
 
 
-@both_ways
 @pytest.mark.parametrize(
     "f",
     [pb.logsumexp, pb.std, pb.median, pb.sort, pb.linalg.norm, pb.linalg.inv, pb.special.gammaln, pb.special.erf,
      pb.nn.softmax, pb.nn.gelu, pb.nan_to_num, lambda x: pb.nextafter(x, 9), lambda x: x ** 2.5 + x[[1, 0]],
      lambda x: pb.fori_loop(0, 3, lambda i, c: c + x[0, 0], 0.0)],
 )  # fmt: skip
-def test_values_and_gradients_follow_float32(run, f):
+def test_values_and_gradients_follow_float32(transform, f):
     both = lambda x: (f(x), pb.grad(lambda x: (f(x) ** 2).sum())(x))
     x = pb.asarray([[3.5, 0.25], [0.75, 1.5]], pb.float32)
-    for got, expected in zip(run(both)(x.astype(pb.bfloat16)), both(x), strict=True):
+    for got, expected in zip(transform(both)(x.astype(pb.bfloat16)), both(x), strict=True):
         assert got.dtype == pb.bfloat16
         assert abs(got - expected).max() <= 0.03 * abs(expected).max()
 
@@ -63,8 +58,7 @@ def test_the_checkers_accept_right_rules_and_find_wrong_ones():
         pb.testing.check_grads(wrong, [x])
 
 
-@both_ways
-def test_an_optimiser_keeps_steps_too_small_for_the_weights(run):
+def test_an_optimiser_keeps_steps_too_small_for_the_weights(transform):
     w = pb.ones(3, pb.bfloat16)
     w.attach_grad()
     optimiser = pb.optim.SGD([w], lr=2.0**-10)
@@ -75,7 +69,7 @@ def test_an_optimiser_keeps_steps_too_small_for_the_weights(run):
         loss.backward()
         optimiser.step()
 
-    compiled = run(step)
+    compiled = transform(step)
     for _ in range(64):
         compiled()
     assert (w.dtype, w.tolist()) == (pb.bfloat16, [1 - 2.0**-4] * 3)

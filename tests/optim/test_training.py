@@ -7,7 +7,6 @@ import pullback as pb
 from pullback import autograd, nn, optim
 from pullback.optim import lr_scheduler
 
-both_ways = pytest.mark.parametrize("transform", [lambda f: f, pb.jit], ids=["eager", "jit"])
 rng = np.random.default_rng(0)
 IMAGES, LABELS = rng.standard_normal((6, 1, 4, 4)).astype(np.float32), rng.integers(0, 3, 6)
 
@@ -72,7 +71,6 @@ def test_a_resumed_run_continues_bit_for_bit():
     np.testing.assert_array_equal(second.state(), first.state())
 
 
-@both_ways
 def test_only_fresh_gradients_are_used_and_the_rate_can_change(transform):
     used, unused = pb.asarray([1.0, 2.0]), pb.asarray(3.0)
     optimizer = optim.SGD({"used": used, "unused": unused}, lr=0.25, weight_decay=1)
@@ -95,7 +93,6 @@ def test_adam_first_moves_by_the_rate_and_momentum_builds_up():
     assert y == -(1 + 1.5 + 1.75)
 
 
-@both_ways
 def test_micro_batches_add_up(transform):
     w = pb.zeros(())
     w.attach_grad("add")
@@ -117,7 +114,6 @@ def test_master_weights_keep_small_steps_and_yield_to_assignment():
     assert (w.dtype, w.tolist()) == (np.float16, [1 - 2.0**-10, 0.5 - 2.0**-10])
 
 
-@both_ways
 def test_loss_scaling_saves_small_gradients_and_skips_overflows(transform):
     w = pb.ones((), np.float16)
     optimizer, scaler = optim.SGD([w], lr=2.0**24), optim.GradScaler(2.0**14, growth_interval=2)

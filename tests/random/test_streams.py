@@ -27,7 +27,6 @@ def all_differ(x):
     return len(np.unique(x)) == np.size(x)
 
 
-@pytest.mark.parametrize("transform", [lambda f: f, pb.jit], ids=["eager", "jit"])
 def test_threefry_gives_the_published_values(transform):
     words = np.array(PUBLISHED, np.uint64)
     key, counter, expected = (words[..., 0] | words[..., 1] << 32).T

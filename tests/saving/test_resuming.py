@@ -37,14 +37,13 @@ class Run:
 
 
 @pytest.mark.parametrize("dtype", [pb.float32, pb.float16], ids=["float32", "float16"])
-@pytest.mark.parametrize("compiled", [lambda f: f, pb.jit], ids=["eager", "jit"])
-def test_a_resumed_run_continues_bit_for_bit(tmp_path, compiled, dtype):
-    first = Run(0, compiled, dtype)
+def test_a_resumed_run_continues_bit_for_bit(tmp_path, transform, dtype):
+    first = Run(0, transform, dtype)
     halfway = first.bits_after(3)
     pb.save(tmp_path / "run", first.state())
     expected = first.bits_after(4)
 
-    second = Run(1, compiled, dtype)
+    second = Run(1, transform, dtype)
     second.step()  # a step that is already compiled must see what is loaded
     *dicts, random = pb.load(tmp_path / "run")
     for part, entries in zip(second.parts, dicts, strict=True):

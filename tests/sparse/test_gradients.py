@@ -12,7 +12,6 @@ from pullback import autograd
 
 STYPES = ["default", "csr", "row_sparse"]
 HUGE = 2**40  # rows: whatever is made for each of them raises a MemoryError
-EITHER = pytest.mark.parametrize("wrap", [lambda f: f, pb.jit], ids=["eager", "jit"])
 
 
 def assert_rows(x, expected):
@@ -21,8 +20,7 @@ def assert_rows(x, expected):
     np.testing.assert_allclose(values, [expected[row] for row in rows], 1e-6)
 
 
-@EITHER
-def test_a_gradient_has_the_storage_asked_for(holes, wrap):
+def test_a_gradient_has_the_storage_asked_for(holes, transform):
     array, other = holes((6, 4)), holes((6, 4), 1)
     variables, wanted = [], []
     for stype, asked in itertools.product(STYPES, [None, *STYPES]):
@@ -38,7 +36,7 @@ def test_a_gradient_has_the_storage_asked_for(holes, wrap):
         assert [x.stype for x in found] == [x.grad.stype for x in variables] == wanted
         return found
 
-    for gradients in (wrap(step)(other), [x.grad for x in variables]):
+    for gradients in (transform(step)(other), [x.grad for x in variables]):
         assert [x.stype for x in gradients] == wanted
         np.testing.assert_allclose(gradients, [other] * 12)
 
@@ -83,8 +81,7 @@ def test_grad_of_a_row_sparse_vector(order):
     assert_rows(order(lambda w: ((x @ w) ** 2).sum() + (w**2).sum())(w), {1: 8, 8: 16, 2**39: 6})
 
 
-@EITHER
-def test_csr_is_differentiable_in_its_data_at_the_cost_of_the_entries(wrap):
+def test_csr_is_differentiable_in_its_data_at_the_cost_of_the_entries(transform):
     n, random = 400_000, np.random.default_rng(0)  # a dense cotangent would take over a terabyte
     rows, columns = np.sort(random.integers(0, n, 50)), random.integers(0, n, 50)
     rows[1], columns[1] = rows[0], columns[0]
@@ -95,7 +92,7 @@ def test_csr_is_differentiable_in_its_data_at_the_cost_of_the_entries(wrap):
         return (u * ((a - a.T / 2) @ v)).sum() + (u[:, 0] @ a).sum() + a.sum()
 
     expected = (u[rows] * v[columns] - u[columns] * v[rows] / 2).sum(1) + u[rows, 0] + 1
-    np.testing.assert_allclose(wrap(pb.grad(loss))(random.normal(size=50).astype("float32"), u, v), expected, 1e-5)
+    np.testing.assert_allclose(transform(pb.grad(loss))(random.normal(size=50).astype("float32"), u, v), expected, 1e-5)
 
 
 @pytest.mark.parametrize("stype", STYPES[1:])
@@ -149,15 +146,14 @@ def test_every_transform_takes_sparse_operands(holes, name, stype):
             np.testing.assert_allclose(got, wanted, atol=1e-12)
 
 
-@EITHER
 @pytest.mark.parametrize("checkpoints", [None, 2])
-def test_a_loop_keeps_its_matrix_sparse(wrap, checkpoints):
+def test_a_loop_keeps_its_matrix_sparse(transform, checkpoints):
     matrix = scipy.sparse.diags_array(np.full(200_000, 0.5))
 
     def power(a, v):  # one is an operand of the loop, and the other a constant in its body
         return pb.scan(lambda v, _: (a @ v + pb.dot(matrix, v) / 2, None), v, None, 3, checkpoints=checkpoints)[0].sum()
 
-    np.testing.assert_allclose(wrap(pb.grad(power, 1))(pb.asarray(matrix), np.ones(200_000)), 0.75**3)
+    np.testing.assert_allclose(transform(pb.grad(power, 1))(pb.asarray(matrix), np.ones(200_000)), 0.75**3)
 
 
 def test_the_graph_takes_sparse_inputs(holes):

@@ -8,7 +8,6 @@ import pytest
 import pullback as pb
 from pullback import autograd, nn, optim
 
-EITHER = pytest.mark.parametrize("wrap", [lambda f: f, pb.jit], ids=["eager", "jit"])
 BATCHES = np.array([[1, 4, 4], [4, 0, 6], [1, 1, 1], [6, 2, 0]])
 
 
@@ -34,16 +33,15 @@ RULES = {
 }
 
 
-@EITHER
 @pytest.mark.parametrize("rule", RULES)
 @pytest.mark.parametrize("stype", ["default", "row_sparse"])
-def test_optimisers_update_only_the_rows_touched(holes, stype, rule, wrap):
+def test_optimisers_update_only_the_rows_touched(holes, stype, rule, transform):
     table, states = holes((8, 3)), np.zeros((8, 2, 3))
     w = pb.asarray(table).tostype(stype)
     w.attach_grad(stype="row_sparse")
     optimiser = RULES[rule]([w])
 
-    @wrap
+    @transform
     def step(batch):
         backward(lambda: ((w[batch] - 1) ** 2).sum())
         optimiser.step()
@@ -56,14 +54,13 @@ def test_optimisers_update_only_the_rows_touched(holes, stype, rule, wrap):
     assert {x.stype for x in optimiser.state_dict().values() if x.ndim} == {w.stype} == {stype}
 
 
-@EITHER
 @pytest.mark.parametrize("update", ["by hand", "Adam"])
-def test_a_step_allocates_no_table_and_changes_no_snapshot(update, wrap):
+def test_a_step_allocates_no_table_and_changes_no_snapshot(update, transform):
     layer = nn.Embedding(300_000, 4, padding_idx=0, sparse=True).astype(pb.float16)
     w, before = layer.weight, layer.weight.detach()
     optimiser, scaler = optim.Adam(layer.parameters(), 0.5), optim.GradScaler(4.0)
 
-    @wrap
+    @transform
     def step(batch):
         backward(lambda: layer(batch).sum(), scaler)
         optim.clip_grad_norm_([w], 100.0, np.inf), optim.clip_grad_norm_([w], 100.0), optim.clip_grad_value_([w], 4)
@@ -85,13 +82,12 @@ def test_a_step_allocates_no_table_and_changes_no_snapshot(update, wrap):
     np.testing.assert_allclose(before.numpy().astype(float) - w.numpy(), moved, atol=5e-3)
 
 
-@EITHER
-def test_a_step_that_fails_or_overflows_changes_nothing(wrap):
+def test_a_step_that_fails_or_overflows_changes_nothing(transform):
     w = pb.ones((8, 2))
     w.attach_grad(stype="row_sparse")
     optimiser, scaler = optim.SGD([w], 1.0), optim.GradScaler(2.0)
 
-    @wrap
+    @transform
     def step(batch, factor):
         backward(lambda: w[batch].sum() * factor, scaler)
         scaler.step(optimiser)

@@ -1,14 +1,13 @@
 import numpy as np
 import pytest
 
-import pullback as pb
 from pullback.core import tree
 
 
-@pytest.fixture(params=[pytest.param(lambda f: f, id="eager"), pytest.param(pb.jit, id="jit")])
-def run(request):
+@pytest.fixture
+def run(transform):
     """`run(f, *args)` calls `f` eagerly, or compiled."""
-    return lambda f, *args: request.param(f)(*args)
+    return lambda f, *args: transform(f)(*args)
 
 
 @pytest.fixture
