@@ -1,34 +1,39 @@
 // What CUDA gives a kernel, for a C++ compiler on the CPU. `grid.cpp` runs the threads.
 
 struct Dimensions { unsigned x; };
-extern __thread Dimensions threadIdx, blockIdx, blockDim, gridDim;
+extern Dimensions threadIdx, blockIdx, blockDim, gridDim;
 
 #define __global__
 #define __device__
 #define __forceinline__ inline
 #define __launch_bounds__(...)
-#define __shared__ static __thread  // a block runs on one thread of the operating system
+#define __shared__ static
 #define memcpy __builtin_memcpy
 
-extern "C" void __syncthreads();
-extern "C" void __nanosleep(unsigned);
-extern "C" unsigned long long shuffle_down(unsigned mask, unsigned long long bits, int distance);
+// Kernels have no other variables that the linker leaves zeroed, so `grid.cpp` can give each block its own of these.
+extern "C" [[gnu::visibility("hidden")]] char __bss_start[], _end[];
+char* shared_memory[2] = {__bss_start, _end};
 
-template <class T> T __shfl_down_sync(unsigned mask, T x, int distance) {
+extern "C" void __syncthreads();
+extern "C" void __nanosleep(unsigned) asm("nap");  // the C library has that name too
+extern "C" unsigned long long shuffle(unsigned mask, unsigned long long bits, unsigned lane);
+
+template <class T> T from_lane(unsigned mask, T x, unsigned lane) {
     unsigned long long bits = 0;
     memcpy(&bits, &x, sizeof x);
-    bits = shuffle_down(mask, bits, distance);
+    bits = shuffle(mask, bits, lane);
     memcpy(&x, &bits, sizeof x);
     return x;
 }
+template <class T> T __shfl_down_sync(unsigned mask, T x, int by) { return from_lane(mask, x, threadIdx.x % 32 + by); }
 
-inline void __threadfence() { __atomic_thread_fence(__ATOMIC_SEQ_CST); }
+inline void __threadfence() {}
 
+// One thread runs at a time, but the host may set a flag meanwhile.
 template <class T> T atomicCAS(T* at, T expected, T x) { return __sync_val_compare_and_swap(at, expected, x); }
 template <class T> T atomicAdd(T* at, T x) {
-    T old = *at, sum;
-    do sum = old + x;
-    while (!__atomic_compare_exchange(at, &old, &sum, false, __ATOMIC_SEQ_CST, __ATOMIC_SEQ_CST));
+    const T old = *at;
+    *at = old + x;
     return old;
 }
 

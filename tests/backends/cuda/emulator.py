@@ -29,6 +29,7 @@ CHECKS = ["-fsanitize=alignment,bounds,signed-integer-overflow,shift,integer-div
 MARGIN = 256  # bytes on each side of an allocation, which must stay as they are
 CAPACITY = 1 << 32
 MULTIPROCESSORS = 1
+OPTIMISATION = "-O0"  # most kernels take longer to build than to run
 
 _folder = tempfile.TemporaryDirectory()
 
@@ -36,26 +37,30 @@ _folder = tempfile.TemporaryDirectory()
 def build(source, *options):
     descriptor, path = tempfile.mkstemp(".so", dir=_folder.name)
     os.close(descriptor)
-    command = ["g++", "-std=c++17", "-shared", "-fPIC", "-pipe", "-o", path, "-x", "c++", "-", "-x", "none", *options]
-    done = subprocess.run(command, input=source, text=True, capture_output=True)
+    command = "g++ -std=c++17 -shared -fPIC -pipe -fno-exceptions -fno-asynchronous-unwind-tables -fcf-protection=none"
+    arguments = ["-o", path, "-x", "c++", "-", "-x", "none", *options]
+    done = subprocess.run([*command.split(), *arguments], input=source, text=True, capture_output=True)
     assert done.returncode == 0, done.stderr[:3000]
     return path
 
 
 @functools.cache
 def grid():
-    library = ctypes.CDLL(build((HERE / "grid.cpp").read_text(), "-O1", "-pthread"), ctypes.RTLD_GLOBAL)
+    """It brings the libraries that kernels need too, as linking those takes longer than compiling a small kernel."""
+    path = build((HERE / "grid.cpp").read_text(), "-O2", "-Wl,--no-as-needed", "-lm", "-lubsan")
+    library = ctypes.CDLL(path, ctypes.RTLD_GLOBAL)
     library.launch.restype = ctypes.c_bool
     return library
 
 
 @functools.cache
-def build_kernels(source):
+def build_kernels(source, optimisation):
     names = re.findall(r"\) (kernel\d+)\(", source)
     entries = "".join(
         f'extern "C" void enter_{name}(long long* words) {{ invoke({name}, words); }}\n' for name in names
     )
-    return build(source + entries, "-include", str(HERE / "device.h"), "-ffp-contract=off", *CHECKS).encode()
+    options = "-nostdlib", "-Wl,-Bsymbolic", "-fno-gnu-unique", "-fno-semantic-interposition", "-ffp-contract=off"
+    return build(source + entries, "-include", str(HERE / "device.h"), optimisation, *options, *CHECKS).encode()
 
 
 class Stream:
@@ -178,6 +183,7 @@ class Module:
 
     def get_function(self, name):
         entry = getattr(self.library, f"enter_{name}")
+        shared = ctypes.byref(ctypes.c_void_p.in_dll(self.library, "shared_memory"))
 
         def launch(blocks, threads, args, enable_cooperative_groups=False):
             assert blocks[0] >= 1
@@ -187,7 +193,8 @@ class Module:
             words = (ctypes.c_longlong * (1 + len(args)))(len(args), *(getattr(x, "ptr", x) for x in args))
 
             def run():
-                assert grid().launch(entry, words, *blocks, *threads, enable_cooperative_groups), "threads diverged"
+                met = grid().launch(entry, words, shared, *blocks, *threads, enable_cooperative_groups)
+                assert met, "threads diverged"
 
             log.append("cooperative" if enable_cooperative_groups else "kernel")
             current_stream().submit(run)
@@ -240,7 +247,7 @@ def emulating():
 
     def both(source, architecture):
         assert compile_source(source, architecture).startswith(b"\x7fELF")
-        return build_kernels(source)
+        return build_kernels(source, OPTIMISATION)
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(driver, "cupy", lambda: CUPY)
