@@ -6,7 +6,6 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import pullback as pb
-from backends.cuda.emulator import emulating
 from compiler.random_programs import generate
 from compiler.random_source import namespace
 
@@ -294,12 +293,6 @@ def test_a_value_that_only_a_body_uses_is_no_result(inner):
         roots = pb.sqrt(X)
         total = inner(lambda x: pb.where(x > 2, roots, 0).sum())(pb.asarray(X))
     assert total == 2
-
-
-def test_arrays_on_a_gpu_pass_unwatched():
-    with emulating(), pb.debug_nans():
-        gradient = pb.grad(lambda x: pb.jit(pb.sin)(pb.sqrt(x)).sum())(pb.asarray(X).to_device("cuda"))
-        assert_allclose(gradient.to_device("cpu"), [np.nan, np.inf, np.cos(2) / 4])
 
 
 def test_a_failed_step_writes_no_state():

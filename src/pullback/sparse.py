@@ -12,9 +12,10 @@ from pullback.core.array import Array
 from pullback.core.errors import error, user_place
 from pullback.core.storage import CSR, ROW_SPARSE, SPARSE, check_stype, sparse_zeros
 from pullback.core.types import INDEX, Value
-from pullback.numpy.arguments import Integers, known, to_shape
+from pullback.numpy.arguments import Integers, extremes, to_shape
 from pullback.numpy.conversion import read
 from pullback.primitives.indexing import check_index, scatter_add
+from pullback.primitives.placement import gpu_of
 from pullback.primitives.shape import sized
 from pullback.storage.kernels import DenseFallbackWarning
 
@@ -32,12 +33,12 @@ def _vector(x: ArrayLike, who: str, name: str, length: int) -> Array:
 
 def _in_range(numbers: Array, limit: int, cause: str) -> Value:
     """The value, which must lie in `range(limit)`. If it is traced, that is checked when the code runs."""
-    value = known(numbers._read())
+    value = extremes(numbers._read())
     if value is None:
         return check_index(read(xp.where(numbers < 0, -limit - 1, numbers)), size=limit, place=user_place())
     if ((value < 0) | (value >= limit)).any():
         raise error(ValueError, cause)
-    return value
+    return numbers._read()
 
 
 def csr(data: ArrayLike, indices: ArrayLike, indptr: ArrayLike, shape: Integers) -> Array:
@@ -56,7 +57,7 @@ def csr(data: ArrayLike, indices: ArrayLike, indptr: ArrayLike, shape: Integers)
     starts = _vector(indptr, "csr", "indptr", shape[0] + 1)
     faults = (starts[0] != 0) | (starts[-1] != count) | (xp.diff(starts) < 0).any()
     zero = _in_range(faults.astype(INDEX), 1, f"csr: indptr must rise from 0 to {count}, the length of data")
-    rows = xp.searchsorted(starts[1:], xp.arange(count), side="right") + Array(zero)
+    rows = xp.searchsorted(starts[1:], xp.arange(count, device=gpu_of(starts._read())), side="right") + Array(zero)
     return Array(scatter_add(sparse_zeros(shape, values.dtype, CSR), values, read(rows), columns))
 
 

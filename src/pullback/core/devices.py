@@ -19,7 +19,7 @@ CPU, CUDA = "cpu", "cuda"
 class Resident(Tracer):
     """`known` gives a copy on the CPU."""
 
-    __slots__ = ("memory",)
+    __slots__ = ("__weakref__", "memory")
 
     memory: Any
 

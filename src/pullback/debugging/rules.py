@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from pullback.core.devices import Resident
 from pullback.core.errors import Place, user_place
 from pullback.core.primitive import Params, Primitive, Pullback
 from pullback.core.trace import Trace, Tracer, thread
@@ -57,7 +58,7 @@ class _Operand(Tracer):
 def _dressed(x: Any) -> Any:
     if isinstance(x, list | tuple):
         return list(map(_dressed, x))
-    traced = isinstance(x, Tracer) and x.trace.level > 0  # and not just sparse, or on a GPU
+    traced = isinstance(x, Resident) or (isinstance(x, Tracer) and x.trace.level > 0)  # and not just sparse
     return _Operand(x) if has_floats(x) or (traced and is_float(x.dtype) and not x.stacked) else x
 
 

@@ -7,6 +7,7 @@ An operation passes it twice. `_Above` sees it as the user called it, and `_Belo
 
 from __future__ import annotations
 
+import copy
 import functools
 import math
 import sys
@@ -17,15 +18,18 @@ from typing import Any
 
 import numpy as np
 
+from pullback.core.devices import Resident
 from pullback.core.errors import Place, error, user_place
 from pullback.core.primitive import Params, Primitive
 from pullback.core.program import Program
-from pullback.core.trace import TapeTracer, Trace, Tracer, thread
-from pullback.core.types import Value
+from pullback.core.storage import Sparse, Stored
+from pullback.core.trace import TapeTracer, Trace, Tracer, concrete, thread
+from pullback.core.types import Value, is_float
 from pullback.debugging.blame import Culprit, Marks, has_floats, inherit, is_clean, seen, stacked
 from pullback.debugging.rules import InRule, Rules, seeing, setting, spoken
 from pullback.jitted.call import compiled_call
-from pullback.primitives.elementwise import add_terms, scale
+from pullback.primitives.elementwise import add_terms, scale, subtract
+from pullback.primitives.shape import reduce_sum
 from pullback.transforms.batching import BatchTracer
 from pullback.transforms.compiled import run_native
 from pullback.transforms.custom_call import custom_call
@@ -42,6 +46,21 @@ def _bare(value: Value) -> Value:
     while isinstance(value, TapeTracer | BatchTracer):
         value = value.lanes if isinstance(value, BatchTracer) else value.primal
     return value
+
+
+def _stored(x: Value) -> Value:
+    return x.values if isinstance(x, Sparse) else x
+
+
+def _storing(like: Value, values: Value) -> Value:
+    return Sparse(like.shape, like.pattern, values) if isinstance(like, Sparse) else values
+
+
+def _is_finite(x: Value) -> bool:
+    """From a GPU only the answer comes back."""
+    if not (isinstance(x, Resident) and is_float(x.dtype)):
+        return is_clean(x)
+    return is_clean(reduce_sum(subtract(x, x), axes=tuple(range(x.ndim))).known("debug_nans"))
 
 
 def _is_differentiating() -> bool:
@@ -75,14 +94,31 @@ class _Above(_Layer):
 
 class _Below(_Layer):
     def process(self, primitive: Primitive, args: Sequence[Value], params: Params) -> Any:
-        if any(isinstance(x, Tracer) for x in args):  # on a GPU
-            with setting(staging=None, watch=None):
-                return primitive(*args, **params)
+        if primitive is not custom_call and any(isinstance(x, Tracer) for x in args):
+            return self._on_gpu(primitive, args, params)
         if primitive is loop:
             return self._loop(Loop(**params), args)
         if primitive is custom_call or any(isinstance(param, Program) for param in params.values()):
             return primitive.eagerly(args, params)  # its steps come here in turn, or its program to `Watch.run`
         return self.watch.compute(primitive, args, params)
+
+    def _on_gpu(self, primitive: Primitive, args: Sequence[Value], params: Params) -> Any:
+        """An operation that has something to explain is repeated on the CPU, which gives its results their marks."""
+        watch = self.watch
+        with setting(staging=None, watch=None):
+            outs = _listed(primitive, primitive(*args, **params))
+            suspect = watch.singular or watch.unused or any(watch.marks(_stored(x)).masks for x in args)
+            if not suspect and all(_is_finite(_stored(y)) for y in outs):
+                return outs if primitive.multiple else outs[0]
+        for k, twin in enumerate(_listed(primitive, primitive(*map(self._on_cpu, args), **params))):
+            if not isinstance(values := _stored(outs[k]), Stored):
+                marks = watch.explained(concrete(values, "debug_nans"), _stored(twin), "the GPU")
+                outs[k] = _storing(outs[k], watch.marked(values, marks))
+        return outs if primitive.multiple else outs[0]
+
+    def _on_cpu(self, x: Value) -> Value:
+        twin = x.on_cpu("debug_nans") if isinstance(x, Sparse) else concrete(x, "debug_nans")
+        return _storing(twin, self.watch.marked(_stored(twin), self.watch.marks(_stored(x))))
 
     def _loop(self, spec: Loop, args: Sequence[Value]) -> list[Value]:
         watch = self.watch
@@ -114,7 +150,8 @@ class Watch:
     def marked(self, value: Value, marks: Marks) -> Value:
         if not marks.masks and marks.shadow is None:
             return value
-        array = np.asarray(value).view()  # an object of its own, to which there can be a weak reference
+        # An object of its own, to which there can be a weak reference.
+        array: Value = copy.copy(value) if isinstance(value, Resident) else np.asarray(value).view()
         self._table[id(array)] = marks, weakref.ref(array, functools.partial(self._table.pop, id(array)))
         return array
 
@@ -162,16 +199,19 @@ class Watch:
         if not self.singular and all(map(is_clean, outs)):
             return outs
         for position, (y, again) in enumerate(zip(outs, program(*args), strict=True)):
-            if has_floats(y):
-                known = self.marks(again)
-                marks, spoiled = Marks(shadow=known.shadow), ~np.isfinite(seen(y, known))
-                for culprit, mask in known.masks.items():
-                    marks.add(culprit, mask & spoiled)
-                marks.accuse(
-                    "compiled code, by its own rounding,", user_place(), y, ~np.isfinite(y) & np.isfinite(again)
-                )
-                outs[position] = self.marked(y, marks)
+            outs[position] = self.marked(y, self.explained(y, again, "compiled code"))
         return outs
+
+    def explained(self, y: Value, again: Value, maker: str) -> Marks:
+        """The marks of a result that was computed out of sight, given the same computed `again` step by step."""
+        if not has_floats(y):
+            return Marks()
+        known = self.marks(again)
+        marks, spoiled = Marks(shadow=known.shadow), ~np.isfinite(seen(y, known))
+        for culprit, mask in known.masks.items():
+            marks.add(culprit, mask & spoiled)
+        marks.accuse(f"{maker}, by its own rounding,", user_place(), y, ~np.isfinite(y) & np.isfinite(again))
+        return marks
 
     def made(self, values: Iterable[Value]) -> None:
         """These are results unless an operation takes them."""

@@ -57,7 +57,10 @@ class GraphTrace(NamingTrace):
         if isinstance(value, Resident | Sparse) and device_of(value) == CUDA:
             if self.device != CUDA:
                 raise mixed("a graph")
-            value = (value.on_cpu if isinstance(value, Sparse) else value.known)("a graph's constant")
+            if id(value) not in self._atoms:  # an input that never changes, so that it stays where it is
+                var = self._atoms[id(value)] = self.input(type_of(value), stype_of(value)).var
+                self.hosts[var], self.names[var] = Array(value), "constant"
+            return self._atoms[id(value)]
         if is_transformed(alive(value)) and value.trace is not self:
             if isinstance(value.trace, GraphTrace):
                 cause = f"arrays of two graphs are mixed: one was made at {self.place}, one at {value.trace.place}"
@@ -161,7 +164,7 @@ class Graph(_Drawn):
     def input(self, host_array: ArrayLike, name: str | None = None) -> Array:
         """A symbolic array that stands for whatever `host_array` holds at each execution."""
         value = _current(host_array)
-        value = value if isinstance(value, Sparse) else concrete(value, "graph.input")
+        value = value if isinstance(value, Resident | Sparse) else concrete(value, "graph.input")
         tracer = self._trace.input(type_of(value), stype_of(value))
         name = f"input{len(self._trace.hosts)}" if name is None else name
         self._trace.hosts[tracer.var] = host_array

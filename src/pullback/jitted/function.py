@@ -20,6 +20,7 @@ from pullback.core.storage import Sparse
 from pullback.core.trace import Tracer, thread
 from pullback.core.types import DENSE
 from pullback.jitted.call import compiled_call
+from pullback.jitted.devices import refuse_mixing
 from pullback.jitted.shortcut import Shortcut, describe
 from pullback.jitted.signature import Call, Signature, difference
 from pullback.jitted.tracing import Traced, aliases, trace
@@ -86,6 +87,7 @@ class Jitted(Shortcuts):
                 self._remember(call, traced, handles)
             return traced.run_in_place(handles)
         values = [*traced.captured, *(handles[position]._read() for position in traced.read)]
+        refuse_mixing(traced.program, values, [handles[position] for position in traced.read])
         return traced.deliver(functools.partial(compiled_call, program=traced.program), values, handles, traced.written)
 
     def _lookup(self, call: Call) -> tuple[Traced, list[Array]]:

@@ -19,13 +19,14 @@ from pullback.numpy.reductions import root_of_squares
 from pullback.primitives import elementwise as ops
 from pullback.primitives import linalg
 from pullback.primitives.complex_numbers import magnitude
+from pullback.primitives.placement import beside
 from pullback.primitives.reduction import reduce_max, reduce_min
 from pullback.primitives.shape import full, kept, reduce_sum, reduced, reshape_to
 
 
 def _p_norm(x: Value, axes: tuple[int, ...], p: float) -> Value:
     if any(x.shape[axis] == 0 for axis in axes) and p >= 0:
-        return full(reduced(x, axes).shape, 0, real_dtype(x.dtype))
+        return beside(full(reduced(x, axes).shape, 0, real_dtype(x.dtype)), x)
     if p == 2:
         return root_of_squares(x, axes)
     sizes = magnitude(x)

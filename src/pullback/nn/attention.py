@@ -17,12 +17,18 @@ from pullback.nn.module import Module
 from pullback.nn.noise import dropout
 from pullback.nn.products import linear
 from pullback.numpy.arguments import broadcast_shapes, check_ndim
+from pullback.primitives.placement import gpu_of
 
 
 def _weights(query: Array, key: Array, masks: Sequence[Array], is_causal: bool, scale: float | None) -> Array:
     """A boolean mask is true where a query may attend, and a float one is added to the scores."""
     scores = (query * (max(query.shape[-1], 1) ** -0.5 if scale is None else scale)) @ xp.swapaxes(key, -1, -2)
-    allowed = xp.tri(scores.shape[-2], scores.shape[-1], dtype=BOOL) if is_causal else xp.ones(1, BOOL)
+    device = gpu_of(scores._read())
+    allowed = (
+        xp.tri(scores.shape[-2], scores.shape[-1], dtype=BOOL, device=device)
+        if is_causal
+        else xp.ones(1, BOOL, device=device)
+    )
     for mask in masks:
         if broadcast_shapes("attention", mask.shape, scores.shape) != scores.shape:
             raise error(ValueError, f"attention: a mask of shape {mask.shape} does not fit scores of {scores.shape}")

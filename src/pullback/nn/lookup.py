@@ -8,7 +8,7 @@ from pullback import numpy as xp
 from pullback.core.array import Array
 from pullback.core.errors import error, user_place
 from pullback.core.types import INDEX
-from pullback.numpy.arguments import check_ndim, known
+from pullback.numpy.arguments import check_ndim, extremes
 from pullback.primitives.indexing import check_index
 
 
@@ -16,7 +16,7 @@ def checked_labels(who: str, labels: Array, count: int) -> Array:
     """As int64. They must lie in `range(count)`: unlike an index, a negative one does not count from the end."""
     if labels.dtype.kind not in "iu":
         raise error(TypeError, f"{who}: expected integers, got {labels.dtype}", "Cast them with .astype(pb.int64).")
-    value = known(labels._read())
+    value = extremes(labels._read())
     if value is not None and (outside := (value < 0) | (value >= count)).any():
         raise error(IndexError, f"{who}: {value[outside][0]} is out of range", f"Use 0 to {count - 1}.")
     labels = xp.astype(labels, INDEX)

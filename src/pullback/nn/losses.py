@@ -75,12 +75,12 @@ def cross_entropy(
     The target holds integer labels, without the class axis, or probabilities, with it. `weight` has one number
     per class. Labels equal to `ignore_index` count neither in the sum nor in the mean's divisor.
     """
-    (x, dtype), target = widen(input), xp.asarray(target)
+    (x, dtype), truth = widen(input), xp.asarray(target)
     check_ndim("cross_entropy", x, 1)
     axis = min(1, x.ndim - 1)
-    classes, soft = x.shape[axis], is_float(target.dtype)
-    if target.shape != (x.shape if soft else x.shape[:axis] + x.shape[axis + 1 :]):
-        cause = f"cross_entropy: logits of shape {x.shape} do not fit a {target.dtype} target of shape {target.shape}"
+    classes, soft = x.shape[axis], is_float(truth.dtype)
+    if truth.shape != (x.shape if soft else x.shape[:axis] + x.shape[axis + 1 :]):
+        cause = f"cross_entropy: logits of shape {x.shape} do not fit a {truth.dtype} target of shape {truth.shape}"
         raise error(ValueError, cause, "The classes are axis 1; integer labels have all the other axes.")
     weights = xp.ones(classes, x.dtype) if weight is None else xp.asarray(weight, x.dtype)
     if weights.shape != (classes,):
@@ -95,10 +95,10 @@ def cross_entropy(
         return losses + label_smoothing * (surprise.mean(axis=-1) - losses) if label_smoothing else losses
 
     if soft:
-        chances = xp.moveaxis(xp.astype(target, x.dtype), axis, -1)
+        chances = xp.moveaxis(xp.astype(truth, x.dtype), axis, -1)
         return _reduced(smoothed(_weighted(chances, surprise).sum(axis=-1)), reduction, dtype)
-    counted = target != ignore_index
-    labels = checked_labels("cross_entropy", target * counted, classes)
+    counted = truth != ignore_index
+    labels = checked_labels("cross_entropy", truth * counted, classes)
     # A comparison fuses with the softmax in both directions, where a gather would need a scatter into zeros.
     losses = xp.where(labels[..., None] == xp.arange(classes), surprise, 0).sum(axis=-1)
     total = xp.where(counted, weights[labels], 0).sum()

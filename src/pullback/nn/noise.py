@@ -9,7 +9,7 @@ from pullback.core.array import Array
 from pullback.core.trace import thread
 from pullback.core.types import FLOAT32
 from pullback.nn.losses import widen
-from pullback.random.sampling import Sample
+from pullback.random.sampling import Sample, device_for
 from pullback.transforms.streams import beside
 
 
@@ -19,7 +19,7 @@ def dropout(input: ArrayLike, p: float | Array = 0.5, training: bool | None = No
     By default the training flag decides, or inside a module what its `train` or `eval` has set.
     """
     x = xp.asarray(input)
-    sample = Sample("dropout", x.shape, FLOAT32, p)
+    sample = Sample("dropout", x.shape, FLOAT32, device_for(None, x, p), p)
     (chance,) = sample.parameters
     sample.require((chance >= 0) & (chance <= 1), "p must be between 0 and 1")
     if not (thread.training if training is None else training) or (not isinstance(p, Array) and p == 0):

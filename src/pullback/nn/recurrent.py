@@ -76,7 +76,7 @@ class _Recurrent(Module):
         time = int(self.batch_first and x.ndim == 3)
         x = xp.swapaxes(x, 0, time)
         shape = (self.num_layers * len(self._suffixes(0)), *x.shape[1:-1], self.hidden_size)
-        start = [xp.zeros(shape, x.dtype) if s is None else xp.asarray(s) for s in given]
+        start = [xp.zeros_like(x, shape=shape) if s is None else xp.asarray(s) for s in given]
         for s in start:
             if s.shape != shape:
                 remedy = f"It must be {shape}: layers times directions, then the batch if any, then hidden_size."

@@ -43,9 +43,8 @@ from pullback.numpy.reductions import (
     all, any, argmax, argmin, count_nonzero, cumprod, cumsum, cumulative_prod, cumulative_sum, logsumexp, max, mean,
     min, prod, std, sum, var,
 )
-from pullback.numpy.selection import (
-    argwhere, flatnonzero, nonzero, unique, unique_all, unique_counts, unique_inverse, unique_values,
-)
+from pullback.numpy.positions import argwhere, flatnonzero, nonzero
+from pullback.numpy.selection import unique, unique_all, unique_counts, unique_inverse, unique_values
 from pullback.numpy.shapes import (
     atleast_1d, atleast_2d, atleast_3d, broadcast_arrays, broadcast_to, expand_dims, flip, fliplr, flipud,
     matrix_transpose, moveaxis, ndim, ravel, reshape, rot90, shape, size, squeeze, swapaxes, transpose,
@@ -107,8 +106,10 @@ __all__ = [
     # reductions
     "all", "any", "argmax", "argmin", "count_nonzero", "cumprod", "cumsum", "cumulative_prod", "cumulative_sum",
     "logsumexp", "max", "mean", "min", "prod", "std", "sum", "var",
+    # positions
+    "argwhere", "flatnonzero", "nonzero",
     # selection
-    "argwhere", "flatnonzero", "nonzero", "unique", "unique_all", "unique_counts", "unique_inverse", "unique_values",
+    "unique", "unique_all", "unique_counts", "unique_inverse", "unique_values",
     # shapes
     "atleast_1d", "atleast_2d", "atleast_3d", "broadcast_arrays", "broadcast_to", "expand_dims", "flip", "fliplr",
     "flipud", "matrix_transpose", "moveaxis", "ndim", "ravel", "reshape", "rot90", "shape", "size", "squeeze",

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import operator
 from collections.abc import Iterable, Sequence
 from typing import Any, SupportsIndex, TypeAlias
@@ -14,25 +15,36 @@ from pullback.core.errors import error
 from pullback.core.storage import Stored
 from pullback.core.trace import DerivativeTracer, Tracer, alive, unstaged
 from pullback.core.types import DType, Shape, Value, bfloat16
+from pullback.primitives.reduction import reduce_max, reduce_min
 from pullback.storage.kernels import fall_back
 
 Integers: TypeAlias = SupportsIndex | Sequence[SupportsIndex]
 
 
 def known(value: Value) -> Value | None:
-    """The NumPy value, or None if it is only settled when traced code runs."""
+    """The dense value, NumPy's or a GPU's, or None if it is only settled when traced code runs."""
     while isinstance(alive(value), DerivativeTracer):
         value = value.primal
     if isinstance(value, Stored):
         with unstaged():
             return fall_back("this function", [value])[0]
-    if isinstance(value, Resident):
-        return value.known("a check or a shape")
-    return None if isinstance(value, Tracer) else value
+    return None if isinstance(value, Tracer) and not isinstance(value, Resident) else value
+
+
+def extremes(value: Value) -> Value:
+    """For checks: like `known`, but a NumPy value, which of a GPU's array has only the least and greatest elements."""
+    if not isinstance(found := known(value), Resident):
+        return found
+    if math.prod(found.shape) <= 1:
+        return found.known("a check")
+    with unstaged():
+        return np.array(
+            [end(found, axes=tuple(range(found.ndim))).known("a check") for end in (reduce_min, reduce_max)]
+        )
 
 
 def settled(value: Value, who: str, remedy: str) -> Value:
-    """The NumPy value, for a function that needs it to know the shape of its result."""
+    """The `known` value, for a function that needs it to know the shape of its result."""
     if (found := known(value)) is None:
         raise error(TypeError, f"{who} of a traced array would have a shape that depends on its values", remedy)
     return found

@@ -18,9 +18,9 @@ from pullback.numpy.arguments import (
     broadcast_shapes,
     check_device,
     check_option,
+    extremes,
     integer,
     is_traced,
-    known,
     to_axis,
     to_dtype,
     to_shape,
@@ -29,8 +29,8 @@ from pullback.numpy.conversion import asarray, read, scalar
 from pullback.numpy.promotion import promoted
 from pullback.primitives import elementwise as ops
 from pullback.primitives.elementary import log10
-from pullback.primitives.placement import moved
-from pullback.primitives.shape import broadcast_to, iota, move_axis, reshape_to, sized, storable
+from pullback.primitives.placement import counting, gpu_of, moved
+from pullback.primitives.shape import broadcast_to, move_axis, reshape_to, sized, storable
 
 
 def full(shape: Integers, fill_value: ArrayLike, dtype: DTypeLike | None = None, *, device: str | None = None) -> Array:
@@ -72,8 +72,8 @@ def full_like(
 ) -> Array:
     """`full`, by default with the shape, dtype and device of `a`."""
     like = a if isinstance(a, Array | np.ndarray) else asarray(a)
-    device = device or _gpu_of(like)
-    return full(like.shape if shape is None else shape, fill_value, to_dtype(dtype, like.dtype), device=device)
+    lengths = like.shape if shape is None else shape
+    return full(lengths, fill_value, to_dtype(dtype, like.dtype), device=device or _gpu_of(like))
 
 
 def zeros_like(
@@ -99,8 +99,8 @@ def empty_like(
     return zeros_like(prototype, dtype, shape=shape, device=device)
 
 
-def _counting(count: int) -> Value:
-    return iota(count=sized((count,), INDEX).size)
+def _counting(count: int, device: str | None) -> Value:
+    return counting(sized((count,), INDEX).size, device)
 
 
 def _bound(x: ArrayLike) -> Any:
@@ -131,9 +131,9 @@ def arange(
     # As in NumPy, the step is the distance between the first two elements once they are rounded to the dtype.
     wide = accumulator(result) if result.kind != "b" else INDEX
     origin, second = (scalar(first + i * stride if i < count else 0, result).astype(wide) for i in (0, 1))
-    values, delta = ops.cast(_counting(count), wide), ops.subtract.eagerly((second, origin), {})
+    values, delta = ops.cast(_counting(count, device), wide), ops.subtract.eagerly((second, origin), {})
     values = values if delta == 1 else ops.multiply(values, delta)
-    return Array(moved(ops.cast(ops.add(values, origin) if origin else values, result), device))
+    return Array(ops.cast(ops.add(values, origin) if origin else values, result))
 
 
 def linspace(
@@ -155,7 +155,7 @@ def linspace(
     first, last = ops.cast(first, accumulator(natural)), ops.cast(last, accumulator(natural))
     span, gaps = ops.subtract(last, first), count - bool(endpoint)
     step = ops.divide(span, gaps if gaps > 0 else math.nan)
-    index = reshape_to(_counting(count), (count,) + (1,) * span.ndim)
+    index = reshape_to(_counting(count, device or gpu_of(span)), (count,) + (1,) * span.ndim)
     values = ops.add(ops.multiply(ops.cast(index, span.dtype), step if gaps > 0 else span), first)
     if endpoint and count > 1:
         values = ops.where(ops.equal(index, gaps), last, values)
@@ -191,22 +191,24 @@ def geomspace(
 ) -> Array:
     """`num` numbers from `start` to `stop` with a constant ratio. The two have one sign, and neither is 0."""
     first, last = read(start, FLOAT64), read(stop, FLOAT64)
-    if any((value := known(x)) is not None and not value.all() for x in (first, last)):
+    if any((value := extremes(ops.not_equal(x, 0))) is not None and not value.all() for x in (first, last)):
         raise error(ValueError, "a geometric sequence cannot start or stop at 0")
     sign = ops.sign(first)
     low, high = (Array(log10(ops.multiply(x, sign))) for x in (first, last))
     values = ops.multiply(read(logspace(low, high, num, endpoint)), sign)
-    index = reshape_to(_counting(values.shape[0]), values.shape[:1] + (1,) * (values.ndim - 1))
+    index = reshape_to(_counting(values.shape[0], gpu_of(values)), values.shape[:1] + (1,) * (values.ndim - 1))
     values = ops.where(ops.equal(index, values.shape[0] - 1), last, values) if endpoint else values
     values = ops.where(ops.equal(index, 0), first, values)
     return Array(ops.cast(move_axis(values, 0, to_axis(axis, values.ndim)), to_dtype(dtype)))
 
 
-def diagonal_numbers(rows: SupportsIndex, columns: SupportsIndex | None, k: SupportsIndex) -> tuple[Value, Value]:
+def diagonal_numbers(
+    rows: SupportsIndex, columns: SupportsIndex | None, k: SupportsIndex, device: str | None = None
+) -> tuple[Value, Value]:
     """A row and a column that are equal on diagonal `k` of a matrix. Below it, the row is less."""
     height, width = sized(to_shape((rows, rows if columns is None else columns)), INDEX).shape
     offset = min(max(integer(k, "k"), -height), width)  # all further diagonals are as empty, but might overflow
-    return iota(count=width), reshape_to(ops.add(iota(count=height), offset), (height, 1))
+    return counting(width, device), reshape_to(ops.add(counting(height, device), offset), (height, 1))
 
 
 def eye(
@@ -218,7 +220,7 @@ def eye(
     device: str | None = None,
 ) -> Array:
     """An N by M matrix with ones on diagonal `k` and zeros elsewhere."""
-    return Array(moved(ops.cast(ops.equal(*diagonal_numbers(N, M, k)), to_dtype(dtype)), check_device(device)))
+    return Array(ops.cast(ops.equal(*diagonal_numbers(N, M, k, check_device(device))), to_dtype(dtype)))
 
 
 def identity(n: SupportsIndex, dtype: DTypeLike | None = None) -> Array:
@@ -226,9 +228,16 @@ def identity(n: SupportsIndex, dtype: DTypeLike | None = None) -> Array:
     return eye(n, dtype=dtype)
 
 
-def tri(N: SupportsIndex, M: SupportsIndex | None = None, k: int = 0, dtype: DTypeLike | None = None) -> Array:
+def tri(
+    N: SupportsIndex,
+    M: SupportsIndex | None = None,
+    k: int = 0,
+    dtype: DTypeLike | None = None,
+    *,
+    device: str | None = None,
+) -> Array:
     """An N by M matrix with ones on and below diagonal `k` and zeros above."""
-    return Array(ops.cast(ops.less_equal(*diagonal_numbers(N, M, k)), to_dtype(dtype)))
+    return Array(ops.cast(ops.less_equal(*diagonal_numbers(N, M, k, check_device(device))), to_dtype(dtype)))
 
 
 def meshgrid(*xi: ArrayLike, copy: bool = True, sparse: bool = False, indexing: str = "xy") -> tuple[Array, ...]:
@@ -242,4 +251,5 @@ def meshgrid(*xi: ArrayLike, copy: bool = True, sparse: bool = False, indexing: 
         for x, axis in zip(map(read, xi), axes, strict=True)
     ]
     shape = broadcast_shapes("meshgrid", *(x.shape for x in lines))
+    lines = [moved(x, gpu_of(*lines)) for x in lines]
     return tuple(Array(x if sparse else broadcast_to(x, shape), view=not copy) for x in lines)

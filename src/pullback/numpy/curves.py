@@ -9,7 +9,7 @@ from numpy.typing import ArrayLike
 from pullback.core.array import Array
 from pullback.core.errors import error
 from pullback.core.types import FLOAT64, INDEX, accumulator
-from pullback.numpy.arguments import Integers, check_ndim, check_option, integer, known, to_axes, to_axis
+from pullback.numpy.arguments import Integers, check_ndim, check_option, extremes, integer, to_axes, to_axis
 from pullback.numpy.conversion import asarray, in_common, read
 from pullback.numpy.creation import arange, ones, zeros
 from pullback.numpy.elementwise import absolute, clip
@@ -22,6 +22,7 @@ from pullback.numpy.statistics import between
 from pullback.primitives import linalg
 from pullback.primitives.complex_numbers import conjugated
 from pullback.primitives.correlation import convolved, reverse
+from pullback.primitives.placement import gpu_of
 
 
 def interp(
@@ -41,7 +42,7 @@ def interp(
         cause = f"interp got points of shape {knots.shape} and values of shape {values.shape}"
         raise error(ValueError, cause, "Pass two equally long vectors; pb.vmap interpolates several.")
     if period is not None:
-        if known(read(period)) == 0:
+        if extremes(read(period)) == 0:
             raise error(ValueError, "interp: the period cannot be 0")
         turn = absolute(period)
         order, around = argsort(knots % turn), arange(-1, knots.size + 1)
@@ -81,14 +82,13 @@ def trapezoid(y: ArrayLike, x: ArrayLike | None = None, dx: ArrayLike = 1.0, axi
     """The area under the straight lines through samples that lie at `x`, or `dx` apart."""
     heights = Array(floating(y, or_complex=True)[0])
     before = (slice(None),) * to_axis(axis, heights.ndim)
-    if x is not None:
-        points = asarray(x)
-        dx = (
-            diff(points, axis=axis)
-            if points.ndim > 1
-            else reshape(diff(points), (-1,) + (1,) * (heights.ndim - 1 - len(before)))
-        )
-    return ((heights[*before, 1:] / 2 + heights[*before, :-1] / 2) * dx).sum(len(before))
+    if x is None:
+        steps = dx
+    elif (points := asarray(x)).ndim > 1:
+        steps = diff(points, axis=axis)
+    else:
+        steps = reshape(diff(points), (-1,) + (1,) * (heights.ndim - 1 - len(before)))
+    return ((heights[*before, 1:] / 2 + heights[*before, :-1] / 2) * steps).sum(len(before))
 
 
 def _slope(f: Array, spacing: Any, edge_order: int) -> Array:
@@ -124,7 +124,7 @@ def polyval(p: ArrayLike, x: ArrayLike) -> Array:
     """The polynomial with the coefficients `p`, highest power first, at `x`."""
     coefficients, at = asarray(p), operand(x)
     check_ndim("polyval", coefficients, 1)
-    total = zeros(asarray(at).shape, result_type(coefficients, at))
+    total = zeros(asarray(at).shape, result_type(coefficients, at), device=gpu_of(read(coefficients), read(at)))
     for position, coefficient in enumerate(coefficients):
         total = (total * at if position else total) + coefficient
     return total

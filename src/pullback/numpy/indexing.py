@@ -22,6 +22,7 @@ from pullback.core.trace import DerivativeTracer, Tracer, thread
 from pullback.core.types import BOOL, DENSE, INDEX, Shape, Value, is_float, type_of
 from pullback.numpy.arguments import check_option, is_traced, known, refuse_out
 from pullback.numpy.conversion import read
+from pullback.numpy.positions import true_positions
 from pullback.numpy.reductions import along
 from pullback.primitives import elementwise as ops
 from pullback.primitives.indexing import check_index, gather, out_of_range, scatter_set
@@ -100,7 +101,7 @@ def _nonzero(mask: Value) -> tuple[Value, ...]:
     if (value := known(mask)) is None:
         remedy = "Keep the shape with pb.where(mask, x, other), as in pb.where(mask, x, 0).sum()."
         raise error(TypeError, "a traced boolean mask selects an unknown number of elements", remedy)
-    return np.nonzero(np.atleast_1d(value))
+    return true_positions(value)
 
 
 def _checked(index: Value, length: int) -> Value:
@@ -269,7 +270,7 @@ def setitem(array: Array, key: Any, value: ArrayLike) -> None:
     if array._weak:
         raise error(TypeError, "this scalar stands for a Python number and cannot be assigned to", "Use pb.array(x).")
     items, new = _items(key), beside(read(value, array.dtype), array._value)
-    if device_of(new) == CUDA and device_of(array._read()) == CPU:
+    if device_of(array._read()) == CPU and CUDA in map(device_of, [new, *items]):
         raise mixed("the array that it is assigned to,")
     if (result := _masked_fill(array._read(), items, new)) is not None:
         array._write(result)

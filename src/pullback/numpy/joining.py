@@ -11,16 +11,19 @@ import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
 from pullback.core.array import Array
+from pullback.core.devices import Resident
 from pullback.core.errors import error
 from pullback.core.types import BOOL, INDEX, Shape, Value
 from pullback.numpy.arguments import (
     Integers,
     check_ndim,
     check_option,
+    extremes,
     integer,
     integers,
     is_sequence,
     is_traced,
+    known,
     refuse_out,
     to_axis,
     to_dtype,
@@ -29,6 +32,7 @@ from pullback.numpy.arguments import (
 )
 from pullback.numpy.conversion import in_common, join, read, stack_values
 from pullback.numpy.indexing import gather_along
+from pullback.numpy.positions import repeated
 from pullback.numpy.reductions import along
 from pullback.numpy.shapes import at_least, atleast_3d, view
 from pullback.primitives.elementwise import not_equal, remainder, subtract
@@ -191,7 +195,11 @@ def tile(A: ArrayLike, reps: Integers) -> Array:
 def repeat(a: ArrayLike, repeats: Integers, axis: SupportsIndex | None = None) -> Array:
     """Each element along the axis, by default flattened, repeated: all equally often, or each by its own count."""
     x, axis = along(read(a), axis)
-    length, counts = x.shape[axis], integers(repeats, "repeats")
+    length = x.shape[axis]
+    each = known(repeats._read()) if isinstance(repeats, Array) and repeats.shape == (length,) else None
+    if isinstance(each, Resident) and each.dtype.kind in "iu" and extremes(each).min(initial=0) >= 0:
+        return Array(gather_along(x, repeated(each), axis))
+    counts = integers(repeats, "repeats")
     if len(counts) not in (1, length) or min(counts, default=0) < 0:
         cause = f"cannot repeat an axis of length {length} by {counts}"
         raise error(ValueError, cause, "Give one count, or one for each element, and none below 0.")

@@ -12,13 +12,14 @@ from pullback.core.array import Array
 from pullback.core.errors import error
 from pullback.core.types import BOOL, Value, is_complex, is_float
 from pullback.numpy.conversion import read
+from pullback.numpy.positions import nonzero
 from pullback.numpy.promotion import Binary, binary, comparison, floating, is_weak, operand, promoted, unary
 from pullback.numpy.reductions import all
-from pullback.numpy.selection import nonzero
 from pullback.primitives import elementwise as ops
 from pullback.primitives.complex_numbers import parts
 from pullback.primitives.elementary import copysign
 from pullback.primitives.kinds import Rule
+from pullback.primitives.placement import beside, gpu_of, moved
 from pullback.primitives.shape import full
 
 
@@ -35,7 +36,7 @@ def _float_test(rule: Rule, ordinary: bool) -> Rule:
     def test(x: Value) -> Value:
         if is_complex(x.dtype):
             return (ops.bitwise_and if ordinary else ops.bitwise_or)(*map(rule, parts(x)))
-        return rule(x) if is_float(x.dtype) else full(x.shape, ordinary, BOOL)
+        return rule(x) if is_float(x.dtype) else beside(full(x.shape, ordinary, BOOL), x)
 
     return test
 
@@ -117,5 +118,5 @@ def array_equal(a1: ArrayLike, a2: ArrayLike, equal_nan: bool = False) -> Array:
     """Whether the shapes and all the elements are equal, as a boolean scalar array."""
     x, y = Array(read(a1)), Array(read(a2))
     if x.shape != y.shape:
-        return Array(np.False_)
+        return Array(moved(np.False_, gpu_of(x._read(), y._read())))
     return all(equal(x, y) | (isnan(x) & isnan(y)) if equal_nan else equal(x, y))

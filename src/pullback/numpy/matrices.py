@@ -15,6 +15,7 @@ from pullback.numpy.reductions import sum
 from pullback.numpy.shapes import view
 from pullback.primitives.elementwise import equal, less, less_equal, where
 from pullback.primitives.indexing import gather
+from pullback.primitives.placement import gpu_of
 from pullback.primitives.shape import embed, move_axis, permute, zeros_like
 
 
@@ -50,21 +51,21 @@ def diag(v: ArrayLike, k: int = 0) -> Array:
         return diagonal(Array(x), k)
     side = x.shape[0] + abs(k)
     by_column = embed(x, window=((max(k, 0), 1),), shape=(side,)) if k else x
-    return Array(where(equal(*diagonal_numbers(side, side, k)), by_column, x.dtype.type(0)))
+    return Array(where(equal(*diagonal_numbers(side, side, k, gpu_of(x))), by_column, x.dtype.type(0)))
 
 
 def tril(m: ArrayLike, k: int = 0) -> Array:
     """`m` with zeros above diagonal `k` of its last two axes."""
     x = read(m)
     check_ndim("tril", x, 1)
-    return Array(where(less_equal(*diagonal_numbers(x.shape[-2:][0], x.shape[-1], k)), x, zeros_like(x)))
+    return Array(where(less_equal(*diagonal_numbers(x.shape[-2:][0], x.shape[-1], k, gpu_of(x))), x, zeros_like(x)))
 
 
 def triu(m: ArrayLike, k: int = 0) -> Array:
     """`m` with zeros below diagonal `k` of its last two axes."""
     x = read(m)
     check_ndim("triu", x, 1)
-    return Array(where(less(*diagonal_numbers(x.shape[-2:][0], x.shape[-1], k)), zeros_like(x), x))
+    return Array(where(less(*diagonal_numbers(x.shape[-2:][0], x.shape[-1], k, gpu_of(x))), zeros_like(x), x))
 
 
 def tril_indices(n: int, k: int = 0, m: int | None = None) -> tuple[Array, ...]:

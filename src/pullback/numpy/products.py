@@ -114,11 +114,12 @@ def kron(a: ArrayLike, b: ArrayLike) -> Array:
 def tensordot(a: ArrayLike, b: ArrayLike, axes: Any = 2) -> Array:
     """The product summed over a pair of lists of axes, or over the last `axes` of `a` and the first of `b`."""
     x, y = _pair(a, b)
+    pair = axes
     if not is_sequence(axes):
         count = integer(axes, "axes")
-        axes = (range(-count, 0), range(count)) if count >= 0 else ()
-    sides = [to_axes(own, value.ndim) for own, value in zip(axes, (x, y), strict=False)]
-    if len(axes) != 2 or len(sides[0]) != len(sides[1]):
+        pair = (range(-count, 0), range(count)) if count >= 0 else ()
+    sides = [to_axes(own, value.ndim) for own, value in zip(pair, (x, y), strict=False)]
+    if len(pair) != 2 or len(sides[0]) != len(sides[1]):
         raise error(ValueError, "tensordot cannot pair these axes", "Give a count, or two lists of equal length.")
     return _summed("tensordot", x, y, *sides)
 

@@ -22,6 +22,7 @@ from pullback.numpy.conversion import HALF_MAX, by_float16, read
 from pullback.primitives.complex_numbers import require_real
 from pullback.primitives.elementwise import cast, less, where
 from pullback.primitives.kinds import Rule
+from pullback.primitives.placement import beside
 from pullback.primitives.shape import full
 
 Operand: TypeAlias = Array | float
@@ -144,8 +145,8 @@ def unary(ufunc: np.ufunc, rule: Rule, doc: str) -> Unary:
         if type(x) is Array and not x._weak and x._value.dtype in direct and out is None:
             return Array(rule(x._read()))
         refuse_out(out)
-        x = operand(x)
-        return Array(rule(read(x, loop_dtype(ufunc, category(x)))), is_weak(x))
+        a = operand(x)
+        return Array(rule(read(a, loop_dtype(ufunc, category(a)))), is_weak(a))
 
     _named(function, ufunc, doc)
     return function
@@ -171,11 +172,11 @@ def binary(ufunc: np.ufunc, rule: Rule, doc: str, general: Callable[[Any, Any], 
                 return Array(rule(cls(x1), x2._read()), x2._weak)
             if is_operator and not isinstance(x2, OPERANDS):
                 return NotImplemented
-            x1, x2 = operand(x1), operand(x2)
+            a, b = operand(x1), operand(x2)
             if general:
-                return Array(general(x1, x2), is_weak(x1) and is_weak(x2))
-            dtype = loop_dtype(ufunc, category(x1), category(x2))
-            return Array(rule(read(x1, dtype), read(x2, dtype)), is_weak(x1) and is_weak(x2))
+                return Array(general(a, b), is_weak(a) and is_weak(b))
+            dtype = loop_dtype(ufunc, category(a), category(b))
+            return Array(rule(read(a, dtype), read(b, dtype)), is_weak(a) and is_weak(b))
 
         _named(function, ufunc, doc)
         return function
@@ -198,9 +199,9 @@ def comparison(ufunc: np.ufunc, rule: Rule, doc: str) -> Binary:
             return ufunc((x1 > x2) - (x1 < x2), 0)
         # A number outside the dtype's range compares with every element as it does with 0.
         if not isinstance(x2, Array) and not _fits(x2, dtype):
-            return full(np.shape(x1), ufunc(0, 1 if x2 > 0 else -1), BOOL)
+            return beside(full(np.shape(x1), ufunc(0, 1 if x2 > 0 else -1), BOOL), read(x1))
         if not isinstance(x1, Array) and not _fits(x1, dtype):
-            return full(np.shape(x2), ufunc(1 if x1 > 0 else -1, 0), BOOL)
+            return beside(full(np.shape(x2), ufunc(1 if x1 > 0 else -1, 0), BOOL), read(x2))
         a, b = (x._read() if isinstance(x, Array) else read(x, dtype) for x in (x1, x2))
         dtype = common_dtype(a.dtype, b.dtype)
         if dtype.kind != "f":

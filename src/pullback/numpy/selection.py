@@ -1,20 +1,30 @@
-"""Functions whose results have shapes that depend on the data. They work wherever values are known: not in `jit`."""
+"""`unique` and its kin. Their shapes depend on the data, so they work wherever values are known: not in `jit`."""
 
 from __future__ import annotations
 
+import itertools
+import math
 from typing import Any, NamedTuple, SupportsIndex
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from pullback.core.array import Array
-from pullback.numpy.arguments import check_ndim, settled
+from pullback.core.devices import CUDA, Resident
+from pullback.core.trace import unstaged
+from pullback.core.types import is_complex
+from pullback.numpy.arguments import settled
 from pullback.numpy.conversion import read
+from pullback.numpy.creation import arange
 from pullback.numpy.indexing import gather_along
+from pullback.numpy.joining import diff, roll
+from pullback.numpy.logic import isnan
+from pullback.numpy.positions import flatnonzero
 from pullback.numpy.reductions import along
-from pullback.primitives.placement import beside
+from pullback.numpy.shapes import moveaxis
+from pullback.numpy.sorting import lexsort
+from pullback.primitives.shape import reshape_to
 
-_MASK_INSTEAD = "Keep the shape with pb.where(mask, x, other); pb.argsort(~mask) lists the true positions first."
 _SORT_INSTEAD = "Keep the shape: in s = pb.sort(x), each new value starts where s[1:] != s[:-1]."
 
 
@@ -35,23 +45,18 @@ class UniqueInverseResult(NamedTuple):
     inverse_indices: Array
 
 
-def nonzero(a: ArrayLike) -> tuple[Array, ...]:
-    """For each axis, the indices of the elements that are not 0."""
-    x = read(a)
-    check_ndim("nonzero", x, 1)
-    return tuple(Array(beside(y, x)) for y in np.nonzero(settled(x, "nonzero", _MASK_INSTEAD)))
-
-
-def flatnonzero(a: ArrayLike) -> Array:
-    """The indices of the elements that are not 0 in the flattened array."""
-    x = read(a)
-    return Array(beside(np.flatnonzero(settled(x, "flatnonzero", _MASK_INSTEAD)), x))
-
-
-def argwhere(a: ArrayLike) -> Array:
-    """The indices of each element that is not 0, as a row."""
-    x = read(a)
-    return Array(beside(np.argwhere(settled(x, "argwhere", _MASK_INSTEAD)), x))
+def _groups(rows: Array, equal_nan: bool) -> tuple[Array, Array, Array]:
+    """What `np.unique` says of the rows: where each distinct one first is, which one each row is, and their counts."""
+    keys = [*rows.T]
+    if is_complex(rows.dtype):
+        keys = [key for z in keys for key in (isnan(z.real), isnan(z.imag), z.real, z.imag)]
+    numbers = arange(len(rows), device=CUDA)
+    order = lexsort(keys[::-1]) if keys else numbers
+    before = roll(ordered := rows[order], 1, 0)
+    differs = (ordered != before) & ~(isnan(ordered) & isnan(before) & equal_nan)
+    first = differs.any(1) | (numbers == 0)
+    starts = flatnonzero(first)
+    return order[starts], (first.cumsum() - 1)[order.argsort()], diff(starts, append=len(rows))
 
 
 def unique(
@@ -70,12 +75,15 @@ def unique(
     whole = read(ar)
     x, number = along(whole, axis)
     values = settled(whole, "unique", _SORT_INSTEAD)
-    _, *found = np.unique(values, True, True, True, None if axis is None else number, equal_nan=equal_nan)
-    extras = [
-        Array(beside(y, x))
-        for y, wanted in zip(found, (return_index, return_inverse, return_counts), strict=True)
-        if wanted
-    ]
+    if isinstance(values, Resident):
+        with unstaged():
+            lines = moveaxis(Array(along(values, axis)[0]), number, 0)
+            rows = lines.reshape(len(lines), math.prod(lines.shape[1:]))
+            first, inverse, counts = map(read, _groups(rows, equal_nan and x.ndim == 1))
+            found = [first, reshape_to(inverse, whole.shape) if axis is None else inverse, counts]
+    else:
+        _, *found = np.unique(values, True, True, True, None if axis is None else number, equal_nan=equal_nan)
+    extras = list(map(Array, itertools.compress(found, (return_index, return_inverse, return_counts))))
     result = Array(gather_along(x, found[0], number))
     return (result, *extras) if extras else result
 

@@ -22,6 +22,7 @@ from pullback.numpy.arguments import (
 )
 from pullback.numpy.conversion import asarray, read
 from pullback.primitives import shape as ops
+from pullback.primitives.placement import gpu_of, moved
 
 
 def view(value: Value) -> Array:
@@ -124,7 +125,8 @@ def broadcast_arrays(*args: ArrayLike) -> tuple[Array, ...]:
     """The arrays, all broadcast to one shape."""
     values = [read(x) for x in args]
     lengths = broadcast_shapes("broadcast_arrays", *(x.shape for x in values))
-    return tuple(view(ops.broadcast_to(x, lengths)) for x in values)
+    device = gpu_of(*values)
+    return tuple(view(ops.broadcast_to(moved(x, device), lengths)) for x in values)
 
 
 def flip(m: ArrayLike, axis: Integers | None = None) -> Array:

@@ -16,6 +16,7 @@ from pullback.numpy.arguments import (
     Integers,
     check_ndim,
     check_option,
+    extremes,
     is_sequence,
     known,
     refuse_out,
@@ -35,7 +36,7 @@ from pullback.numpy.sorting import searchsorted, sort
 from pullback.numpy.updates import scatter_add
 from pullback.primitives.complex_numbers import squared_magnitude
 from pullback.primitives.elementwise import scale, stop_gradient
-from pullback.primitives.placement import beside
+from pullback.primitives.placement import beside, gpu_of
 from pullback.primitives.shape import kept
 from pullback.primitives.sorting import take_last
 
@@ -49,7 +50,7 @@ def between(low: Array, high: Array, t: Array) -> Array:
 def _quantile(a: ArrayLike, q: ArrayLike, axis: Integers | None, method: str, keepdims: bool, skip: bool) -> Array:
     check_option("method", method, "linear", "lower", "higher", "midpoint", "nearest")
     x, level = asarray(a), asarray(q, FLOAT64)
-    if (given := known(read(level))) is not None and not np.all((given >= 0) & (given <= 1)):
+    if (given := extremes(read(level))) is not None and not np.all((given >= 0) & (given <= 1)):
         raise error(ValueError, "a quantile must lie between 0 and 1, and a percentile between 0 and 100")
     axes = to_axes(axis, x.ndim)
     shape, length = kept(x.shape, axes), math.prod(x.shape[n] for n in axes)
@@ -57,10 +58,11 @@ def _quantile(a: ArrayLike, q: ArrayLike, axis: Integers | None, method: str, ke
         x = Array(floating(x)[0])
         x = x.astype(result_type(x, q))
     dtype, count = x.dtype if length else result_type(x, 0.5), math.prod(shape)
-    lines = sort(reshape(moveaxis(x, axes, range(-len(axes), 0)), (count, length))) if length else zeros((count, 1)) / 0
+    nothing = zeros((count, 1), device=gpu_of(read(x)))
+    lines = sort(reshape(moveaxis(x, axes, range(-len(axes), 0)), (count, length))) if length else nothing / 0
     lines = lines.astype(accumulator(lines.dtype))
     last = maximum(reductions.sum(~isnan(lines), 1, keepdims=True) - 1, 0) if skip else lines.shape[1] - 1
-    position = last * ravel(level) + zeros((count, 1))
+    position = last * ravel(level) + nothing
 
     def at(index: Array) -> Array:
         return Array(take_last(read(lines), read(clip(where(isnan(index), 0, index), 0, last), INDEX)))
@@ -209,7 +211,7 @@ def average(
             raise error(ValueError, cause, "Give them the shape of the array, or of the axes that are averaged over.")
         w = moveaxis(reshape(w, w.shape + (1,) * (x.ndim - w.ndim)), range(w.ndim), axes)
     dtype = result_type(x, w)
-    w = w + zeros(x.shape, accumulator(dtype))
+    w = w + zeros(x.shape, accumulator(dtype), device=gpu_of(read(x)))
     total = w.sum(axes, keepdims=keepdims)
     mean = ((x * w).sum(axes, keepdims=keepdims) / total).astype(dtype)
     return (mean, total.astype(dtype)) if returned else mean
@@ -260,7 +262,7 @@ def bincount(x: ArrayLike, /, weights: ArrayLike | None = None, minlength: int =
     if w.shape != bins.shape:
         raise error(ValueError, f"bincount got weights of shape {w.shape} for {bins.size} numbers")
     if not length or known(read(bins)) is not None:
-        values = settled(read(bins), "bincount", "Pass minlength=n, with every number below n.")
+        values = extremes(settled(read(bins), "bincount", "Pass minlength=n, with every number below n."))
         if values.min(initial=0) < 0:
             raise error(ValueError, f"bincount cannot count the negative number {values.min()}")
         length = max(length, int(values.max(initial=-1)) + 1)
@@ -283,8 +285,7 @@ def histogram(
         margin = equal(low, high).astype(result_type(x, 0.5)) / 2
         edges = linspace(low - margin, high + margin, to_shape(bins)[0] + 1)
     count, w = edges.size - 1, ones(x.shape, INDEX) if weights is None else ravel(weights)
-    given = known(read(edges))
-    if count < 1 or (given is not None and not np.all(given[:-1] <= given[1:])):
+    if count < 1 or ((rising := extremes(read(edges[:-1] <= edges[1:]))) is not None and not rising.all()):
         raise error(ValueError, "histogram needs at least one bin, and edges that rise", "Leave out any NaN.")
     place = where(x == edges[-1], count, searchsorted(edges, x, "right"))
     counts = scatter_add(zeros(count + 2, w.dtype), place, w)[1:-1].copy()

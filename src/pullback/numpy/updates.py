@@ -9,14 +9,17 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from pullback.core.array import Array
+from pullback.core.devices import CUDA, Resident
 from pullback.core.errors import error
+from pullback.core.trace import concrete, thread
 from pullback.core.types import BOOL
-from pullback.numpy.arguments import settled
+from pullback.numpy.arguments import known, settled
 from pullback.numpy.conversion import asarray, read
-from pullback.numpy.creation import arange, meshgrid
+from pullback.numpy.creation import arange, meshgrid, ones
 from pullback.numpy.indexing import gather_along
 from pullback.numpy.joining import concatenate
 from pullback.numpy.logic import where
+from pullback.numpy.positions import flatnonzero
 from pullback.numpy.promotion import result_type
 from pullback.numpy.reductions import along
 from pullback.numpy.shapes import at_least, broadcast_to
@@ -45,7 +48,8 @@ def append(arr: ArrayLike, values: ArrayLike, axis: SupportsIndex | None = None)
 def _positions(who: str, edit: Any, length: int, obj: Any, *more: Any) -> Any:
     """What NumPy's function makes of the positions along an axis."""
     if isinstance(obj, Array):
-        obj = settled(read(obj), who, "Keep the shape with pb.where, or index with positions that you compute.")
+        remedy = "Keep the shape with pb.where, or index with positions that you compute."
+        obj = concrete(settled(read(obj), who, remedy), who)
     try:
         return edit(np.arange(length), obj, *more)
     except (IndexError, TypeError, ValueError) as failure:
@@ -55,6 +59,10 @@ def _positions(who: str, edit: Any, length: int, obj: Any, *more: Any) -> Any:
 def delete(arr: ArrayLike, obj: Any, axis: SupportsIndex | None = None) -> Array:
     """`arr` without the positions `obj` along the axis, by default flattened."""
     x, axis = along(read(arr), axis)
+    if isinstance(obj, Array) and isinstance(known(obj._read()), Resident) and not thread.staging:
+        kept = ones(x.shape[axis], BOOL, device=CUDA)
+        kept[obj] = False
+        return Array(gather_along(x, read(flatnonzero(kept)), axis))
     return Array(gather_along(x, _positions("delete", np.delete, x.shape[axis], obj), axis))
 
 

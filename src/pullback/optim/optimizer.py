@@ -18,7 +18,7 @@ from pullback.core.array import Array, to_array
 from pullback.core.errors import error
 from pullback.core.types import FLOAT64, accumulator, is_complex, is_float
 from pullback.nn.state import Stateful, assign
-from pullback.numpy.arguments import known
+from pullback.numpy.arguments import extremes
 from pullback.optim.rows import update_rows
 
 Slots = dict[str, Array]
@@ -38,7 +38,7 @@ def arrays_in(nested: Any, who: str) -> list[Array]:
 
 
 def check_range(who: str, name: str, value: Any, below: float | None = None) -> None:
-    number = known(to_array(value)._read())
+    number = extremes(to_array(value)._read())
     if number is not None and (number.shape or not number >= 0 or (below is not None and number >= below)):
         wanted = "0 or more" if below is None else f"from 0 up to, and not including, {below}"
         raise error(ValueError, f"{who}: {name}={value} is not valid", f"Give one number, {wanted}.")

@@ -11,16 +11,20 @@ from typing import Any
 
 import numpy as np
 
-from pullback.core.devices import CUDA, device_of
+from pullback.core.devices import CPU, CUDA, device_of
 from pullback.core.primitive import Params, Pullback
 from pullback.core.trace import thread
 from pullback.core.types import Value
 from pullback.primitives.kinds import Declared
-from pullback.primitives.shape import all_batched
+from pullback.primitives.shape import all_batched, iota
+
+
+def _gpu() -> Any:
+    return importlib.import_module("pullback.backends.cuda.values")
 
 
 def _marker(device: str | None) -> Value:
-    return importlib.import_module("pullback.backends.cuda.values").marker() if device == CUDA else np.False_
+    return _gpu().marker() if device == CUDA else np.False_
 
 
 class _Transfer(Declared):
@@ -51,7 +55,24 @@ def moved(value: Value, device: str | None) -> Value:
     return transfer(value, _marker(device)) if (device == CUDA) != (device_of(value) == CUDA) else value
 
 
+def gpu_of(*values: Value) -> str | None:
+    """The device for what is made to go with these: "cuda" if one is there. What is staged must serve on any."""
+    for value in values:
+        if device_of(value) == CUDA and not thread.staging:
+            return CUDA
+    return None
+
+
 def beside(value: Value, like: Value) -> Value:
-    """The value on the GPU, if `like` is there. What is staged must serve on any device, and None stays None."""
-    follows = device_of(like) == CUDA and thread.staging is None and value is not None
-    return moved(value, CUDA) if follows else value
+    """The value on the GPU, if `like` is there. None stays None."""
+    return None if value is None else moved(value, gpu_of(like))
+
+
+def home(gradient: Value, x: Value) -> Value:
+    """A gradient on the device of its array, which it may have left by way of a scalar or inside a compiled call."""
+    return moved(gradient, CPU) if x.shape and device_of(gradient) == CUDA and device_of(x) == CPU else gradient
+
+
+def counting(count: int, device: str | None) -> Value:
+    """`iota`, computed on that device."""
+    return _gpu().counting(count) if device == CUDA and not thread.staging else moved(iota(count=count), device)

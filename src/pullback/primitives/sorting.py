@@ -20,6 +20,7 @@ from pullback.primitives.elementwise import (
 )
 from pullback.primitives.indexing import gather
 from pullback.primitives.kinds import General
+from pullback.primitives.placement import beside
 from pullback.primitives.shape import all_batched, broadcast_to, full, iota, reshape_to
 
 
@@ -67,7 +68,7 @@ def _bisect(table: Value, values: Value, side: str) -> Value:
     while length > 1:
         middle = add(start, length // 2)
         start, length = where(passes(middle), middle, start), length - length // 2
-    return add(start, cast(passes(start), INDEX)) if length else start
+    return add(start, cast(passes(start), INDEX)) if length else beside(start, values)
 
 
 class _Search(General):

@@ -13,107 +13,125 @@ from pullback.core.errors import error
 from pullback.core.types import FLOAT64
 from pullback.linalg import cholesky
 from pullback.numpy.arguments import check_ndim, to_shape
-from pullback.random.sampling import Sample, Size, gaussian, half_open_unit, open_unit, until_accepted
+from pullback.random.sampling import Device, Sample, Size
 from pullback.special import expit
 from pullback.transforms.custom import custom_jvp
 
 Dtype = DTypeLike | None
 
 
-def random(size: Size = None, dtype: Dtype = None) -> Array:
+def random(size: Size = None, dtype: Dtype = None, *, device: Device = None) -> Array:
     """Uniform from 0 up to, and not including, 1."""
-    sample = Sample("random", size, dtype)
-    return half_open_unit(sample.shape, sample.dtype)
+    sample = Sample("random", size, dtype, device)
+    return sample.half_open_unit(sample.dtype)
 
 
-def rand(*shape: int, dtype: Dtype = None) -> Array:
+def rand(*shape: int, dtype: Dtype = None, device: Device = None) -> Array:
     """`random`, with the lengths as separate arguments."""
-    return random(shape, dtype)
+    return random(shape, dtype, device=device)
 
 
-def uniform(low: ArrayLike = 0.0, high: ArrayLike = 1.0, size: Size = None, dtype: Dtype = None) -> Array:
+def uniform(
+    low: ArrayLike = 0.0, high: ArrayLike = 1.0, size: Size = None, dtype: Dtype = None, *, device: Device = None
+) -> Array:
     """Uniform between `low` and `high`."""
-    sample = Sample("uniform", size, dtype, low, high)
+    sample = Sample("uniform", size, dtype, device, low, high)
     start, end = sample.parameters
-    return sample.finish(start + (end - start) * half_open_unit(sample.shape, sample.dtype))
+    return sample.finish(start + (end - start) * sample.half_open_unit(sample.dtype))
 
 
-def standard_normal(size: Size = None, dtype: Dtype = None) -> Array:
+def standard_normal(size: Size = None, dtype: Dtype = None, *, device: Device = None) -> Array:
     """Normal, with mean 0 and variance 1."""
-    sample = Sample("standard_normal", size, dtype)
-    return sample.finish(gaussian(sample.shape, sample.wide))
+    sample = Sample("standard_normal", size, dtype, device)
+    return sample.finish(sample.gaussian())
 
 
-def randn(*shape: int, dtype: Dtype = None) -> Array:
+def randn(*shape: int, dtype: Dtype = None, device: Device = None) -> Array:
     """`standard_normal`, with the lengths as separate arguments."""
-    return standard_normal(shape, dtype)
+    return standard_normal(shape, dtype, device=device)
 
 
-def _located(who: str, size: Size, dtype: Dtype, loc: ArrayLike, scale: ArrayLike) -> tuple[Sample, Array, Array]:
-    sample = Sample(who, size, dtype, loc, scale)
+def _located(
+    who: str, size: Size, dtype: Dtype, device: Device, loc: ArrayLike, scale: ArrayLike
+) -> tuple[Sample, Array, Array]:
+    sample = Sample(who, size, dtype, device, loc, scale)
     centre, width = sample.parameters
     sample.require(~(width < 0), "the scale must not be negative")
     return sample, centre, width
 
 
-def normal(loc: ArrayLike = 0.0, scale: ArrayLike = 1.0, size: Size = None, dtype: Dtype = None) -> Array:
+def normal(
+    loc: ArrayLike = 0.0, scale: ArrayLike = 1.0, size: Size = None, dtype: Dtype = None, *, device: Device = None
+) -> Array:
     """Normal, with mean `loc` and standard deviation `scale`."""
-    sample, centre, width = _located("normal", size, dtype, loc, scale)
-    return sample.finish(centre + width * gaussian(sample.shape, sample.wide))
+    sample, centre, width = _located("normal", size, dtype, device, loc, scale)
+    return sample.finish(centre + width * sample.gaussian())
 
 
-def multivariate_normal(mean: ArrayLike, cov: ArrayLike, size: Size = None, dtype: Dtype = None) -> Array:
+def multivariate_normal(
+    mean: ArrayLike, cov: ArrayLike, size: Size = None, dtype: Dtype = None, *, device: Device = None
+) -> Array:
     """Normal vectors, along a last axis that comes after `size`. The covariance must be positive definite."""
-    mean, cov = xp.asarray(mean), xp.asarray(cov)
-    check_ndim("multivariate_normal", mean, 1)
-    if cov.shape[-2:] != mean.shape[-1:] * 2:
-        raise error(ValueError, f"multivariate_normal: a mean of {mean.shape} does not fit a covariance of {cov.shape}")
-    shape = None if size is None else (*to_shape(size), mean.shape[-1])
-    sample = Sample("multivariate_normal", shape, dtype, mean, xp.diagonal(cov, 0, -2, -1))
-    noise = gaussian(sample.shape, sample.wide)
-    return sample.finish(sample.parameters[0] + xp.einsum("...ij,...j->...i", cholesky(cov.astype(sample.wide)), noise))
+    mu, sigma = xp.asarray(mean), xp.asarray(cov, device=device)
+    check_ndim("multivariate_normal", mu, 1)
+    if sigma.shape[-2:] != mu.shape[-1:] * 2:
+        raise error(ValueError, f"multivariate_normal: a mean of {mu.shape} does not fit a covariance of {sigma.shape}")
+    shape = None if size is None else (*to_shape(size), mu.shape[-1])
+    sample = Sample("multivariate_normal", shape, dtype, device, mu, xp.diagonal(sigma, 0, -2, -1))
+    noise = sample.gaussian()
+    return sample.finish(
+        sample.parameters[0] + xp.einsum("...ij,...j->...i", cholesky(sigma.astype(sample.wide)), noise)
+    )
 
 
-def lognormal(mean: ArrayLike = 0.0, sigma: ArrayLike = 1.0, size: Size = None, dtype: Dtype = None) -> Array:
+def lognormal(
+    mean: ArrayLike = 0.0, sigma: ArrayLike = 1.0, size: Size = None, dtype: Dtype = None, *, device: Device = None
+) -> Array:
     """`exp(normal(mean, sigma))`."""
-    sample, centre, width = _located("lognormal", size, dtype, mean, sigma)
-    return sample.finish(xp.exp(centre + width * gaussian(sample.shape, sample.wide)))
+    sample, centre, width = _located("lognormal", size, dtype, device, mean, sigma)
+    return sample.finish(xp.exp(centre + width * sample.gaussian()))
 
 
-def exponential(scale: ArrayLike = 1.0, size: Size = None, dtype: Dtype = None) -> Array:
+def exponential(scale: ArrayLike = 1.0, size: Size = None, dtype: Dtype = None, *, device: Device = None) -> Array:
     """Exponential, with mean `scale`."""
-    sample, _, width = _located("exponential", size, dtype, 0, scale)
+    sample, _, width = _located("exponential", size, dtype, device, 0, scale)
     return sample.finish(width * -xp.log(sample.unit()))
 
 
-def standard_exponential(size: Size = None, dtype: Dtype = None) -> Array:
+def standard_exponential(size: Size = None, dtype: Dtype = None, *, device: Device = None) -> Array:
     """Exponential, with mean 1."""
-    return exponential(1.0, size, dtype)
+    return exponential(1.0, size, dtype, device=device)
 
 
-def laplace(loc: ArrayLike = 0.0, scale: ArrayLike = 1.0, size: Size = None, dtype: Dtype = None) -> Array:
+def laplace(
+    loc: ArrayLike = 0.0, scale: ArrayLike = 1.0, size: Size = None, dtype: Dtype = None, *, device: Device = None
+) -> Array:
     """Exponential on both sides of `loc`."""
-    sample, centre, width = _located("laplace", size, dtype, loc, scale)
+    sample, centre, width = _located("laplace", size, dtype, device, loc, scale)
     side = sample.unit() - 0.5
     return sample.finish(centre - width * (xp.sign(side) * xp.log1p(-2 * abs(side))))
 
 
-def gumbel(loc: ArrayLike = 0.0, scale: ArrayLike = 1.0, size: Size = None, dtype: Dtype = None) -> Array:
+def gumbel(
+    loc: ArrayLike = 0.0, scale: ArrayLike = 1.0, size: Size = None, dtype: Dtype = None, *, device: Device = None
+) -> Array:
     """Gumbel's distribution of maxima, with mode `loc`."""
-    sample, centre, width = _located("gumbel", size, dtype, loc, scale)
+    sample, centre, width = _located("gumbel", size, dtype, device, loc, scale)
     return sample.finish(centre - width * xp.log(-xp.log(sample.unit())))
 
 
-def logistic(loc: ArrayLike = 0.0, scale: ArrayLike = 1.0, size: Size = None, dtype: Dtype = None) -> Array:
+def logistic(
+    loc: ArrayLike = 0.0, scale: ArrayLike = 1.0, size: Size = None, dtype: Dtype = None, *, device: Device = None
+) -> Array:
     """Logistic, with mean `loc`."""
-    sample, centre, width = _located("logistic", size, dtype, loc, scale)
+    sample, centre, width = _located("logistic", size, dtype, device, loc, scale)
     unit = sample.unit()
     return sample.finish(centre + width * xp.log(unit / (1 - unit)))
 
 
-def standard_cauchy(size: Size = None, dtype: Dtype = None) -> Array:
+def standard_cauchy(size: Size = None, dtype: Dtype = None, *, device: Device = None) -> Array:
     """Cauchy, with median 0 and quartiles -1 and 1."""
-    sample = Sample("standard_cauchy", size, dtype)
+    sample = Sample("standard_cauchy", size, dtype, device)
     return sample.finish(xp.tan(np.pi * (sample.unit() - 0.5)))
 
 
@@ -138,51 +156,55 @@ def _log_gamma(sample: Sample, a: Array, name: str, zero_allowed: bool = False) 
     d = xp.where(a < 1, abs(a) + 1, a) - 1 / 3
 
     def propose() -> tuple[Array, Array]:
-        x = gaussian(sample.shape)
+        x = sample.gaussian(FLOAT64)
         step = x / xp.sqrt(9 * d)
         log_v = 3 * xp.log1p(step)
-        too_high = xp.log(open_unit(sample.shape)) >= x * x / 2 + d * (log_v - xp.expm1(log_v))
+        too_high = xp.log(sample.unit(FLOAT64)) >= x * x / 2 + d * (log_v - xp.expm1(log_v))
         return log_v, (step <= -1) | too_high
 
-    log_sample = until_accepted(sample.shape, propose) + xp.log(d)
-    return log_sample + xp.where(a < 1, xp.log(open_unit(sample.shape)) / a, 0)
+    log_sample = sample.until_accepted(propose) + xp.log(d)
+    return log_sample + xp.where(a < 1, xp.log(sample.unit(FLOAT64)) / a, 0)
 
 
-def gamma(shape: ArrayLike, scale: ArrayLike = 1.0, size: Size = None, dtype: Dtype = None) -> Array:
+def gamma(
+    shape: ArrayLike, scale: ArrayLike = 1.0, size: Size = None, dtype: Dtype = None, *, device: Device = None
+) -> Array:
     """Gamma, with mean `shape * scale`. It has a derivative by `scale` only."""
-    sample, a, width = _located("gamma", size, dtype, shape, scale)
+    sample, a, width = _located("gamma", size, dtype, device, shape, scale)
     return sample.finish(width * xp.exp(_log_gamma(sample, a, "shape", zero_allowed=True)))
 
 
-def standard_gamma(shape: ArrayLike, size: Size = None, dtype: Dtype = None) -> Array:
+def standard_gamma(shape: ArrayLike, size: Size = None, dtype: Dtype = None, *, device: Device = None) -> Array:
     """`gamma` with a scale of 1."""
-    return gamma(shape, 1.0, size, dtype)
+    return gamma(shape, 1.0, size, dtype, device=device)
 
 
-def chisquare(df: ArrayLike, size: Size = None, dtype: Dtype = None) -> Array:
+def chisquare(df: ArrayLike, size: Size = None, dtype: Dtype = None, *, device: Device = None) -> Array:
     """The sum of the squares of `df` standard normal numbers."""
-    sample = Sample("chisquare", size, dtype, df)
+    sample = Sample("chisquare", size, dtype, device, df)
     return sample.finish(2 * xp.exp(_log_gamma(sample, sample.parameters[0] / 2, "df")))
 
 
-def standard_t(df: ArrayLike, size: Size = None, dtype: Dtype = None) -> Array:
+def standard_t(df: ArrayLike, size: Size = None, dtype: Dtype = None, *, device: Device = None) -> Array:
     """Student's t, with `df` degrees of freedom."""
-    sample = Sample("standard_t", size, dtype, df)
+    sample = Sample("standard_t", size, dtype, device, df)
     half = sample.parameters[0] / 2
-    return sample.finish(xp.exp((xp.log(half) - _log_gamma(sample, half, "df")) / 2) * gaussian(sample.shape))
+    return sample.finish(xp.exp((xp.log(half) - _log_gamma(sample, half, "df")) / 2) * sample.gaussian(FLOAT64))
 
 
-def beta(a: ArrayLike, b: ArrayLike, size: Size = None, dtype: Dtype = None) -> Array:
+def beta(a: ArrayLike, b: ArrayLike, size: Size = None, dtype: Dtype = None, *, device: Device = None) -> Array:
     """Beta, with mean `a / (a + b)`."""
-    sample = Sample("beta", size, dtype, a, b)
+    sample = Sample("beta", size, dtype, device, a, b)
     first, second = sample.parameters
     return sample.finish(expit(_log_gamma(sample, first, "a") - _log_gamma(sample, second, "b")))
 
 
-def dirichlet(alpha: ArrayLike, size: Size = None, dtype: Dtype = None) -> Array:
+def dirichlet(alpha: ArrayLike, size: Size = None, dtype: Dtype = None, *, device: Device = None) -> Array:
     """Points that sum to 1 along the last axis, which has the length of `alpha`'s and comes after `size`."""
-    alpha = xp.asarray(alpha)
-    check_ndim("dirichlet", alpha, 1)
-    sample = Sample("dirichlet", None if size is None else (*to_shape(size), alpha.shape[-1]), dtype, alpha)
+    concentration = xp.asarray(alpha)
+    check_ndim("dirichlet", concentration, 1)
+    sample = Sample(
+        "dirichlet", None if size is None else (*to_shape(size), concentration.shape[-1]), dtype, device, concentration
+    )
     logs = _log_gamma(sample, sample.parameters[0], "alpha")
     return sample.finish(xp.exp(logs - xp.logsumexp(logs, axis=-1, keepdims=True)))

@@ -8,7 +8,7 @@ from numpy.typing import ArrayLike
 from pullback.core.array import Array
 from pullback.core.errors import error
 from pullback.core.types import type_of
-from pullback.numpy.arguments import known
+from pullback.numpy.arguments import extremes
 from pullback.numpy.conversion import read
 from pullback.primitives.elementwise import cast
 from pullback.primitives.threefry import UINT64
@@ -17,14 +17,14 @@ from pullback.transforms import streams
 
 def seed(seed: ArrayLike | None = None) -> None:
     """Starts the stream that an integer from 0 to 2**64 - 1 names, or for None one that the system chooses."""
-    seed = streams.entropy() if seed is None else seed
+    given = streams.entropy() if seed is None else seed
     remedy = "Give one integer from 0 to 2**64 - 1."
-    if isinstance(seed, int) and not 0 <= seed < 2**64:
-        raise error(ValueError, f"seed: {seed} is out of range", remedy)
-    key = read(np.uint64(seed) if isinstance(seed, int) else seed)
+    if isinstance(given, int) and not 0 <= given < 2**64:
+        raise error(ValueError, f"seed: {given} is out of range", remedy)
+    key = read(np.uint64(given) if isinstance(given, int) else given)
     if key.shape or key.dtype.kind not in "iu":
         raise error(TypeError, f"seed: expected an integer, got {type_of(key)}", remedy)
-    if (number := known(key)) is not None:
+    if (number := extremes(key)) is not None:
         if number < 0:
             raise error(ValueError, f"seed: {number} is out of range", remedy)
         streams.seed_new_threads(int(number))

@@ -62,10 +62,11 @@ def pass_through(*primitives: Primitive) -> None:
 
 
 def apply(primitive: Primitive, args: Sequence[Value], params: Params) -> Any:
-    if thread.staging is None and primitive is not transfer and params.get("stype") not in (TABLE, DEFERRED):
+    if not thread.staging and primitive is not transfer and params.get("stype") not in (TABLE, DEFERRED):
         for x in map(innermost, args):
             if isinstance(x, Resident):  # a GPU compiles the kernel, so that one program serves any number of entries
-                return x.trace.process(primitive, list(map(forced, args)), params)
+                trace = x.trace if thread.staging is None else thread.staging  # that of `debug_nans` passes it on
+                return trace.process(primitive, list(map(forced, args)), params)
     if primitive not in _TAKE_LAZY:
         if (lazy := _stay_lazy(primitive, args, params)) is not None:
             return lazy

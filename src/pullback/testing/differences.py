@@ -14,6 +14,7 @@ from pullback.core.array import Array, is_array_like, to_array
 from pullback.core.errors import error
 from pullback.core.types import is_complex, is_float, real_dtype
 from pullback.primitives.complex_numbers import compose, deinterleave, interleave, parts
+from pullback.primitives.placement import beside
 
 Floats: TypeAlias = NDArray[np.float64]
 Flat: TypeAlias = Callable[..., list[Array]]
@@ -82,7 +83,8 @@ class Difference:
         offset = step * direction * np.maximum(1, np.abs(wide(x)))
         ends = [np.asarray(wide(x) + sign * offset, x.dtype) for sign in (1, -1)]
         above, below = (
-            [wide(y) for y in f(*inputs[:position], Array(end, x._weak), *inputs[position + 1 :])] for end in ends
+            [wide(y) for y in f(*inputs[:position], Array(beside(end, x._read()), x._weak), *inputs[position + 1 :])]
+            for end in ends
         )
         with np.errstate(all="ignore"):
             moved = np.where(direction == 0, 0, wide(ends[0]) - wide(ends[1]))

@@ -14,7 +14,7 @@ from pullback.core.trace import Scope, Trace, alive, thread, unwinding
 from pullback.core.types import Type, Value, is_float, type_of
 from pullback.primitives import elementwise
 from pullback.primitives.complex_numbers import conjugated
-from pullback.primitives.placement import beside
+from pullback.primitives.placement import beside, home
 from pullback.primitives.storage import store_like
 from pullback.transforms.forward import ForwardTrace, or_zeros
 from pullback.transforms.reverse import FlatPullback, ReverseTrace, record, transposed
@@ -43,7 +43,8 @@ class Nest:
 
     def gradients(self, cotangents: Sequence[Value]) -> Any:
         """Each is stored as its array is."""
-        return self.wrap(list(map(store_like, map(or_zeros, cotangents, self.values), self.values)))
+        pairs = zip(cotangents, self.values, strict=True)
+        return self.wrap([store_like(home(or_zeros(ct, x), x), x) for ct, x in pairs])
 
     def require_floats(self) -> None:
         for position, x in enumerate(self.values):

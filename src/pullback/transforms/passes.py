@@ -15,7 +15,7 @@ from pullback.core.trace import TapeTracer, thread
 from pullback.core.types import Type, Value, is_complex, is_float, type_of
 from pullback.primitives.complex_numbers import conjugated
 from pullback.primitives.elementwise import add_terms, cast, scale
-from pullback.primitives.placement import beside
+from pullback.primitives.placement import beside, home
 from pullback.primitives.shape import broadcast_to, full, zeros_like
 from pullback.primitives.storage import store_like
 from pullback.transforms import tape
@@ -116,6 +116,7 @@ def backward(heads: Any, head_grads: Any = None, retain_graph: bool = False, tra
             if leaf.variable is None:
                 raise _crossing("backward")
             buffer, request, ct = leaf.variable.grad, leaf.variable.request, conjugated(ct)
+            ct = home(ct, buffer._value)
             if id(buffer) in totals:
                 totals[id(buffer)] = buffer, add_terms(totals[id(buffer)][1], ct)
             elif request != "null":
@@ -211,7 +212,9 @@ def grad(
             total = beside(zeros_like(x), x) if sweep.totals[target] is None else conjugated(sweep.totals[target])
             if create_graph and not (current_tape().owns(total) and total.source[0].active):
                 total = add_terms(total, scale(x, 0))  # a constant gradient has the derivative zero
-            gradients.append(Array(store_like(total, (target.grad if isinstance(target, Variable) else array)._value)))
+            gradients.append(
+                Array(store_like(home(total, x), (target.grad if isinstance(target, Variable) else array)._value))
+            )
     if thread.watch:
         thread.watch.returned([gradient._value for gradient in gradients])
     return gradients[0] if isinstance(variables, Array) else gradients

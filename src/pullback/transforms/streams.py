@@ -16,13 +16,13 @@ from contextlib import contextmanager
 import numpy as np
 
 from pullback.core.array import Array
-from pullback.core.devices import CUDA, Resident, device_of
+from pullback.core.devices import Resident
 from pullback.core.staging import StagedTracer
-from pullback.core.trace import DerivativeTracer, ReadOnlyScope, Scope
+from pullback.core.trace import DerivativeTracer, ReadOnlyScope
 from pullback.core.types import Shape, Value
 from pullback.primitives.elementwise import add, cast, where
-from pullback.primitives.placement import moved
-from pullback.primitives.shape import iota, reshape_to, sized, slice_axis
+from pullback.primitives.placement import counting
+from pullback.primitives.shape import reshape_to, sized, slice_axis
 from pullback.primitives.threefry import UINT64, threefry
 from pullback.transforms.batching import BatchTracer
 
@@ -83,11 +83,11 @@ def _advance(count: int) -> None:
     state._write(add(state._read(), np.array([0, count], UINT64)))
 
 
-def draw(shape: Shape) -> Value:
+def draw(shape: Shape, device: str | None = None) -> Value:
     """The next numbers of the current stream, as uint64."""
     key, position = _key_and_position(state._read())
     count = math.prod(sized(shape, UINT64).shape)
-    bits = threefry(key, add(position, cast(reshape_to(iota(count=count), shape), UINT64)))
+    bits = threefry(key, add(position, cast(reshape_to(counting(count, device), shape), UINT64)))
     _advance(count)
     return bits
 
@@ -138,21 +138,9 @@ def _nonce(x: Value) -> Value:
     return getattr(x.trace, "nonce", None) or next(filter(None, map(_nonce, x.trace.captured)), None)
 
 
-class _OnGpu(Scope):
-    def read(self, handle: Array) -> Value:
-        return moved(super().read(handle), CUDA if handle is state else None)
-
-
 @contextmanager
 def beside(x: Value) -> Iterator[None]:
-    """For draws that are applied to `x`. If that is part of a graph, they differ from one execution to the next.
-
-    If it is on a GPU, they are made there.
-    """
-    if device_of(x) == CUDA:
-        with _OnGpu():
-            yield
-        return
+    """For draws that are applied to `x`. If that is part of a graph, they differ from one execution to the next."""
     if (nonce := _nonce(x)) is None:
         yield
         return

@@ -10,6 +10,7 @@ from pullback.core import tree
 from pullback.core.array import Array, is_array_like, to_array
 from pullback.core.errors import error
 from pullback.core.trace import unwinding
+from pullback.primitives.placement import gpu_of, moved
 from pullback.primitives.shape import iota, move_axis
 from pullback.transforms.batching import BatchTrace, with_lanes
 from pullback.transforms.control import integer
@@ -81,6 +82,7 @@ def vmap(f: Callable[..., Any], in_axes: Any = 0, out_axes: Any = 0) -> Callable
         for position, axis in enumerate(_axis_per_leaf(out_axes, result, "out_axes")):
             value = values[position]
             if axis is not None:
+                value = value if value.shape else moved(value, gpu_of(*lanes.values()))
                 (value,) = with_lanes([value], [batched[position]], min(sizes))
                 value = move_axis(value, 0, _in_range(axis, value.ndim, "a result"))
             elif batched[position]:

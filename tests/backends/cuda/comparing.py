@@ -4,7 +4,7 @@ import numpy as np
 
 import pullback as pb
 from pullback.core import tree
-from pullback.core.types import is_float
+from pullback.core.types import is_complex, is_float, real_dtype
 
 
 def to_gpu(nested):
@@ -27,7 +27,8 @@ def assert_close(results, expected, slack=1):
     for got, wanted in zip(results, map(np.asarray, tree.flatten(expected)[0]), strict=True):
         assert (got.shape, got.dtype) == (wanted.shape, wanted.dtype)
         if is_float(got.dtype):
-            got, wanted, tolerance = got.astype(float), wanted.astype(float), {2: 8e-3, 4: 1e-5, 8: 1e-12}[got.itemsize]
+            tolerance = {2: 8e-3, 4: 1e-5, 8: 1e-12}[real_dtype(got.dtype).itemsize]
+            got, wanted = (x.astype(complex if is_complex(x.dtype) else float) for x in (got, wanted))
             np.testing.assert_allclose(
                 got, wanted, 0, slack * tolerance * np.abs(wanted[np.isfinite(wanted)]).max(initial=0)
             )

@@ -48,7 +48,7 @@ def test_eager_operations():
         y[0], y[1, 1:] = X[1], 4
         z = x.copy()
         z[...] = X
-        return pb.tril(x @ x.T), x[x > 0], x[:, np.array([2, 0])], pb.nonzero(x), y, z
+        return pb.tril(x @ x.T), x[x > 0], x[:, np.array([2, 0])], x[::-1, 1:], pb.nonzero(x), y, z
 
     same_on_both(f, X)
 

@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 import functools
-import inspect
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -13,19 +12,19 @@ import numpy as np
 from pullback.backends.cuda import driver
 from pullback.backends.cuda.driver import Memory
 from pullback.backends.cuda.executable import Dense, Executable
-from pullback.core import tree
-from pullback.core.array import Array
-from pullback.core.devices import CPU, CUDA, Resident, device_of, mixed
-from pullback.core.errors import Place, is_ours, user_place
+from pullback.backends.cuda.mixing import refuse_mixing
+from pullback.core.devices import CUDA, Resident
+from pullback.core.errors import Place, user_place
 from pullback.core.primitive import Params, Primitive
 from pullback.core.program import Program
 from pullback.core.staging import stage_closed
 from pullback.core.storage import DEFERRED, TABLE
 from pullback.core.trace import Trace, thread
-from pullback.core.types import DENSE, DType, Shape, Type, Value, is_float, stype_of, type_of
-from pullback.primitives.elementwise import stop_gradient
+from pullback.core.types import DENSE, INDEX, DType, Shape, Type, Value, stype_of, type_of
+from pullback.primitives.elementwise import add, multiply, stop_gradient
+from pullback.primitives.indexing import gather
 from pullback.primitives.placement import transfer
-from pullback.primitives.shape import broadcast_to, reshape
+from pullback.primitives.shape import broadcast_to, iota, reshape, reshape_to, take_window
 from pullback.storage.expansion import expand, uses_storage
 from pullback.transforms.batching import can_fail
 from pullback.transforms.custom_call import custom_call
@@ -84,32 +83,34 @@ def _single(
     return stage_closed(run, types)
 
 
-def _passed_by_user() -> Iterator[Any]:
-    """The leaves of the arguments of the function of ours that the user called, but for indices and random keys."""
-    frame = inspect.currentframe()
-    while frame and frame.f_back and is_ours(frame.f_back.f_code.co_filename):
-        frame = frame.f_back
-    assert frame
-    names, positional, named, values = inspect.getargvalues(frame)
-    for name in filter(values.__contains__, [*names, positional or "", named or ""]):
-        arrays = (x for x in tree.flatten(values[name])[0] if isinstance(x, Array | np.ndarray))
-        yield from (x for x in arrays if name != "key" or is_float(x.dtype))
+@functools.lru_cache(_PROGRAMS)
+def _window(type: Type, steps: tuple[int, ...], shape: Shape) -> Program:
+    """A slice whose starts are an operand, so that a loop over rows or batches compiles once."""
+
+    def run(x: Value, starts: Value) -> list[Value]:
+        indices = []
+        for axis, (count, step) in enumerate(zip(shape, steps, strict=True)):
+            line = add(multiply(iota(count=count), step), take_window(starts, window=((axis, 1),), shape=(1,)))
+            indices.append(broadcast_to(reshape_to(line, (count, *[1] * (len(shape) - 1 - axis))), shape))
+        return [gather(x, *indices)]
+
+    return stage_closed(run, [type, Type((len(shape),), INDEX)])
 
 
-def _refuse_mixing(args: Sequence[Value], whole_program: bool) -> None:
-    """Numbers are copied to the GPU, and so are the masks, positions and zeros that our own functions make.
+def _run(program: Program, args: Sequence[Value]) -> list[Value]:
+    stypes = tuple(map(stype_of, args))
+    return list(program.derive((CUDA, stypes), lambda: _load(program, stypes))(*args))
 
-    A primitive cannot tell those from a user's array, so it looks for one of that size among the user's arguments.
-    A compiled function also has the arrays that it reads from outside.
-    """
-    strangers = [x for x in args if x.shape and device_of(x) == CPU]
-    for x in strangers if whole_program else ():
-        if is_float(x.dtype) and math.prod(_compact(getattr(x, "values", x)).shape) > 1:
-            raise mixed(f"a {type_of(x)}")
-    sizes = {size for x in strangers for size in (math.prod(x.shape), math.prod(_compact(x).shape))}
-    for x in _passed_by_user() if strangers else ():
-        if x.shape and x.size in sizes and device_of(getattr(x, "_value", x)) == CPU:
-            raise mixed(f"a {Type(x.shape, x.dtype)}")
+
+def _apply(primitive: Primitive, args: Sequence[Value], params: Params) -> Any:
+    shapes, args = tuple(x.shape for x in args), list(map(_compact, args))
+    place = thread.place or user_place() if args and can_fail(primitive, args[-1].dtype) else None
+    results = _run(_single(primitive, tuple(map(type_of, args)), shapes, tuple(params.items()), place), args)
+    return results if primitive.multiple else results[0]
+
+
+def counting(count: int) -> Value:
+    return _apply(iota, [], {"count": count})
 
 
 class _Gpu(Trace):
@@ -123,21 +124,20 @@ class _Gpu(Trace):
             return OnGpu(x.memory, primitive.infer(type_of(x), **params).shape, x.dtype)
         if primitive is transfer and not isinstance(args[1], OnGpu):
             return x.known("to_device")
+        if "program" in params:  # `jit` has checked its arrays
+            return _run(params["program"], args)
+        if primitive.multiple or not all(isinstance(y, OnGpu) for y in args):
+            refuse_mixing()
         if primitive is transfer:
             return broadcast_to(OnGpu(*_dense(_compact(x))), x.shape)
         if primitive is stop_gradient:
             return x
         if params.get("stype") in (TABLE, DEFERRED):  # these only wrap their operand
             return primitive.eagerly(args, params)
-        program = params.get("program")
-        _refuse_mixing(args, whole_program=program is not None)
-        if program is None:
-            shapes, args = tuple(x.shape for x in args), list(map(_compact, args))
-            place = thread.place or user_place() if can_fail(primitive, args[-1].dtype) else None
-            program = _single(primitive, tuple(map(type_of, args)), shapes, tuple(params.items()), place)
-        stypes = tuple(map(stype_of, args))
-        results = list(program.derive((CUDA, stypes), lambda: _load(program, stypes))(*args))
-        return results if primitive.multiple else results[0]
+        if primitive is take_window and isinstance(x, OnGpu) and x.shape:
+            starts, steps = zip(*params["window"], strict=True)
+            return _run(_window(type_of(x), steps, params["shape"]), [x, np.array(starts, INDEX)])[0]
+        return _apply(primitive, args, params)
 
 
 _GPU = _Gpu("the GPU")
