@@ -5,7 +5,7 @@ This is what writes results straight to the outputs, and makes `x[i] = v` in a l
 
 from __future__ import annotations
 
-from pullback.compiler.ir import Access, Assign, Buffer, For, Index, Repeat, Routine, Statement, walk
+from pullback.compiler.ir import Access, Assign, Buffer, For, Index, Lanes, Repeat, Routine, Statement, walk
 
 
 def _covers(access: Access, statement: Assign) -> bool:
@@ -35,7 +35,7 @@ class _Coalescer:
         self.latest: dict[Buffer, int] = {}  # the last access before the statement in hand
         self.carried: set[Buffer] = set()  # read and written inside one loop
         self.loops: list[list[int]] = [[] for _ in self.order]  # when those around a statement start, outermost first
-        for loop in filter(lambda statement: isinstance(statement, Repeat | For), self.order):
+        for loop in filter(lambda statement: isinstance(statement, Repeat | For | Lanes), self.order):
             inner = list(walk([loop]))
             for statement in inner:
                 self.loops[self.time[statement]].append(self.time[loop])

@@ -19,6 +19,7 @@ from pullback.compiler.ir import (
     Commit,
     For,
     Index,
+    Lanes,
     Machine,
     Routine,
     Statement,
@@ -47,13 +48,14 @@ class _Fuser:
     def _window(self, block: Sequence[Statement], nesting: Nesting) -> list[Statement]:
         groups: dict[int, Group] = {}
         order: Sequence[int] = range(len(block))
-        if any(isinstance(s, Assign) and not self.policy.unrolls(s, nesting) for s in walk(block)):
-            graph = Graph(block, self._local)
+        if any(
+            isinstance(s, Lanes) or (isinstance(s, Assign) and not self.policy.unrolls(s, nesting)) for s in walk(block)
+        ):
+            graph = Graph(block, self._local, self.policy.moves)
             for position in sorted(order, key=lambda n: -block[n].work):
-                seed = max(graph.leaves[position], key=lambda leaf: leaf.size, default=None)
-                if seed is None or graph.taken >> position & 1 or self.policy.unrolls(seed, nesting):
-                    continue
-                if group := self._best_group(graph, position, seed, nesting, alone=seed is block[position]):
+                if not graph.taken >> position & 1 and (
+                    group := self._best_group(graph, position, block[position], nesting)
+                ):
                     graph.take(group)
                     groups[next(bits(group.members))] = group
             order = graph.order(list(groups.values()))
@@ -68,15 +70,20 @@ class _Fuser:
             result.append(block[position])
         return result
 
-    def _best_group(self, graph: Graph, position: int, seed: Assign, nesting: Nesting, alone: bool) -> Group | None:
-        """Of the axes that suit the seed, the one whose group keeps the most data out of memory."""
+    def _best_group(self, graph: Graph, position: int, statement: Statement, nesting: Nesting) -> Group | None:
+        """Of the axes that suit the statement's largest part, the one whose group keeps the most data out of memory."""
+        seed = max(graph.leaves[position], key=lambda leaf: leaf.size, default=None)
+        if seed and isinstance(statement, Lanes):
+            return graph.grow(position, seed, statement.axis)
+        if seed is None or self.policy.unrolls(seed, nesting):
+            return None
         choices = self.policy.outer_axes(seed, nesting)
         groups = [group for axis in choices if (group := self._grow(graph, position, seed, axis))]
-        if groups or not alone:
+        if groups or seed is not statement:
             return max(groups, key=lambda group: sum(buffer.bytes for buffer in self._private(group)), default=None)
         group = Group(choices[0].length)  # its iterations depend on each other
         group.members, group.before, group.after = 1 << position, graph.before[position], graph.after[position]
-        group.axes[seed] = choices[0]
+        group.axes[seed], group.statements = choices[0], {seed}
         return group
 
     def _grow(self, graph: Graph, position: int, seed: Assign, axis: Axis) -> Group | None:
@@ -93,28 +100,32 @@ class _Fuser:
         return [
             buffer
             for buffer, part in group.slices.items()
-            if part
-            and buffer.role == "temporary"
-            and buffer in self.users
-            and all(s in group.axes for s in self.users[buffer])
+            if part and buffer.role == "temporary" and buffer in self.users and self.users[buffer] <= group.statements
         ]
 
     def _loop(self, group: Group, members: list[Statement], nesting: Nesting) -> list[Statement]:
-        loop = For([], group.extent, members, self._private(group))
-        axes = group.axes
+        body = [s for member in members for s in (member.body if isinstance(member, Lanes) else [member])]
+        loop, axes = For([], group.extent, body, self._private(group)), group.axes
+        lanes = [member for member in members if isinstance(member, Lanes)]
+
+        def shrink(statement: Statement, axis: Axis) -> None:
+            for access in (access for inner in walk([statement]) for access in inner.accesses):
+                if access.buffer in loop.private and (part := slice_of(access, axis)):
+                    access.buffer.dropped.add(part.dimension)
+
+        for member in lanes:
+            shrink(member, member.axis)
         while True:
             for statement, axis in axes.items():
                 statement.axes.remove(axis)
-                for access in statement.accesses:
-                    if access.buffer in loop.private and (part := slice_of(access, axis)):
-                        access.buffer.dropped.add(part.dimension)
-            inner = _adjacent_axes(axes) if group.slices and len(axes) == len(members) else None
-            if inner is None or any(s.blocks for s in members):
+                shrink(statement, axis)
+            inner = _adjacent_axes(axes) if group.slices and not any(s.blocks for s in members) else None
+            if inner is None:
                 break
             loop.zeroed += axes.values()
             loop.extent *= next(iter(inner.values())).length
             axes = inner
-        loop.axes = list(axes.values())
+        loop.axes = [*axes.values(), *(member.axis for member in lanes)]
         sums = [statement for statement, axis in axes.items() if reduces(statement, axis)]
         ordered = any(not (independent(statement, axis) or statement in sums) for statement, axis in axes.items())
         arranged = self.policy.arrange(loop, sums, ordered, nesting, self.machine, self.block)

@@ -1,7 +1,8 @@
 """Finds the statements that can share one loop.
 
 They can if, for every buffer that one of them writes, iteration i of each touches only the same slice:
-all their accesses have the same `Slice`. A counted loop joins whole if every statement inside it does.
+all their accesses have the same `Slice`. A counted loop joins whole if every statement inside it does, and `Lanes` join
+by their own axis.
 """
 
 from __future__ import annotations
@@ -11,7 +12,7 @@ import math
 from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import NamedTuple
 
-from pullback.compiler.ir import Access, Assign, Axis, Buffer, Expr, Index, Repeat, Statement, walk
+from pullback.compiler.ir import Access, Assign, Axis, Buffer, Expr, Index, Lanes, Repeat, Statement, walk
 
 MAX_ACCUMULATOR = 1 << 15  # elements; a larger one is not worth keeping in every thread
 _MAX_MEMBERS = 400
@@ -56,11 +57,11 @@ def accumulator_size(statement: Assign) -> int:
     return math.prod(axis.length for axis in statement.axes if mentions(statement.target.indices, axis))
 
 
-def leaves(statement: Statement) -> list[Assign]:
+def leaves(statement: Statement, moves: Callable[[Repeat], bool]) -> list[Assign]:
     """The assignments in a statement that could join a group; none if it cannot."""
     inner = list(walk([statement]))
-    if len(inner) <= _MAX_MEMBERS and all(
-        isinstance(s, Assign) or (isinstance(s, Repeat) and s.trips.op == "constant") for s in inner
+    if isinstance(statement, Lanes) or (
+        len(inner) <= _MAX_MEMBERS and all(isinstance(s, Assign) or (isinstance(s, Repeat) and moves(s)) for s in inner)
     ):
         return [s for s in inner if isinstance(s, Assign)]
     return []
@@ -72,17 +73,37 @@ class Group:
         self.members = 0  # bits, as are the next two
         self.before = self.after = 0  # what the members depend on, and what depends on them
         self.axes: dict[Assign, Axis] = {}
+        self.statements: set[Statement] = set()  # the members, and those inside them
         self.slices: dict[Buffer, Slice | None] = {}  # None where the accesses disagree or ignore the loop
         self.written: set[Buffer] = set()
         self.totals: set[Buffer] = set()  # those that members only add to
-        self.repeated: list[Buffer] = []  # those that every iteration computes for itself, with the same values
+        self.repeated: list[Buffer] = []  # those that every iteration computes for itself, though no index says so
+
+    def admit_lanes(self, lanes: Lanes) -> bool:
+        inner = list(walk(lanes.body))
+        targets = [statement.target for statement in inner if isinstance(statement, Assign)]
+        stored = {target.buffer: slice_of(target, lanes.axis) for target in targets}
+        slices: dict[Buffer, Slice | None] = {}
+        for access in (*targets, *(load for statement in inner for load in statement.loads)):
+            buffer, own = access.buffer, slice_of(access, lanes.axis)
+            slices[buffer] = own if own == slices.get(buffer, self.slices.get(buffer, own)) else None
+            if slices[buffer] is None and (buffer in self.written or stored.get(buffer)):
+                return False
+        self.slices |= slices
+        self.written.update(stored)
+        self.repeated += [buffer for buffer, part in stored.items() if part is None]
+        return True
 
     def admit(
-        self, statements: Sequence[Assign], local: Collection[Buffer] | None, seed: tuple[Assign, Axis] | None = None
+        self,
+        statements: Sequence[Assign],
+        counts: Collection[Buffer],
+        local: Collection[Buffer] | None,
+        seed: tuple[Assign, Axis] | None = None,
     ) -> bool:
         """Adds all of the statements or none. Each takes the axis that lines up with a buffer of the group.
 
-        For the statements of a loop, `local` has the buffers that only they use.
+        For the statements of a loop, `counts` tell its trips, and `local` has the buffers that only they use.
         """
         axes: dict[Assign, Axis] = {}
         slices: dict[Buffer, Slice | None] = {}
@@ -120,8 +141,8 @@ class Group:
                         return False
                 slices[buffer] = own
         repeated = {statement.target.buffer: None for statement in waiting}
-        read = {load.buffer: None for statement in waiting for load in statement.loads}
-        if waiting:
+        read = {load.buffer: None for statement in waiting for load in statement.loads} | dict.fromkeys(counts)
+        if waiting or counts:
             cheap = sum(s.work for s in waiting) <= _REPEATED_WORK and not any(s.combine for s in waiting)
             apart = written.isdisjoint(read | repeated) and self.written.isdisjoint(read)
             if not (axes and cheap and apart and all(buffer in (local or ()) for buffer in repeated)):
@@ -129,7 +150,7 @@ class Group:
         self.repeated += repeated
         self.totals |= totals
         self.axes |= axes
-        self.slices |= slices | read
+        self.slices |= slices | read | repeated
         self.written |= written
         return True
 
@@ -155,9 +176,14 @@ def bits(mask: int) -> Iterator[int]:
 class Graph:
     """The order that a block's statements must keep. Sets of statements are bit masks."""
 
-    def __init__(self, block: Sequence[Statement], local: Callable[[Sequence[Assign]], Collection[Buffer]]) -> None:
-        """`local` finds the buffers that only the given statements use."""
-        self.leaves = [leaves(statement) for statement in block]
+    def __init__(
+        self,
+        block: Sequence[Statement],
+        local: Callable[[Sequence[Assign]], Collection[Buffer]],
+        moves: Callable[[Repeat], bool],
+    ) -> None:
+        """`local` finds the buffers that only the given statements use, and `moves` which loops may join a group."""
+        self._block, self.leaves = block, [leaves(statement, moves) for statement in block]
         self._local = [local(own) if isinstance(s, Repeat) else None for s, own in zip(block, self.leaves, strict=True)]
         self.needs: list[set[int]] = []
         self.before = [0] * len(block)
@@ -204,13 +230,18 @@ class Graph:
         members = group.members | 1 << position
         if before & after & ~members or not self.leaves[position]:  # something outside would have to run in between
             return False
-        local = self._local[position]
-        if (local is not None and group.extent < _MIN_LOOP_LANES) or not group.admit(
-            self.leaves[position], local, seed
-        ):
-            return False
-        group.members, group.before, group.after = members, before, after
-        return True
+        statement, local = self._block[position], self._local[position]
+        inner = list(walk([statement]))
+        if isinstance(statement, Lanes):
+            admitted = statement.axis.extent == group.extent and group.admit_lanes(statement)
+        else:
+            counts = [load.buffer for s in inner if isinstance(s, Repeat) for load in s.loads]
+            enough = local is None or group.extent >= _MIN_LOOP_LANES
+            admitted = enough and group.admit(self.leaves[position], counts, local, seed)
+        if admitted:
+            group.members, group.before, group.after = members, before, after
+            group.statements.update(inner)
+        return admitted
 
     def take(self, group: Group) -> None:
         """From now on the members are one statement."""

@@ -287,8 +287,31 @@ class Repeat(Statement):
         return [self.body]
 
     @property
+    def likely_trips(self) -> int:
+        return 16 if self.counter.extent is None else self.counter.extent
+
+    @property
     def work(self) -> int:
-        return super().work * (16 if self.counter.extent is None else self.counter.extent)
+        return super().work * self.likely_trips
+
+
+@dataclass(eq=False)
+class Lanes(Statement):
+    """Runs `body` at each position of `axis`, in any order. Fusion puts a `For` in its place.
+
+    A lane writes only its own slices of buffers, and buffers that nothing outside uses, of which it has its own copies.
+    """
+
+    axis: Axis
+    body: list[Statement]
+
+    @property
+    def blocks(self) -> Sequence[list[Statement]]:
+        return [self.body]
+
+    @property
+    def work(self) -> int:
+        return super().work * self.axis.length
 
 
 @dataclass(eq=False)

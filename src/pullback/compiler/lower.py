@@ -1,4 +1,4 @@
-"""Walks a program, deciding which results are stored, and lowers its loops and branches.
+"""Walks a program, and lowers its loops and branches.
 
 Every buffer is written once, except a loop's carry, which changes only at the end of a trip. So an
 unstored element may be read at any later point, and the copies this costs are left to `coalesce`.
@@ -6,76 +6,39 @@ unstored element may be read at any later point, and the copies this costs are l
 
 from __future__ import annotations
 
-from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
 
 from pullback.compiler import library_calls, lists, sorting  # noqa: F401  (add to the rules)
-from pullback.compiler.ir import Access, Axis, Buffer, Commit, Grow, If, Index, Machine, Repeat, Routine
+from pullback.compiler.ir import Access, Axis, Buffer, Commit, Grow, If, Index, Lanes, Machine, Repeat, Routine
 from pullback.compiler.motion import accumulations, addends
-from pullback.compiler.operations import RULES, VIEWS, Rule, lower_elementwise
+from pullback.compiler.operations import RULES, VIEWS, Rule, lower_elementwise, lowers
+from pullback.compiler.storing import Storing
 from pullback.compiler.sums import Sum, as_update
 from pullback.compiler.tensors import Tensor, Writer, filled, known, scalar
-from pullback.compiler.versions import origins, updates_of
+from pullback.compiler.versions import updates_of
 from pullback.core.primitive import Primitive
 from pullback.core.program import Atom, Constant, Op, Program, Var
 from pullback.core.types import BOOL, INDEX, Type
-from pullback.primitives.contraction import contract
-from pullback.primitives.elementwise import Elementwise, multiply
+from pullback.primitives.elementwise import Elementwise
 from pullback.primitives.indexing import gather, scatter_add, scatter_set
-from pullback.primitives.shape import take_window, transpose
 from pullback.transforms.batching import can_fail
 from pullback.transforms.branch import branch
 from pullback.transforms.loop import Loop, loop, stack_length
+from pullback.transforms.ragged import each_lane
 from pullback.transforms.residuals import partition
-
-_MAX_DEPTH = 32  # bounds the recursion of `Tensor.at` and of the emitters
-_REORDERED = 1 << 20  # elements
-_CHEAP = 2  # a recipe of at most this cost is repeated instead of stored
-
-
-def _reads(program: Program) -> Counter[Atom]:
-    """How many element reads each variable will get, counting those through views."""
-    reads: Counter[Atom] = Counter()
-    for atom in program.outputs:
-        reads[atom] += atom.type.size
-    for op in reversed(program.ops):
-        for x in op.inputs:
-            if op.primitive in VIEWS:
-                reads[x] += reads[op.outputs[0]]
-            elif isinstance(op.primitive, Elementwise) or op.primitive is gather:
-                reads[x] += op.outputs[0].type.size
-            else:
-                reads[x] += x.type.size * (8 if op.primitive in (contract, loop) else 1)
-    return reads
 
 
 def _lower_program(
     writer: Writer, program: Program, inputs: Sequence[Tensor], accumulating: Collection[Op] = ()
 ) -> list[Tensor]:
     tensors: dict[Atom, Tensor] = dict(zip(program.inputs, inputs, strict=True))
-    reads = _reads(program)
-    versions = origins(program)
-    updated = {
-        versions[var] for op in program.ops if op.primitive not in VIEWS for var in op.outputs if var in versions
-    }
-    loops = (op for op in program.ops if op.primitive is loop)
-    invariants = {x for op in loops for x in Loop(**op.params).operands(op.inputs)[1]}
-    terms = addends(program)
+    storing, terms = Storing(program), addends(program)
     sums: dict[Atom, Sum] = {}
 
     def tensor(atom: Atom) -> Tensor:
         if atom not in tensors and isinstance(atom, Constant):
             tensors[atom] = known(atom.value)
         return tensors[atom]
-
-    def keeps(op: Op, result: Tensor) -> bool:
-        size, wanted = result.type.size, reads[op.outputs[0]]
-        if op.primitive in (gather, take_window) and versions.get(op.inputs[0], op.inputs[0]) in updated:
-            return True  # read before the update, which can then be in place
-        if op.primitive is transpose and op.outputs[0] in invariants:
-            return size <= _REORDERED  # so that every trip reads it in order
-        repeated = wanted > size and (result.cost > _CHEAP or wanted > 4 * size)
-        return result.depth > _MAX_DEPTH or (repeated and result.cost > 0 and op.primitive not in VIEWS)
 
     for op in program.ops:
         writer.place, out = op.place, op.outputs[0]
@@ -89,34 +52,31 @@ def _lower_program(
         if out in terms and out.type.size and (update := as_update(writer, op, args, op in accumulating)):
             sums[out] = update
             continue
-        if op.primitive is loop:
-            results = _lower_loop(writer, Loop(**op.params), args, [var.type for var in op.outputs])
-        elif op.primitive is branch:
-            results = _lower_branch(writer, op, args)
-        elif op.primitive is stack_length:
-            assert args[0].length
-            results = [args[0].length]
-        elif op.primitive.multiple:
-            results = writer.rules[op.primitive](writer, op, *args)
-        elif op.outputs[0].type.size == 0:
-            results = [filled(op.outputs[0].type.shape, 0, op.outputs[0].type.dtype)]
+        if op.primitive.multiple:
+            tensors.update(zip(op.outputs, writer.rules[op.primitive](writer, op, *args), strict=True))
+        elif out.type.size == 0:
+            tensors[out] = filled(out.type.shape, 0, out.type.dtype)
         else:
-            result = writer.rules.get(op.primitive, lower_elementwise)(writer, op, *args)
-            if keeps(op, result):
-                result = writer.copy(result)
-            elif op.primitive is multiply and reads[op.outputs[0]] > result.type.size:
-                result = result.converted(result.dtype, always=True)  # every reader must see it rounded, not fused
-            results = [result]
-        tensors.update(zip(op.outputs, results, strict=True))
+            tensors[out] = storing.settled(
+                writer, op, writer.rules.get(op.primitive, lower_elementwise)(writer, op, *args)
+            )
     return [tensor(x) for x in program.outputs]
 
 
-def _lower_loop(writer: Writer, spec: Loop, args: Sequence[Tensor], types: Sequence[Type]) -> list[Tensor]:
+@lowers(stack_length)
+def _stack_length(writer: Writer, op: Op, stack: Tensor) -> list[Tensor]:
+    assert stack.length
+    return [stack.length]
+
+
+@lowers(loop)
+def _loop(writer: Writer, op: Op, *args: Tensor) -> list[Tensor]:
+    spec = Loop(**op.params)
     trips, invariants, start, xs = spec.operands(args)
     counted, counter = trips.dtype != BOOL, Axis(spec.length)
     index = Index.of(counter)
     carry = [writer.copy(x) for x in start]
-    ys = [writer.allocate(type) for type in spec.results(types)[2]]
+    ys = [writer.allocate(var.type) for var in spec.results(op.outputs)[2]]
     if counted:
         count = control = writer.as_view(trips) if spec.length is None else filled((), spec.length, INDEX)
     else:
@@ -132,14 +92,13 @@ def _lower_loop(writer: Writer, spec: Loop, args: Sequence[Tensor], types: Seque
     with writer.block() as body:
         inputs = [scalar(index.expr()), *invariants, *carry, *(x.entry(index) for x in xs)]
         again, next_carry, entries = spec.results(
-            _lower_program(writer, spec.body, inputs, {op for _, op in accumulations(spec)})
+            _lower_program(writer, spec.body, inputs, {term for _, term in accumulations(spec)})
         )
         if not counted:
             writer.overwrite(count, scalar(index.plus(1).expr()))
             grow(count)
         for y, entry in zip(ys, entries, strict=True):
-            assert y.buffer
-            writer.write(y.buffer, entry, lambda rest: (index, *rest))
+            writer.write_entry(y, index, entry)
         updates = list(zip(carry, next_carry, strict=True)) + [(control, again)] * (not counted)
         writer.overwrite_together(updates)
     writer.statements.append(Repeat(counter, control.at(()), body, spec.reverse))
@@ -148,7 +107,8 @@ def _lower_loop(writer: Writer, spec: Loop, args: Sequence[Tensor], types: Seque
     return [count, *carry, *ys]
 
 
-def _lower_branch(writer: Writer, op: Op, args: Sequence[Tensor]) -> list[Tensor]:
+@lowers(branch)
+def _branch(writer: Writer, op: Op, *args: Tensor) -> list[Tensor]:
     """A result that is an update of an operand starts as a copy of it, like a loop's carry, and changes in place."""
     results, operands = [writer.allocate(var.type) for var in op.outputs], list(args[1:])
     for result, position in updates_of(op).items():
@@ -162,6 +122,35 @@ def _lower_branch(writer: Writer, op: Op, args: Sequence[Tensor]) -> list[Tensor
         blocks.append(block)
     writer.statements.append(If(args[0].at(()), *blocks))
     return results
+
+
+def _in_lane(x: Tensor, lane: Index) -> Tensor:
+    if not x.length:
+        return x.entry(lane)
+    stack = Tensor(x.type._replace(shape=x.shape[1:]), lambda at: x.at((at[0], lane, *at[1:])))
+    stack.length = x.length.entry(lane)
+    return stack
+
+
+@lowers(each_lane)
+def _each_lane(writer: Writer, op: Op, *args: Tensor) -> list[Tensor]:
+    """A stack with lanes has a length for each, so it can pass only from one such operation to another."""
+    axis = Axis(op.outputs[0].type.shape[0])
+    inputs = [_in_lane(x, Index.of(axis)) if own else x for x, own in zip(args, op.params["batched"], strict=True)]
+
+    def gathered(y: Tensor) -> Tensor:
+        whole = writer.allocate(Type((axis.length, *y.shape), y.dtype))
+        writer.write_entry(whole, Index.of(axis), y)
+        return whole
+
+    writer.lanes.append(axis)
+    with writer.block() as body:
+        outs = [
+            writer.copy(y) if y.length and y in inputs else y for y in _lower_program(writer, op.params["body"], inputs)
+        ]
+        results = [gathered(y.length or y) for y in outs]
+    writer.statements.append(Lanes(writer.lanes.pop(), body))
+    return [writer.stack_in(y.buffer, x) if y.length and y.buffer else x for y, x in zip(outs, results, strict=True)]
 
 
 def _split_off_updates(program: Program, returned: Sequence[Atom], written: Sequence[Atom]) -> tuple[Program, Program]:

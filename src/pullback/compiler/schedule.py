@@ -22,6 +22,7 @@ from pullback.compiler.ir import (
     For,
     Index,
     Machine,
+    Repeat,
     Statement,
     constant,
     walk,
@@ -198,6 +199,7 @@ class Policy(NamedTuple):
     unrolls: Callable[[Assign, Nesting], bool]
     outer_axes: Callable[[Assign, Nesting], list[Axis]]
     arrange: Callable[[For, Sequence[Assign], bool, Nesting, Machine, Fuse], list[Statement]]
+    moves: Callable[[Repeat], bool]  # whether a user's loop may go inside a loop over its lanes
 
 
-VECTOR_UNITS = Policy(unrolls, outer_axes, arrange)
+VECTOR_UNITS = Policy(unrolls, outer_axes, arrange, lambda loop: loop.trips.op == "constant")

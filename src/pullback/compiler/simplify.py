@@ -15,7 +15,7 @@ from pullback.compiler.complex_numbers import real_program
 from pullback.compiler.motion import run_moved
 from pullback.core.primitive import Params, Primitive
 from pullback.core.program import Program
-from pullback.core.staging import FOLD_LIMIT, StagedTracer, StagingTrace
+from pullback.core.staging import FOLD_LIMIT, StagedTracer, StagingTrace, stage
 from pullback.core.trace import Tracer, thread
 from pullback.core.types import INDEX, Value, is_float, type_of
 from pullback.primitives import elementwise as ew
@@ -28,8 +28,11 @@ from pullback.transforms.batching import can_fail
 from pullback.transforms.branch import branch, run_branch
 from pullback.transforms.custom_call import custom_call
 from pullback.transforms.loop import Loop, loop
+from pullback.transforms.ragged import each_lane
+from pullback.transforms.residuals import pick, spread
 
 _MAX_CHAIN = 32
+_NESTING = (loop, branch, each_lane)
 
 
 class _Definition(NamedTuple):
@@ -76,16 +79,18 @@ class _Simplifier(StagingTrace):
     def process(self, primitive: Primitive, args: Sequence[Value], params: Params) -> Any:
         if primitive is custom_call:
             return params["function"](*args)
-        if hasattr(primitive, "expand") and not any(type_of(x).stacked for x in args):
-            return primitive.expand(*args, **params)  # it has rules of its own, but compiles as a composition
-        if primitive in (loop, branch) and not self._restaging:
+        if primitive is each_lane and not params.get("apart"):
+            return each_lane.expand(*args, **params)
+        if primitive in _NESTING and not self._restaging:
             self._restaging = True
             try:
                 return _restage(primitive, args, params)
             finally:
                 self._restaging = False
-        if primitive in (loop, branch) or primitive.collective or any(type_of(x).stacked for x in args):
+        if primitive in _NESTING or primitive.collective or any(type_of(x).stacked for x in args):
             return super().process(primitive, args, params)
+        if hasattr(primitive, "expand"):
+            return primitive.expand(*args, **params)  # it has rules of its own, but compiles as a composition
         if primitive is contract and self._outside and sum(map(self.owns, args)) == 1:
             args, params = _with_rows_in_order(args, params["labels"], fixed=int(self.owns(args[0])))
         rewritten = _rewrite(primitive, args, params)
@@ -110,7 +115,18 @@ def _restage(primitive: Primitive, args: Sequence[Value], params: Params) -> lis
     """Stages the inner programs again as closures, so that they see what is known of their operands."""
     if primitive is branch:
         return run_branch(args[0], lambda: params["yes"](*args[1:]), lambda: params["no"](*args[1:]))
-    return run_moved(Loop(**params), args)
+    if primitive is loop:
+        return run_moved(Loop(**params), args)
+    body, batched = params["body"], params["batched"]
+
+    def lane(*own: Value) -> list[Value]:
+        outs: list[Value] = body(*(x if y is None else y for x, y in zip(args, spread(own, batched), strict=True)))
+        return outs
+
+    staged, shared = stage(lane, pick(body.input_types, batched), "a loop")
+    flags = (False,) * len(shared) + (True,) * sum(batched)
+    results: list[Value] = each_lane(*shared, *pick(args, batched), body=staged, batched=flags, apart=True)
+    return results
 
 
 def _with_rows_in_order(args: Sequence[Value], labels: Labels, fixed: int) -> tuple[list[Value], Params]:

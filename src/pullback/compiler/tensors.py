@@ -124,6 +124,7 @@ class Writer:
         self.machine, self.rules = machine, rules
         self.statements: list[Statement] = []
         self.place: Place | None = None  # of the operation being lowered
+        self.lanes: list[Axis] = []  # of the `Lanes` around it, which all keep their entries in one stack
 
     @contextmanager
     def block(self) -> Iterator[list[Statement]]:
@@ -157,9 +158,21 @@ class Writer:
     def allocate(self, type: Type) -> Tensor:
         if not type.stacked:
             return stored(Buffer(type.shape, type.dtype))
-        stack = stored(Buffer((1, *type.shape), type.dtype, "stack"))
-        stack.length = stored(Buffer((), INDEX))
+        buffer = Buffer((1, *(lane.length for lane in self.lanes), *type.shape), type.dtype, "stack")
+        return self.stack_in(buffer, stored(Buffer((), INDEX)))
+
+    def stack_in(self, buffer: Buffer, length: Tensor) -> Tensor:
+        """The present lane's part of a buffer of entries."""
+        lanes = list(map(Index.of, self.lanes))
+        type = Type(buffer.shape[1 + len(lanes) :], buffer.dtype, stacked=True)
+        stack = Tensor(type, lambda at: Access(buffer, (at[0], *lanes, *at[1:])).load(), buffer=buffer)
+        stack.length = length
         return stack
+
+    def write_entry(self, destination: Tensor, index: Index, source: Tensor) -> None:
+        """`destination` comes from `allocate`."""
+        axes, at = domain(source.shape)
+        self.assign(destination.at((index, *at)).detail, source.at(at), axes)
 
     def overwrite(self, destination: Tensor, source: Tensor) -> None:
         """`destination` comes from `allocate`."""
@@ -171,7 +184,7 @@ class Writer:
         self.overwrite(destination.length, source.length)
         self.statements.append(Grow(Access(destination.buffer, ()), length))
         with self.block() as body:
-            self.write(destination.buffer, source.entry(Index.of(counter)), lambda rest: (Index.of(counter), *rest))
+            self.write_entry(destination, Index.of(counter), source.entry(Index.of(counter)))
         self.statements.append(Repeat(counter, length, body))
 
     def overwrite_together(self, updates: Sequence[tuple[Tensor, Tensor]]) -> None:

@@ -15,7 +15,8 @@ from pullback.primitives.storage import store
 from pullback.storage.kernels import pass_through
 from pullback.transforms.batching import batch_flat
 from pullback.transforms.compiled import native, run_native
-from pullback.transforms.forward import jvp_flat, or_zeros
+from pullback.transforms.forward import or_zeros, with_tangents
+from pullback.transforms.ragged import RaggedTrace
 from pullback.transforms.residuals import partition, pick, split_reverse, spread
 
 __all__ = ["compiled_call", "native"]
@@ -41,19 +42,8 @@ class _CompiledCall(Primitive):
         return run_native(params["program"], args)
 
     def jvp(self, args: Sequence[Value], tangents: Sequence[Value], params: Params) -> tuple[Any, Any]:
-        program: Program = params["program"]
         active = [t is not None for t in tangents]
-
-        def build() -> tuple[Program, list[bool]]:
-            outputs = program.differentiable(active)
-
-            def both(*values: Value) -> list[Value]:
-                outs, d_outs = jvp_flat(program, values[: len(args)], spread(values[len(args) :], active))
-                return [*outs, *map(or_zeros, pick(d_outs, outputs), pick(outs, outputs))]
-
-            return stage_closed(both, [*program.input_types, *pick(program.input_types, active)]), outputs
-
-        derived, outputs = program.derive(("jvp", *active), build)
+        derived, outputs = with_tangents(params["program"], active)
         outs, d_outs = partition(self(*args, *pick(tangents, active), program=derived), len(outputs))
         return outs, spread(d_outs, outputs)
 
@@ -76,7 +66,7 @@ class _CompiledCall(Primitive):
             outputs: list[bool] = []
 
             def lanes(*values: Value) -> list[Value]:
-                outs, outputs[:] = batch_flat(program, values, batched)
+                outs, outputs[:] = batch_flat(program, values, batched, RaggedTrace)
                 return outs
 
             return stage_closed(lanes, [type_of(x) for x in args]), outputs

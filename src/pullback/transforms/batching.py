@@ -60,9 +60,9 @@ class BatchTrace(Trace):
 
 @unwinding
 def batch_flat(
-    function: FlatFunction, args: Sequence[Value], batched: Sequence[bool]
+    function: FlatFunction, args: Sequence[Value], batched: Sequence[bool], kind: type[BatchTrace] = BatchTrace
 ) -> tuple[list[Value], list[bool]]:
-    with BatchTrace("vmap") as trace:
+    with kind("vmap") as trace:
         return trace.split(function(*map(trace.join, args, batched)))
 
 

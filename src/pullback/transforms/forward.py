@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from itertools import compress
 from typing import Any
 
 import numpy as np
 
 from pullback.core.primitive import Params, Primitive
+from pullback.core.program import Program
+from pullback.core.staging import stage_closed
 from pullback.core.trace import DerivativeTracer, Trace, thread
 from pullback.core.types import Value, is_float, type_of
 from pullback.primitives.elementwise import scale, stop_gradient
@@ -52,3 +55,19 @@ def or_zeros(derivative: Value, primal: Value) -> Value:
     if derivative is not None:
         return derivative
     return scale(stop_gradient(primal), 0) if type_of(primal).stacked else beside(zeros_like(primal), primal)
+
+
+def with_tangents(program: Program, active: Sequence[bool]) -> tuple[Program, list[bool]]:
+    """A program that also takes the tangents of the `active` inputs, and which outputs' tangents it also gives."""
+
+    def build() -> tuple[Program, list[bool]]:
+        outputs, types = program.differentiable(active), program.input_types
+
+        def both(*values: Value) -> list[Value]:
+            given = iter(values[len(types) :])
+            outs, d_outs = jvp_flat(program, values[: len(types)], [next(given) if on else None for on in active])
+            return [*outs, *map(or_zeros, compress(d_outs, outputs), compress(outs, outputs))]
+
+        return stage_closed(both, [*types, *compress(types, active)]), outputs
+
+    return program.derive(("jvp", *active), build)

@@ -259,6 +259,7 @@ class _Loop(Primitive):
             again, next_carry, y = spec.results(with_lanes(*outs, size, outputs))
             if mask is not None:
                 next_carry = [select_lanes(mask, new, old) for new, old in zip(next_carry, carry, strict=True)]
+                y = [select_lanes(mask, v, full(v.shape, 0, v.dtype)) for v in y]  # these may be cotangents
             return again, next_carry, y
 
         if ragged:

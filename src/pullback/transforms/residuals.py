@@ -52,11 +52,13 @@ def _worth_saving(op: Op, var: Var) -> bool:
     return largest > SMALL and (op.primitive in PRODUCTS or 4 * var.type.size <= largest)
 
 
-def split_reverse(program: Program, active: Sequence[bool], outputs: Sequence[bool], lasting: Sequence[bool]) -> Halves:
+def split_reverse(
+    program: Program, active: Sequence[bool], outputs: Sequence[bool], lasting: Sequence[bool], loops: bool = False
+) -> Halves:
     """`active` and `outputs` say which inputs and outputs have cotangents.
 
     The `lasting` inputs will still be at hand in the backward half, which recomputes all that is cheap.
-    A stack is never a residual, so an inner loop of unknown length runs again.
+    With `loops`, no loop or branch runs again. Otherwise a stack is never a residual, so one that fills a stack does.
     """
     count = len(program.inputs)
 
@@ -85,7 +87,8 @@ def split_reverse(program: Program, active: Sequence[bool], outputs: Sequence[bo
         seen.add(var)
         op = producers.get(var)
         may_save = var not in backward and (var in fleeting or all(lasting))
-        if op is None or (op in early and op.primitive.collective) or (may_save and _worth_saving(op, var)):
+        costly = op is not None and ((loops and op.primitive.multiple) or _worth_saving(op, var))
+        if op is None or (op in early and op.primitive.collective) or (may_save and costly):
             residuals.append(var)
         else:
             wanted.extend(op.primitive.prune(op, [x is var for x in op.outputs]).inputs)

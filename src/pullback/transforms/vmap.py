@@ -12,8 +12,9 @@ from pullback.core.errors import error
 from pullback.core.trace import unwinding
 from pullback.primitives.placement import gpu_of, moved
 from pullback.primitives.shape import iota, move_axis
-from pullback.transforms.batching import BatchTrace, with_lanes
+from pullback.transforms.batching import with_lanes
 from pullback.transforms.control import integer
+from pullback.transforms.ragged import RaggedTrace
 from pullback.transforms.streams import Split
 
 
@@ -71,7 +72,7 @@ def vmap(f: Callable[..., Any], in_axes: Any = 0, out_axes: Any = 0) -> Callable
             raise error(ValueError, cause, "in_axes must pick axes of one length, with None for what all lanes share.")
 
         split = Split("vmap", "Return the new value; vmap stacks it by lane.")
-        with split, BatchTrace("vmap") as trace, split.scope(trace.join(iota(count=min(sizes)), True)):
+        with split, RaggedTrace("vmap") as trace, split.scope(trace.join(iota(count=min(sizes)), True)):
             inputs = (Array(trace.join(lanes[k], True)) if k in lanes else leaf for k, leaf in enumerate(leaves))
             call: Any = structure.unflatten(inputs)
             result = f(*call[0], **call[1])

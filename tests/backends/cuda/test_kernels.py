@@ -134,8 +134,8 @@ def test_a_loop_with_a_small_state_runs_in_one_kernel(log):
     assert launches(log()) == ["kernel"]
 
 
-def test_lanes_that_stop_at_different_times_never_ask_the_host(log):
-    agrees(pb.vmap(pb.grad(halvings)), np.random.default_rng(0).uniform(0, 30, (2001, 2)))
+def test_a_loop_whose_condition_needs_all_lanes_never_asks_the_host(log):
+    agrees(pb.grad(halvings), np.random.default_rng(0).uniform(0, 1e-2, 6000))
     assert "cooperative" in log()
     assert not launches(log()[log().index("download") :])
 

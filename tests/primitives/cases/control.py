@@ -9,6 +9,7 @@ from pullback.transforms.branch import branch
 from pullback.transforms.checkpoints import record_checkpoints, reverse_checkpoints
 from pullback.transforms.custom_call import custom_call
 from pullback.transforms.loop import loop, stack_length
+from pullback.transforms.ragged import each_lane
 
 
 def halve(x, checkpoints=None):
@@ -50,6 +51,14 @@ CASES = [
         domain=(0.2, 2),
         edges=False,
         dtypes=["float64"],
+    ),
+    Case(
+        each_lane,
+        [(3,)],
+        lambda x: np.array([halve_by_numpy(y)[0] for y in x]),
+        through=lambda x: pb.vmap(pb.jit(lambda y: halve(y)))(x),
+        domain=(0.2, 2),
+        edges=False,
     ),
     Case(
         branch,

@@ -9,7 +9,7 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from importlib import resources
 from typing import NamedTuple
 
@@ -64,7 +64,7 @@ class Emitted:
         self.scratch_bytes = 0
         everything, steps = list(walk(routine.body)), on_host(routine.body)
         self.stacks = list(dict.fromkeys(s.stack.buffer for s in everything if isinstance(s, Grow)))
-        self.polling = {s for s in _outside_loops(routine.body) if _is_long(s) and s not in steps}
+        self.polling = {s for s in _long_loops(routine.body) if s not in steps}
         self.halts = bool(self.stacks or self.polling)
         self.names: dict[str, str] = {}  # of the kernels, by their text: equal ones are compiled once
         self.launches = {step: _Kernel(self, step).launch for step in steps if isinstance(step, Grid)}
@@ -82,17 +82,13 @@ class Emitted:
         return "\n".join([prelude, *(text.replace("@", name, 1) for text, name in self.names.items())])
 
 
-def _outside_loops(statements: Sequence[Statement]) -> Iterator[Statement]:
-    """Those that only a leader or a whole team runs, and only as often as the program says."""
-    for statement in statements:
-        yield statement
-        if not isinstance(statement, For) or (isinstance(statement, Grid) and statement.extent == 1):
-            for block in statement.blocks:
-                yield from _outside_loops(block)
-
-
-def _is_long(statement: Statement) -> bool:
-    return isinstance(statement, Repeat) and (statement.counter.extent is None or statement.counter.extent > _LONG)
+def _long_loops(statements: Sequence[Statement]) -> Iterator[Statement]:
+    """Those that may run for long enough to need stopping. The rows of a sparse matrix do not."""
+    for s in statements:
+        if isinstance(s, Repeat) and (s.counter.extent is None or s.counter.extent > _LONG):
+            yield s
+        for block in () if isinstance(s, Spread) and s.trips else s.blocks:
+            yield from _long_loops(block)
 
 
 class _Kernel:
@@ -182,7 +178,10 @@ class _Kernel:
         halts = self._may_halt(statements)
         with self.code.braces(opening + " [&]" * halts, "();" * halts):
             yield
-        self._leave_if_halted(team) if halts else self.code.line(f"{team}.wait();")
+        if not halts or any(holds(statement, Spread) for statement in statements):  # else only the leader can halt
+            self.code.line(f"{team}.wait();")
+        if halts:
+            self._leave_if_halted(team)
 
     def _run(self, statements: Sequence[Statement], team: str | None) -> None:
         def apart(statement: Statement) -> bool:
@@ -269,7 +268,7 @@ class _Kernel:
         code, count = self.code, loop.extent // loop.width
         start, stride = (self.chunk.text, str(loop.grid.length)) if loop.grid else ("0", "1")
         if not loop.threads:
-            with code.loop(count, start, stride) as position:
+            with code.loop(code.evaluate(loop.trips) if loop.trips else count, start, stride) as position:
                 self._bind_levels(loop, position)
                 self._declare_own(loop)
                 self._run(loop.body, "block")
@@ -281,7 +280,9 @@ class _Kernel:
         self._run(loop.clears, None)
         self.slots = min(THREADS, count)
         start, stride = (f"{start} * blockDim.x + threadIdx.x", f"{stride} * blockDim.x") if loop.grid else _IN_BLOCK
-        with code.loop(code.evaluate(loop.trips) if loop.trips else count, start, stride) as position:
+        halts = self._may_halt(loop.body)  # a thread then leaves its own positions, but still meets the others
+        positions = code.loop(code.evaluate(loop.trips) if loop.trips else count, start, stride)
+        with code.braces("[&]", "();") if halts else nullcontext(), positions as position:
             first = self._bind_levels(loop, position)
             with self._packs(loop, first):
                 self._declare_own(loop, totals)
@@ -291,6 +292,8 @@ class _Kernel:
             assert isinstance(merge, Assign)
             self._merge(merge)
         code.line("block.wait();")
+        if halts:
+            self._leave_if_halted("block")
 
     def _bind_levels(self, loop: Spread, position: Variable) -> Variable:
         """Takes a position apart. Returns that in the innermost level."""

@@ -147,7 +147,7 @@ class Code:
         with self.unrolled(statement.axes):
             self._values.clear()
             target = self.element(statement.target)
-            if combine in (None, ATOMIC):
+            if not combine or combine.startswith(ATOMIC):
                 value = self._value(statement.value)
             else:
                 old = Expr("load", (), dtype, statement.target)
@@ -156,7 +156,8 @@ class Code:
                 summed = [self.variables[a].text for a in statement.axes if not mentions(statement.target.indices, a)]
                 value = f"{' || '.join(summed) or 'false'} ? {value} : {self._value(statement.value)}"
             if statement.target.buffer.size:  # or else an index has just been refused
-                self.line(f"add_atomically(&{target}, {value});" if combine == ATOMIC else f"{target} = {value};")
+                atomic = combine and combine.startswith(ATOMIC) and (combine.removeprefix(ATOMIC) or "add")
+                self.line(f"{atomic}_atomically(&{target}, {value});" if atomic else f"{target} = {value};")
 
     def _value(self, expr: Expr) -> str:
         if expr.op == "constant":

@@ -10,10 +10,13 @@ import itertools
 from collections.abc import Sequence
 
 from pullback.backends.cuda import schedule
+from pullback.backends.cuda.ragged import set_apart
 from pullback.backends.cuda.rules import RULES
 from pullback.backends.cuda.schedule import Grid
+from pullback.backends.cuda.sparse import keep_loops_whole
 from pullback.backends.cuda.trips import share_trips
 from pullback.compiler.coalesce import coalesce
+from pullback.compiler.complex_numbers import real_program
 from pullback.compiler.fuse import fuse
 from pullback.compiler.ir import Access, Assign, Axis, Buffer, Call, Expr, If, Machine, Repeat, Routine, Statement, walk
 from pullback.compiler.lower import lower
@@ -93,8 +96,13 @@ def _keep_inside(steps: Sequence[Statement]) -> None:
             user.private.append(buffer)
 
 
+def _lowered(program: Program) -> Routine:
+    return lower(simplify(program), _MACHINE, {}, RULES)
+
+
 def build_routine(program: Program) -> Routine:
-    routine = lower(simplify(program), _MACHINE, {}, RULES)
+    routine = _lowered(set_apart(real_program(program), _lowered))
+    keep_loops_whole(routine.body)
     coalesce(routine)
     fuse(routine, _MACHINE, schedule.POLICY)
     share_trips(routine.body)

@@ -152,6 +152,16 @@ INLINE bool halts(Status* status) {
 INLINE void add_atomically(int64* total, int64 x) { atomicAdd(reinterpret_cast<uint64*>(total), uint64(x)); }
 template <class T> INLINE void add_atomically(T* total, T x) { atomicAdd(total, x); }
 
+// Of 64-bit types only.
+template <class T, T combine(T, T)> INLINE void combine_atomically(T* total, T x) {
+    for (uint64 *word = reinterpret_cast<uint64*>(total), old = fresh(*word), seen;; old = seen) {
+        const uint64 next = from_bits<uint64>(combine(from_bits<T>(old), x));
+        if (next == old || (seen = atomicCAS(word, old, next)) == old) return;
+    }
+}
+template <class T> INLINE void maximum_atomically(T* total, T x) { combine_atomically<T, op::maximum>(total, x); }
+template <class T> INLINE void minimum_atomically(T* total, T x) { combine_atomically<T, op::minimum>(total, x); }
+
 // The threads of a block or, in a cooperative launch, of the grid. One leads: it runs what is not shared out, and takes
 // every decision for all, so that they meet at the same barriers.
 template <bool GRID> struct Team {

@@ -18,11 +18,12 @@ from pullback.compiler.ir import Access, Assign, Axis, Buffer, Expr, For, Index,
 from pullback.compiler.lanes import step
 from pullback.compiler.memory import private_buffers
 from pullback.compiler.schedule import Fuse, Nesting, Policy, identity
+from pullback.core.types import BOOL
 
 THREADS = 256  # in a block, at most
 PACK = 4  # neighbouring elements that a thread moves with one instruction
 GRID_WORK = 100_000  # simple operations; one block does fewer sooner than a grid can start
-ATOMIC = "atomic"  # as the `combine` of a sum into elements that other threads add to as well
+ATOMIC = "atomic"  # as the `combine` of a sum into elements that other threads add to as well; "atomicmaximum" too
 
 _BLOCKS = 1024  # about as many as a large GPU runs at once
 _ROWS = 128  # fewer blocks leave much of it idle
@@ -119,7 +120,19 @@ def _note(
     return [nest]
 
 
-POLICY = Policy(schedule.unrolls, _outer_axes, _note)
+def _moves(loop: Repeat) -> bool:
+    """Of those of unknown length, only one that passes a state from trip to trip: `trips` shares out the others."""
+    if loop.trips.op == "constant" or loop.trips.dtype == BOOL:
+        return loop.trips.op == "constant"
+    read: set[Buffer] = set()
+    written: set[Buffer] = set()
+    for statement in walk(loop.body):
+        read.update(load.buffer for load in statement.loads if load.buffer not in written)
+        written.update(access.buffer for access in statement.stores)
+    return not read.isdisjoint(written)
+
+
+POLICY = Policy(schedule.unrolls, _outer_axes, _note, _moves)
 
 
 def _afresh(target: Access, kept: Sequence[Axis]) -> tuple[list[Axis], Access]:
@@ -169,7 +182,9 @@ class _Levels:
             nests.append(inner)
         self.body, self.private, self.sums = nests[-1].body, nests[-1].private, outer.sums
         private = private_buffers(outer)
-        self._accesses = [a for s in walk(self.body) for a in s.accesses if a.buffer not in private]
+        self._accesses = [
+            a for s in walk(self.body) if isinstance(s, Assign) for a in s.accesses if a.buffer not in private
+        ]
         self.nests = sorted(nests, key=lambda nest: self._steps(nest).count(1))
         self.extent = math.prod(nest.extent for nest in nests)
         self.totals = sum(total.size for total in self.sums)
@@ -195,9 +210,9 @@ def _time_in_block(statements: Sequence[Statement]) -> float:
         if isinstance(s, Nest) and not s.ordered:
             time += _Levels(s).choose(1)[0]
         elif isinstance(s, Nest | Repeat):
-            time += (s.extent if isinstance(s, Nest) else s.counter.extent or 1) * _time_in_block(s.body)
+            time += (s.extent if isinstance(s, Nest) else s.likely_trips) * _time_in_block(s.body)
         else:
-            time += s.work
+            time += sum(map(_time_in_block, s.blocks)) if s.blocks else s.work
     return time
 
 
@@ -234,7 +249,7 @@ def _on_block(nest: Nest) -> list[Statement]:
 
 def _on_grid(nest: Nest) -> list[Statement]:
     levels = _Levels(nest)
-    if levels.extent < 2 * _ROWS and nest.work >= levels.extent * GRID_WORK // 2 and _splits(levels.body):
+    if levels.extent < 2 * _ROWS and nest.work >= levels.extent * GRID_WORK // 2 and _splits(levels):
         return place(_split(nest, len(levels.nests)))
     most = max(1, min(_BLOCKS, nest.work // (32 * levels.totals))) if levels.totals else _BLOCKS
     threads = levels.choose(most)[1]
@@ -248,9 +263,15 @@ def _on_grid(nest: Nest) -> list[Statement]:
     return [Grid([grid], grid.length, body, parallel=True), *(s for statements in after for s in statements)]
 
 
-def _splits(body: Sequence[Statement]) -> bool:
+def _splits(levels: _Levels) -> bool:
     """A user's loop may keep values that every iteration computes for itself, which have no place outside one."""
-    return len(body) > 1 and not any(isinstance(statement, Repeat) for statement in walk(body))
+    accesses = [access for statement in walk(levels.body) for access in statement.accesses]
+    return len(levels.body) > 1 and all(
+        any(mentions(access.indices, axis) for axis in nest.axes + nest.zeroed)
+        for nest in levels.nests
+        for access in accesses
+        if access.buffer in nest.private
+    )
 
 
 def _split(nest: Nest, depth: int) -> list[Statement]:

@@ -1,19 +1,25 @@
 """Shares out a loop whose length only the run can tell, if its trips do not depend on each other.
 
-Such loops go over the entries of a stack or the rows of a sparse matrix. Each trip falls to one thread.
+Such loops go over the entries of a stack or the rows of a sparse matrix. Each trip falls to one thread or, if it has
+whole rows to go through, to one block.
 """
 
 from __future__ import annotations
 
 from collections.abc import Sequence
 
-from pullback.backends.cuda.schedule import ATOMIC, THREADS, Grid, Spread, place, scatters
+from pullback.backends.cuda.schedule import ATOMIC, GRID_WORK, THREADS, Grid, Nest, Spread, place, scatters
 from pullback.compiler.ir import Access, Assign, Axis, Buffer, Expr, For, If, Index, Repeat, Statement, walk
 from pullback.compiler.memory import private_buffers
 from pullback.core.types import BOOL
 
 BLOCKS = 256
 _TRIP_WORK = 10_000  # a longer trip has enough to share out within itself
+_ROW = 64  # elements, from which a block's threads are better spent along a row
+
+
+class Independent(Repeat):
+    """Its trips may run all at once, provided that what they combine into one element is combined atomically."""
 
 
 def _computed(access: Access) -> bool:
@@ -29,24 +35,28 @@ def _shared_out(loop: Repeat, users: dict[Buffer, set[Statement]], nested: bool)
     inner = list(walk(loop.body))
     accesses = [access for statement in inner for access in statement.accesses]
     plain = all(isinstance(s, Assign | For | If) or _is_counted(s) for s in inner)
-    if not plain or sum(s.work for s in loop.body) > _TRIP_WORK or (nested and not any(map(_computed, accesses))):
+    by_blocks = any(isinstance(s, Nest) and s.extent >= _ROW for s in inner)
+    short = sum(s.work for s in loop.body) <= (GRID_WORK if by_blocks else _TRIP_WORK)
+    if not (isinstance(loop, Independent) or (plain and short and (not nested or any(map(_computed, accesses))))):
         return None
     private, sums, inside = [], [], set(inner)
     for buffer in dict.fromkeys(access.buffer for statement in inner for access in statement.stores):
         own = users[buffer] & inside
         if buffer.role == "temporary" and own == users[buffer]:  # nothing starts it, so no trip passes it on
             private.append(buffer)
+        elif isinstance(loop, Independent):
+            sums += [s for s in own if isinstance(s, Assign) and s.target.buffer is buffer and s.combine]
         elif any(a.indices[:1] != (Index.of(loop.counter),) for a in accesses if a.buffer is buffer):
             adds = [s for s in own if isinstance(s, Assign) and s.target.buffer is buffer and scatters(s)]
             if len(adds) < len(own) or not all(_computed(s.target) for s in adds):
                 return None
             sums += adds
-    grid, body = Axis(BLOCKS), place(loop.body, "thread")
+    grid, body = Axis(BLOCKS), place(loop.body, "block" if by_blocks else "thread")
     for statement in sums:
-        statement.combine = ATOMIC
+        statement.combine = ATOMIC + str(statement.combine).removeprefix("add")
     further_in = {buffer for statement in body for buffer in private_buffers(statement)}
     private = [buffer for buffer in private if buffer not in further_in]
-    spread = Spread([loop.counter], BLOCKS * THREADS, body, private, grid=grid, threads=True, trips=loop.trips)
+    spread = Spread([loop.counter], BLOCKS * THREADS, body, private, grid=grid, threads=not by_blocks, trips=loop.trips)
     return Grid([grid], BLOCKS, [spread], parallel=True)
 
 
