@@ -12,8 +12,10 @@ from pullback.core import capsules
 from pullback.core.array import Array, supported
 from pullback.core.devices import CUDA, Resident, device_of
 from pullback.core.errors import error
+from pullback.core.storage import Sparse
 from pullback.core.trace import untaped
 from pullback.core.types import bfloat16
+from pullback.numpy.arguments import known
 from pullback.numpy.conversion import asarray
 
 _CPU, _CUDA, _CUDA_MANAGED = 1, 2, 13  # DLPack's numbers
@@ -55,8 +57,8 @@ def __dlpack__(
     """A capsule that shares the array's memory, which the consumer must not write to."""
     given = {"stream": stream, "max_version": max_version, "dl_device": dl_device, "copy": copy}
     value, options = untaped(self._read()), {name: x for name, x in given.items() if x is not None}
-    if isinstance(value, Resident):
-        return _gpu().exported(value, **options)
+    if isinstance(value, Resident | Sparse) and device_of(value) == CUDA:
+        return _gpu().exported(known(value), **options)
     shared = self.numpy()
     # Consumers cannot all read reversed axes, and those older than version 1 cannot be told not to write.
     awkward = min(shared.strides, default=0) < 0 or max_version is None or max_version[0] < 1
@@ -75,10 +77,14 @@ def from_dlpack(x: Any, /, *, device: str | None = None, copy: bool | None = Non
         return asarray(x, device=device, copy=copy)
     if not hasattr(x, "__dlpack_device__"):
         raise error(AttributeError, f"from_dlpack: a {type(x).__name__} does not support DLPack", "Use pb.asarray.")
-    if x.__dlpack_device__()[0] not in (_CUDA, _CUDA_MANAGED):
+    kind, number = x.__dlpack_device__()
+    if kind not in (_CUDA, _CUDA_MANAGED):
         shared = np.from_dlpack(producer := _AsBits(x))
         shared = shared.view(bfloat16()) if producer.relabelled else shared
         return asarray(Array(shared.astype(supported(shared.dtype), copy=False)), device=device, copy=copy)
+    if kind == _CUDA and number != (current := _gpu().driver.cupy().cuda.Device().id):
+        cause = f"from_dlpack: the array is on GPU {number}, but pullback works on GPU {current}"
+        raise error(BufferError, cause, "Move it there first, or choose the GPU with CUDA_VISIBLE_DEVICES.")
     value, copied = _gpu().imported(x, copy)
     supported(value.dtype)
     if copied and copy is False:

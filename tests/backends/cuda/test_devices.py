@@ -4,6 +4,7 @@ import copy
 import pickle
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -172,6 +173,13 @@ def test_dlpack_shares_memory():
     theirs = cupy.from_dlpack(x)
     assert theirs.data.ptr == x._value.memory.ptr == pb.from_dlpack(theirs, copy=False)._value.memory.ptr
     assert pb.from_dlpack(theirs, copy=True)._value.memory.ptr != theirs.data.ptr
+    copied = cupy.from_dlpack(
+        SimpleNamespace(__dlpack_device__=x.__dlpack_device__, __dlpack__=lambda **_: x.__dlpack__(copy=True))
+    )
+    assert copied.data.ptr != theirs.data.ptr
+    assert pb.from_dlpack(copied).tolist() == pb.from_dlpack(cupy.from_dlpack(x.tostype("csr"))).tolist() == X.tolist()
+    with pytest.raises(BufferError, match="on GPU 99"):
+        pb.from_dlpack(SimpleNamespace(__dlpack_device__=lambda: (2, 99)))
     unaligned = cupy.ndarray((5,), X.dtype, theirs.data + 8)
     assert (pb.from_dlpack(unaligned) + 1).tolist() == (X.ravel()[1:] + 1).tolist()
     with pytest.raises(BufferError, match="aligned"):

@@ -21,7 +21,7 @@ from pullback.core.staging import stage_closed
 from pullback.core.storage import DEFERRED, TABLE
 from pullback.core.trace import Trace, thread
 from pullback.core.types import DENSE, INDEX, DType, Shape, Type, Value, stype_of, type_of
-from pullback.primitives.elementwise import add, multiply, stop_gradient
+from pullback.primitives.elementwise import add, convert, multiply, stop_gradient
 from pullback.primitives.indexing import gather
 from pullback.primitives.placement import transfer
 from pullback.primitives.shape import broadcast_to, iota, reshape, reshape_to, take_window
@@ -144,8 +144,12 @@ _GPU = _Gpu("the GPU")
 _GPU.level = -math.inf
 
 
-def exported(x: Resident, **options: Any) -> Any:
-    """A DLPack capsule. CuPy has the consumer's stream wait for ours."""
+def exported(x: Resident, copy: bool | None = None, **options: Any) -> Any:
+    """A DLPack capsule. CuPy has the consumer's stream wait for ours, but copies only to the CPU."""
+    if copy:
+        x = _apply(convert, [x], {"dtype": x.dtype})
+    elif copy is False:
+        options["copy"] = False
     return driver.cupy().ndarray(x.shape, x.dtype, x.memory).__dlpack__(**options)
 
 
