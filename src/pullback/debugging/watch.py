@@ -1,6 +1,6 @@
 """Sees every operation that runs inside `debug_nans`, and stops when a NaN or infinity is part of a result.
 
-Values stay NumPy arrays, and their `Marks` are kept in a table beside them. The block takes the place of the staging
+Values stay what they are, and their `Marks` are kept in a table beside them. The block takes the place of the staging
 trace, which counts as an operand of everything: so all shortcuts are off inside it, and it costs nothing outside.
 An operation passes it twice. `_Above` sees it as the user called it, and `_Below` sees the work that it comes to.
 """

@@ -38,9 +38,8 @@ def extremes(value: Value) -> Value:
     if math.prod(found.shape) <= 1:
         return found.known("a check")
     with unstaged():
-        return np.array(
-            [end(found, axes=tuple(range(found.ndim))).known("a check") for end in (reduce_min, reduce_max)]
-        )
+        ends = [end(found, axes=tuple(range(found.ndim))) for end in (reduce_min, reduce_max)]
+    return np.array([x.known("a check") for x in ends])
 
 
 def settled(value: Value, who: str, remedy: str) -> Value:

@@ -162,7 +162,7 @@ def linspace(
     wanted = to_dtype(dtype, natural)
     values = moved(ops.cast(values if is_float(wanted) else ops.floor(values), wanted), device)
     result = Array(move_axis(values, 0, to_axis(axis, values.ndim)))
-    return (result, Array(ops.cast(step, natural))) if retstep else result
+    return (result, Array(moved(ops.cast(step, natural), device))) if retstep else result
 
 
 def logspace(

@@ -10,6 +10,7 @@ from numpy.typing import ArrayLike, DTypeLike
 
 from pullback.core.array import Array
 from pullback.core.errors import error
+from pullback.core.trace import unstaged
 from pullback.core.types import FLOAT64, INDEX, accumulator, is_float, real_dtype
 from pullback.numpy import reductions
 from pullback.numpy.arguments import (
@@ -269,6 +270,11 @@ def bincount(x: ArrayLike, /, weights: ArrayLike | None = None, minlength: int =
     return scatter_add(zeros(length, w.dtype), where(bins < 0, bins - length, bins), w)
 
 
+def _rises(edges: Array) -> bool:
+    with unstaged():
+        return bool((edges[:-1] <= edges[1:]).all())
+
+
 def histogram(
     a: ArrayLike,
     bins: Any = 10,
@@ -285,7 +291,7 @@ def histogram(
         margin = equal(low, high).astype(result_type(x, 0.5)) / 2
         edges = linspace(low - margin, high + margin, to_shape(bins)[0] + 1)
     count, w = edges.size - 1, ones(x.shape, INDEX) if weights is None else ravel(weights)
-    if count < 1 or ((rising := extremes(read(edges[:-1] <= edges[1:]))) is not None and not rising.all()):
+    if count < 1 or ((given := known(read(edges))) is not None and not _rises(Array(given))):
         raise error(ValueError, "histogram needs at least one bin, and edges that rise", "Leave out any NaN.")
     place = where(x == edges[-1], count, searchsorted(edges, x, "right"))
     counts = scatter_add(zeros(count + 2, w.dtype), place, w)[1:-1].copy()

@@ -203,8 +203,7 @@ def dirichlet(alpha: ArrayLike, size: Size = None, dtype: Dtype = None, *, devic
     """Points that sum to 1 along the last axis, which has the length of `alpha`'s and comes after `size`."""
     concentration = xp.asarray(alpha)
     check_ndim("dirichlet", concentration, 1)
-    sample = Sample(
-        "dirichlet", None if size is None else (*to_shape(size), concentration.shape[-1]), dtype, device, concentration
-    )
+    shape = None if size is None else (*to_shape(size), concentration.shape[-1])
+    sample = Sample("dirichlet", shape, dtype, device, concentration)
     logs = _log_gamma(sample, sample.parameters[0], "alpha")
     return sample.finish(xp.exp(logs - xp.logsumexp(logs, axis=-1, keepdims=True)))

@@ -37,7 +37,11 @@ def test_there_and_back():
 def test_creation():
     def make(device):
         x = pb.full((2, 3), 7, device=device)
-        ranges = pb.arange(3, device=device), pb.linspace(0, 1, 3, device=device), pb.eye(2, device=device)
+        ranges = (
+            pb.arange(3, device=device),
+            pb.linspace(0, 1, 3, retstep=True, device=device),
+            pb.eye(2, device=device),
+        )
         return x, pb.ones_like(x), pb.zeros(0, device=device), pb.astype(X, "f4", device=device), ranges
 
     assert_close(from_gpu(make("cuda")), make("cpu"))
