@@ -2,7 +2,9 @@
 
 import numpy as np
 import pytest
+import scipy.optimize
 import scipy.special
+from matplotlib.figure import Figure
 
 import pullback as pb
 from tables import assert_same
@@ -70,3 +72,44 @@ def test_other_libraries_get_their_turn():
             return "function"
 
     assert (np.add(pb.ones(2), Other()), np.stack([pb.ones(2), Other()])) == ("ufunc", "function")
+
+
+@pb.jit
+def residuals(x):
+    return pb.stack([x[0] ** 2 - 4, x[1] - x[0]])
+
+
+@pytest.mark.parametrize("method", ["BFGS", "L-BFGS-B", "SLSQP", "TNC", "trust-constr"])
+def test_scipy_minimises_our_functions_as_they_are(method):
+    objective = pb.jit(pb.value_and_grad(lambda x: (residuals(x) ** 2).sum()))
+    best = scipy.optimize.minimize(objective, pb.ones(2), jac=True, method=method).x
+    assert type(best) is np.ndarray
+    np.testing.assert_allclose(best, [2, 2], atol=1e-3)
+
+
+@pytest.mark.parametrize(("method", "loss"), [("trf", "huber"), ("dogbox", "linear"), ("lm", "linear")])
+def test_scipy_solves_our_least_squares(method, loss):
+    best = scipy.optimize.least_squares(residuals, [1.0, 1.0], pb.jacfwd(residuals), method=method, loss=loss).x
+    np.testing.assert_allclose(best, [2, 2])
+
+
+def test_matplotlib_draws_our_arrays():
+    bars = Figure().subplots().bar(pb.arange(2), pb.asarray(X[0]))
+    assert [bar.get_height() for bar in bars] == [2, 0.5]
+
+
+def test_users_get_our_arrays_from_numpys_conversions():
+    assert all(type(y) is pb.Array for y in (np.atleast_2d(pb.ones(2)), *np.broadcast_arrays(pb.ones(2), 1.0)))
+
+
+def test_errors_name_the_users_line_and_not_a_librarys():
+    with pytest.raises(TypeError, match=r"would drop the derivative .*test_dispatch"):
+        pb.grad(scipy.special.logsumexp)(X)
+    with pytest.raises(TypeError, match=r"must return a float scalar.*test_dispatch"):
+        pb.minimize(pb.sin, X)
+
+
+def test_a_traced_index_into_a_numpy_array_names_the_spelling_that_works():
+    with pytest.raises(TypeError, match=r"pb\.asarray\(table\)\[i\]"):
+        pb.jit(lambda i: X[i])(1)
+    assert_same(pb.jit(lambda i: pb.asarray(X)[i])(1), X[1])

@@ -19,7 +19,7 @@ import numpy as np
 import pullback.numpy as xp
 from pullback.core.array import Array
 from pullback.core.devices import CUDA
-from pullback.core.errors import error
+from pullback.core.errors import error, is_host
 from pullback.core.storage import is_transformed
 from pullback.core.types import DTYPES, is_supported
 from pullback.numpy.arguments import check_option
@@ -34,6 +34,7 @@ _MODULES = {
 }
 _PLAIN = frozenset([Array, float, int, complex])
 _NUMPY = frozenset([np.ndarray, *(dtype.type for dtype in DTYPES)])
+_CONVERSIONS = frozenset([np.atleast_1d, np.atleast_2d, np.atleast_3d, np.broadcast_arrays])
 _BY_METHOD: dict[tuple[np.ufunc, str], Function] = {
     (np.add, "reduce"): xp.sum,
     (np.multiply, "reduce"): xp.prod,
@@ -91,9 +92,16 @@ def _fits(ours: Function, args: Any, kwargs: dict[str, Any]) -> bool:
     return _accepts(ours, len(args), tuple(kwargs)) and not any(map(_foreign, args))
 
 
+def _is_traced(x: Any) -> bool:
+    return isinstance(x, Array) and is_transformed(x._read())
+
+
 def _array_function(self: Array, function: Function, types: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     if not all(issubclass(kind, Array | np.ndarray) for kind in types):
         return NotImplemented
+    if function in _CONVERSIONS and is_host(sys._getframe(1)) and not any(map(_is_traced, args)):
+        # The caller goes on to write to the result or hand it to C, so it must be a NumPy array of its own.
+        return function(*(np.array(x) if isinstance(x, Array) else x for x in args), **kwargs)
     ours = _counterpart(function)
     if ours is None or kwargs.get("out") is not None or not _fits(ours, args, kwargs):
         return _by_numpy(function, function.__name__, args, kwargs)

@@ -36,3 +36,14 @@ def test_round_trips(dtype, versioned):
         back = pb.from_dlpack(Foreign(given, versioned))
         assert (back.dtype, back.tolist()) == (given.dtype, given.tolist())
         assert np.shares_memory(back.numpy(), x.numpy()) == (versioned and given is x)
+
+
+@pytest.mark.parametrize("apply", [pb.jit, pb.grad, pb.vmap])
+def test_a_transform_says_how_to_pass_another_librarys_array(apply):
+    class Tensor:
+        def __array__(self, dtype=None, copy=None):
+            return np.ones(2)
+
+    with pytest.raises(TypeError, match=r"(?s)is a Tensor.*Convert it with pb\.asarray"):
+        apply(pb.sum)(Tensor())
+    assert pb.asarray(Tensor()).tolist() == [1, 1]

@@ -182,7 +182,7 @@ class Array(Handle, ArrayMethods):
         return int(self._single(concrete(self._read(), "int()"), "int()"))
 
     def __index__(self) -> int:
-        return operator.index(concrete(self._read(), "a size, a slice or range()"))
+        return operator.index(concrete(self._read(), "a size, a list index, a slice or range()"))
 
     def __bool__(self) -> bool:
         use = "Python's `if`, `while` or bool()"

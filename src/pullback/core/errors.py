@@ -9,6 +9,8 @@ from types import FrameType
 from typing import NamedTuple, TypeVar
 
 _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
+_HOSTS = frozenset(["scipy", "matplotlib"])  # written for NumPy, but handed our arrays and functions
+_LIBRARIES = _HOSTS | {"pullback", "numpy"}
 _E = TypeVar("_E", bound=Exception)
 
 # Each is shown the variables of the function that the user called, and may return a line to add to its error.
@@ -27,10 +29,14 @@ def is_ours(file: str) -> bool:
     return file.startswith(_PACKAGE)
 
 
+def is_host(frame: FrameType) -> bool:
+    return frame.f_globals.get("__name__", "").partition(".")[0] in _HOSTS
+
+
 def user_place() -> Place:
-    """The innermost line on the call stack that is outside this package."""
+    """The innermost line on the call stack that is outside this package and the libraries that call it."""
     frame: FrameType = sys._getframe(1)
-    while frame.f_back and frame.f_code.co_filename.startswith(_PACKAGE):
+    while frame.f_back and frame.f_globals.get("__name__", "").partition(".")[0] in _LIBRARIES:
         frame = frame.f_back
     return Place(frame.f_code.co_filename, frame.f_lineno)
 

@@ -18,6 +18,8 @@ from pullback.core.types import DENSE, Type, Value, stype_of
 # symbolic, or `zeros((10_000, 10_000))` would be stored in the program.
 FOLD_LIMIT = 512
 
+_WITHOUT_NUMPY = "Use pullback's functions on it. To index a NumPy array with it, write pb.asarray(table)[i]."
+
 
 class StagedTracer(Tracer):
     __slots__ = ("stype", "var")
@@ -33,7 +35,7 @@ class StagedTracer(Tracer):
         raise error(
             TypeError,
             f"{use} needs the value of a traced {self.var.type}, which is not known inside {self.trace.name}",
-            self.trace.remedy,
+            f"{_WITHOUT_NUMPY}\n{self.trace.remedy}" if "NumPy" in use else self.trace.remedy,
         )
 
 

@@ -85,7 +85,7 @@ def to_arrays(leaves: Sequence[Any], who: str, name: Callable[[int], str], remed
     for position, leaf in enumerate(leaves):
         if type(leaf) is not Array and not is_array_like(leaf):
             cause = f"{who}: {name(position)} is a {type(leaf).__name__}, not an array or a number"
-            raise error(TypeError, cause, remedy)
+            raise error(TypeError, cause, "Convert it with pb.asarray." if hasattr(leaf, "__array__") else remedy)
     return [to_array(leaf) for leaf in leaves]
 
 
