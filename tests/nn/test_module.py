@@ -1,6 +1,7 @@
 """Modules as trees, their modes and their saved state."""
 
 import copy
+import inspect
 import dataclasses
 import functools
 import pickle
@@ -229,6 +230,7 @@ def test_sequential_is_a_sequence_and_prints_its_arrays():
     [
         (lambda: nn.Module()(X), NotImplementedError, "no forward"),
         (lambda: nn.Sequential([nn.ReLU()]), TypeError, "is a list"),
+        (lambda: nn.Sequential(nn.ReLU), TypeError, "is a class"),
         (lambda: nn.Softmax(dim=1), TypeError, "dim"),
         (lambda: nn.Conv2d(3, 4, 1, groups=2), ValueError, "must divide"),
         (lambda: nn.Embedding(3, 2)([-1]), IndexError, "-1 is out of range"),
@@ -248,3 +250,14 @@ def test_sequential_is_a_sequence_and_prints_its_arrays():
 def test_bad_arguments_are_named(call, kind, message):
     with pytest.raises(kind, match=message + r".*test_module\.py"):
         call()
+
+
+def test_help_shows_the_arguments_of_a_layer():
+    class Scaled(nn.Softmax):
+        def __init__(self, scale):
+            super().__init__()
+
+    names = lambda f: list(inspect.signature(f).parameters)
+    assert names(nn.Linear) == ["in_features", "out_features", "bias", "dtype"]
+    assert (names(nn.Softmax), names(Scaled)) == (["axis"], ["scale"])
+    assert names(nn.Linear(1, 1)) == ["args", "kwargs"]

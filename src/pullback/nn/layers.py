@@ -154,7 +154,8 @@ class Sequential(Module):
 
     def _add(self, name: str, layer: Callable[[Any], Any]) -> None:
         if not callable(layer) or isinstance(layer, type):
-            cause = f"Sequential: layer {name} is a {type(layer).__name__}, not a module or a function"
+            kind = "class" if isinstance(layer, type) else type(layer).__name__
+            cause = f"Sequential: layer {name} is a {kind}, not a module or a function"
             raise error(TypeError, cause, "Write Sequential(*layers) for a list, and ReLU() for ReLU.")
         if hasattr(self, name):
             raise error(ValueError, f"Sequential: the name {name!r} is taken")

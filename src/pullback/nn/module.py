@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import copy
 import dataclasses
+import inspect
 from abc import ABCMeta
 from collections import OrderedDict
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
@@ -50,6 +51,11 @@ class _Constructed(ABCMeta):
                 parameter.attach_grad()
         return module
 
+    @property
+    def __signature__(cls: Any) -> Any:
+        """For `help` and editors, which would otherwise show that of `__call__` above."""
+        return cls._signature()
+
 
 class Module(Stateful, metaclass=_Constructed):
     """A function with parameters. Subclasses set attributes in `__init__` and define `forward`.
@@ -69,6 +75,10 @@ class Module(Stateful, metaclass=_Constructed):
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
         _register(cls)
+
+    @classmethod
+    def _signature(cls) -> inspect.Signature:
+        return inspect.signature(MethodType(cls.__init__, cls))
 
     def __setattr__(self, name: str, value: Any) -> None:
         super().__setattr__(name, _without_numpy(value))

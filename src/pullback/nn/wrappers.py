@@ -28,6 +28,10 @@ class _Wrapper(Module):
             options = list(inspect.signature(function).parameters.values())[inputs:]
             cls._function, cls._options = function, inspect.Signature(options)
 
+    @classmethod
+    def _signature(cls) -> inspect.Signature:
+        return cls._options if cls.__init__ is _Wrapper.__init__ else super()._signature()
+
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         try:
             options = self._options.bind(*args, **kwargs)
