@@ -88,3 +88,11 @@ def test_builds_only_what_is_missing(folder):
     built = cache.cached("context", ["a", "b", "c", "a"], lambda sources: [source.encode() for source in sources])
     assert built == [b"a", b"old", b"c", b"a"]
     assert cache.cached("another processor", ["b"], lambda sources: [b"new"]) == [b"new"]
+
+
+def test_a_tilde_that_no_shell_expanded_is_the_home_folder(folder, monkeypatch):
+    monkeypatch.chdir(folder)
+    monkeypatch.setenv("HOME", str(folder / "home"))
+    monkeypatch.setenv("PULLBACK_CACHE_DIR", "~/cache")
+    cached("a", b"code")
+    assert [path.relative_to(folder).parts[:2] for path in entries(folder)] == [("home", "cache")]

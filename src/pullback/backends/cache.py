@@ -23,7 +23,8 @@ _FORMAT = "objects-1"
 
 
 def _shard(name: str) -> Path:
-    root = Path(os.environ.get("PULLBACK_CACHE_DIR") or platformdirs.user_cache_dir("pullback")) / _FORMAT
+    folder = os.environ.get("PULLBACK_CACHE_DIR") or platformdirs.user_cache_dir("pullback")
+    root = Path(os.path.expanduser(folder), _FORMAT)
     root.mkdir(0o700, parents=True, exist_ok=True)
     status = root.stat()
     if status.st_uid != os.geteuid() or status.st_mode & 0o077:
