@@ -20,6 +20,8 @@ from pullback.transforms.jacobians import hessian, jacfwd, jacrev
 from pullback.transforms.recompute import checkpoint
 from pullback.transforms.vmap import vmap
 
+__version__ = "0.1.0"
+
 __all__ = [
     "Array",
     "checkpoint",
