@@ -77,6 +77,8 @@ def main(arguments=None):
     options = parser.parse_args(arguments)
     if options.epochs < 1:
         parser.error("--epochs must be positive")
+    if not options.plot.parent.is_dir():
+        parser.error("--plot must be in a folder that exists")
     digits = load_digits()
     pixels = (digits.images[:, None] / 16).astype(np.float32)
     images, test_images, labels, test_labels = train_test_split(pixels, digits.target, random_state=0)

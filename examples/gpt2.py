@@ -120,6 +120,8 @@ def main(arguments=None):
     parser.add_argument("--rate", type=float, default=1e-4, help="the learning rate")
     parser.add_argument("--save", type=Path, help="a file for the tuned weights")
     options = parser.parse_args(arguments)
+    if options.save and (options.save.is_dir() or not options.save.parent.is_dir()):
+        parser.error("--save must name a file in a folder that exists")  # now, and not after the training
     try:
         text, folder = options.text.read_text(encoding="utf-8"), Path(options.model)
         folder = folder if folder.is_dir() else Path(snapshot_download(options.model, allow_patterns=FILES))
@@ -127,7 +129,7 @@ def main(arguments=None):
     except (OSError, ValueError) as problem:
         sys.exit(f"cannot read the text or the model: {problem}")
     tokens = np.array(tokenizer.encode(text).ids)
-    longest = min(len(tokens) - 1, model.wpe.num_embeddings)
+    longest = min(max(len(tokens) - 1, 0), model.wpe.num_embeddings)
     if options.batch < 1 or not 1 < options.length <= longest:
         sys.exit(f"--batch must be positive, and --length from 2 to what the text and the model allow ({longest}).")
 

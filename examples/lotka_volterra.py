@@ -6,8 +6,10 @@ The integrator chooses its own steps in a `while_loop`, and pullback differentia
 """
 
 import argparse
+import codecs
 import csv
 import importlib.util
+import os
 import re
 import sys
 import timeit
@@ -152,7 +154,7 @@ def find_header(lines):
                         rivals = " or ".join(repr(cells[n]) for n in positions)
                         raise ValueError(f"line {number}: the {name} column could be {rivals}. Rename one.")
                 return number, separator, len(cells), [positions[0] for positions in found]
-    raise ValueError("no line names the three columns. Save it as UTF-8 text under a header such as year,hare,lynx.")
+    raise ValueError("no line names the three columns. Save it as text under a header such as year,hare,lynx.")
 
 
 def to_number(cell, name, separator):
@@ -170,7 +172,9 @@ def to_number(cell, name, separator):
 
 def read_counts(path):
     """The times in order, and a row of hare and lynx for each."""
-    lines = list(enumerate(path.read_text(encoding="utf-8-sig", errors="replace").split("\n"), 1))
+    data = Path(os.path.expanduser(path)).read_bytes()  # zsh leaves the tilde in `make demo CSV=~/counts.csv`
+    encoding = "utf-16" if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig"
+    lines = list(enumerate(data.decode(encoding, "replace").splitlines(), 1))
     header, separator, width, positions = find_header(lines)
     rows = {}
     for number, line in lines[header:]:
@@ -179,7 +183,9 @@ def read_counts(path):
             continue
         try:
             if len(cells) > width:
-                raise ValueError(f"{len(cells)} values under {width} names. Write numbers without commas.")
+                raise ValueError(
+                    f"{len(cells)} values under {width} names. Name every column, and use no commas in numbers."
+                )
             cells += [""] * width
             time, *row = (to_number(cells[n], name, separator) for name, n in zip(COLUMNS, positions, strict=True))
             if rows.setdefault(time, row) is not row:

@@ -82,3 +82,9 @@ def test_bad_input_gets_a_message(folder, tmp_path):
     text.write_text("abc")
     with pytest.raises(SystemExit, match=r"--length from 2 to .*\(2\)"):
         example.main([str(text), f"--model={folder}"])
+
+
+def test_a_place_that_cannot_be_saved_to_is_refused_before_the_training(tmp_path, capsys):
+    with pytest.raises(SystemExit):
+        example.main(["text.txt", f"--save={tmp_path / 'missing' / 'weights'}"])
+    assert "--save must name a file" in capsys.readouterr().err

@@ -117,3 +117,9 @@ def test_bad_files_get_a_message(text, message, tmp_path):
         (tmp_path / "counts.csv").write_text(text)
     with pytest.raises(SystemExit, match=f"counts.csv: .*{message}"):
         demo.main([str(tmp_path / "counts.csv")])
+
+
+def test_a_spreadsheets_unicode_text_in_the_home_folder(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    (tmp_path / "counts.txt").write_text(CLEAN.replace(",", "\t"), encoding="utf-16", newline="\r\n")
+    assert demo.read_counts(Path("~/counts.txt"))[1].tolist() == [[30, 4], [47.25, 6], [70, 9.5], [77, 35]]
