@@ -256,3 +256,34 @@ def test_dropout_follows_the_training_flag_and_keeps_its_mask(variable, transfor
     with ag.train_mode():
         assert len({tuple(dropout(x).tolist()) for _ in range(3)}) == 3
     assert_allclose([dropout(x), ag.record(train_mode=False)(dropout)(x)], 1)
+
+
+@pytest.mark.parametrize(
+    "inside",
+    [
+        lambda f: f(),
+        lambda f: pb.jit(f)(),
+        lambda f: pb.checkpoint(f)(),
+        lambda f: pb.cond(pb.asarray(True), f, f),
+        lambda f: pb.fori_loop(0, 1, lambda i, state: f(), pb.zeros(3)),
+        lambda f: pb.vmap(lambda _: f())(pb.ones(1))[0],
+        lambda f: pb.grad(lambda a: (a * f()).sum())(pb.ones(3)),
+        lambda f: pb.jvp(lambda a: a * f(), 1.0, 1.0)[1],
+    ],
+    ids=["plain", "jit", "checkpoint", "cond", "loop", "vmap", "grad", "jvp"],
+)
+def test_grad_and_loss_inside_a_transform_stays_on_the_tape_outside(inside, transform, variable):
+    x = variable(X)
+
+    def slope_plus_value():
+        (slope,), value = ag.grad_and_loss(lambda a: a**3)(x)
+        return slope + value
+
+    @transform
+    def step():
+        with ag.record():
+            y = inside(slope_plus_value)
+        y.backward()
+
+    step()
+    assert_allclose(x.grad, 6 * X + 3 * X**2)

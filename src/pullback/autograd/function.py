@@ -10,7 +10,7 @@ from typing import Any
 from pullback.core import tree
 from pullback.core.array import Array
 from pullback.core.errors import error
-from pullback.core.trace import thread
+from pullback.core.trace import TapeTracer, thread
 from pullback.primitives.elementwise import convert
 from pullback.transforms import passes, tape
 from pullback.transforms.custom import custom_vjp
@@ -104,7 +104,8 @@ def _own_inputs(nest: Nest) -> list[Array]:
         if tape.current_tape().owns(value) and value.source[0].active:
             copies.append(Array(convert(value, dtype=value.dtype), weak))
         else:
-            variable = Array(value.primal if tape.current_tape().owns(value) else value)
-            variable.attach_grad("null")
-            copies.append(Array(variable._read(), weak))
+            primal = value.primal if tape.current_tape().owns(value) else value
+            variable = Array(primal)
+            variable.attach_grad("null")  # only its leaf is used, as this cuts it from the tapes of enclosing traces
+            copies.append(Array(TapeTracer(tape.current_tape(), primal, variable._read().source), weak))
     return copies
