@@ -1,9 +1,9 @@
 """Modules as trees, their modes and their saved state."""
 
 import copy
-import inspect
 import dataclasses
 import functools
+import inspect
 import pickle
 
 import numpy as np

@@ -60,7 +60,7 @@ def vmap(f: Callable[..., Any], in_axes: Any = 0, out_axes: Any = 0) -> Callable
             if axis is not None:
                 if not is_array_like(leaf):
                     cause = f"vmap: {name(position)} is a {type(leaf).__name__}, not an array"
-                    raise error(TypeError, cause, "Give None as its axis.")
+                    raise error(TypeError, cause, "Convert it with pb.asarray, or give None as its axis.")
                 value = to_array(leaf)._read()
                 if not -value.ndim <= axis < value.ndim:
                     _in_range(axis, value.ndim, name(position))
