@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 
+from pullback.compiler.clocks import split_off_clocks
 from pullback.compiler.coalesce import coalesce
 from pullback.compiler.fuse import fuse
 from pullback.compiler.ir import Machine, Routine
@@ -12,9 +13,12 @@ from pullback.compiler.segments import cut
 from pullback.compiler.simplify import simplify
 from pullback.core.program import Program
 
+_READINGS = 1 << 20  # of a clock; a longer loop may have been written so as to take no memory
+
 
 def build_routine(program: Program, machine: Machine, donated: Mapping[int, int]) -> Routine:
-    routine = lower(simplify(program), machine, donated)
+    program = split_off_clocks(simplify(program), lambda loop: loop.length is not None and loop.length <= _READINGS)
+    routine = lower(program, machine, donated)
     coalesce(routine)
     fuse(routine, machine)
     cut(routine.body)
