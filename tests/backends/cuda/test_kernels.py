@@ -47,7 +47,7 @@ def test_only_huge_arrays_have_64_bit_positions():
         text = source(lambda x: (x * pb.arange(n).astype(np.float32)).sum() + x, np.float32(1))
         return set(re.findall(r"for \((\w+) i\d+ = int\(blockIdx", text))
 
-    assert (positions(2**20), positions(2**33)) == ({"int"}, {"int64"})
+    assert (positions(2**29), positions(2**33)) == ({"int"}, {"int64"})
     assert re.search(r"\[65536ll \* ", source(lambda x: pb.sin(x[:, None] + x), np.ones(65_536, np.float32)))
 
 
@@ -204,3 +204,19 @@ def test_ctrl_c_stops_a_loop(size, monkeypatch):
         with pytest.raises(KeyboardInterrupt):
             f(x, 0.0)
     assert f(x, 1.0).tolist() == [3] * size
+
+
+def test_a_zero_cotangent_hides_an_infinite_partial_derivative():
+    """The first attempt has no guards, so the second must start from the same totals."""
+    f = pb.value_and_grad(lambda x, w: pb.where(x > 0, pb.sqrt(x * w), 0).sum(), (0, 1))
+    x = np.maximum(normal(40_000, dtype=np.float64), 0)
+    roots = np.sqrt(2 * x)
+    expected = roots.sum(), np.divide(1, roots, np.zeros_like(x), where=x > 0), roots.sum() / 4
+    assert_close(on_gpu(f, x, 2.0), expected)
+    assert "Unguarded" in source(f, x, 2.0)
+
+
+def test_many_short_rows_take_a_warp_each():
+    f, x = lambda x: pb.nn.softmax(x, -1), normal(4100, 128)
+    agrees(f, x)
+    assert "threads = 32;" in source(f, x)

@@ -104,3 +104,14 @@ def test_a_count_that_only_the_run_knows():
     f = pb.value_and_grad(lambda x, n: pb.fori_loop(0, n, lambda i, y: pb.sin(y) + x / (i + 1), x).sum())
     agrees(f, abs(normal(3000)), 7)
     assert looping(f, normal(3000), 7) == 1
+
+
+def test_lanes_that_share_a_clock():
+    def f(x, end):
+        step = lambda s: (s[0] * 1.3 + 0.1, s[1] + pb.cos(s[0]) * pb.sin(s[1]))
+        t, y = pb.while_loop(lambda s: s[0] < end, step, (0.0, x))
+        return t * (y * y).sum()
+
+    args = normal(3000, dtype=np.float64), 5.0
+    agrees(pb.value_and_grad(f), *args)
+    assert looping(pb.value_and_grad(f), *args) == 2  # the clock's, and the lanes'

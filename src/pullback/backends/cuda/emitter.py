@@ -15,12 +15,13 @@ from typing import NamedTuple
 
 from pullback.backends.cuda.expressions import NARROW, Code, Storage, Variable, apply, flat
 from pullback.backends.cuda.launches import holds, on_host
-from pullback.backends.cuda.schedule import ATOMIC, THREADS, Grid, Spread
+from pullback.backends.cuda.schedule import ATOMIC, WARP, Grid, Spread
 from pullback.compiler.ir import (
     Access,
     Assign,
     Axis,
     Buffer,
+    Expr,
     Failure,
     For,
     Grow,
@@ -40,7 +41,9 @@ _LOCAL_BYTES = 4096  # for a thread's larger ones; the driver reserves as much f
 _SHARED_BYTES = 40 * 1024  # of the 48 KB that a block may declare
 _POLL_TRIPS = {None: 1024, "block": 128, "grid": 16}  # between looks for a reason to stop
 _LONG = 1 << 16  # trips
-_IN_BLOCK = "threadIdx.x", "blockDim.x"
+_IN_BLOCK = "threadIdx.x", "threads"
+_UNROLLED_WORK = 600  # of a thread whose positions are written out, so that their loads are in flight together
+_HOPEFUL_SIZE = 1000  # expressions in a body that is compiled twice
 
 
 class Launch(NamedTuple):
@@ -91,6 +94,18 @@ def _long_loops(statements: Sequence[Statement]) -> Iterator[Statement]:
             yield from _long_loops(block)
 
 
+def _may_run_twice(loop: Spread) -> bool:
+    """Whether that can pay, and whether a first run with NaNs in it ends, and leaves nothing that a second reads."""
+    inner, private = list(walk(loop.body)), private_buffers(loop)
+    ops = [expr.op for statement in inner for expr in statement.expressions]
+    read = {load.buffer for statement in inner for load in statement.loads}
+    lasting = [s for s in inner if isinstance(s, Assign) and s.target.buffer not in private]
+    fixed = all(isinstance(s, Assign | For) or (isinstance(s, Repeat) and s.trips.op == "constant") for s in inner)
+    computed = any(isinstance(term, Expr) for s in lasting for term, _ in flat(s.target).terms)
+    overwrites = not computed and not any(s.combine or s.target.buffer in read for s in lasting)
+    return fixed and overwrites and "scale" in ops and "require" not in ops and len(ops) <= _HOPEFUL_SIZE
+
+
 class _Kernel:
     def __init__(self, emitted: Emitted, kernel: Grid) -> None:
         self.emitted, self.code = emitted, Code(self._locate, self._receive, emitted.failures)
@@ -105,6 +120,9 @@ class _Kernel:
         spreads = [s for s in inner if isinstance(s, Spread) and s.threads]
         self.threaded = {a.buffer for spread in spreads for s in walk(spread.body) for a in s.accesses}
         self.stacks = list(dict.fromkeys(s.stack.buffer for s in inner if isinstance(s, Grow)))
+        self.threads = threads = max(
+            (min(kernel.threads, -(-s.extent // (WARP * s.width)) * WARP) for s in spreads), default=1
+        )
         team = "grid" if kernel.together else "block"
         if self._may_halt([kernel]):
             self._leave_if_halted(team)
@@ -123,11 +141,12 @@ class _Kernel:
             *(f"int64 capacity{n}" for n in range(len(self.stacks))),
             *(f"int64 {self.code.variables[axis].text}" for axis in self.axes),
         ]
-        threads = max((min(THREADS, -(-s.extent // (32 * s.width)) * 32) for s in spreads), default=1)
         bounds = f"{threads}, {RESIDENT}" if kernel.together else threads
         head = f'extern "C" __global__ void __launch_bounds__({bounds}) @({", ".join(parameters)}) {{'
         teams = ["  Team<true> grid{status, 0};"] * kernel.together + ["  Team<false> block{status, 0};"]
-        text = "\n".join([head, *teams, *self.declarations, *self.code.lines, "}\n"])
+        text = "\n".join(
+            [head, f"  constexpr int threads = {threads};", *teams, *self.declarations, *self.code.lines, "}\n"]
+        )
         name = emitted.names.setdefault(text, f"kernel{len(emitted.names)}")
         blocks = max(s.extent for s in inner if isinstance(s, Grid))
         emitted.scratch_bytes = max(emitted.scratch_bytes, self.scratch_bytes)
@@ -278,13 +297,17 @@ class _Kernel:
             self.storage[buffer] = Storage(code.name("b"))
             code.line(f"{buffer.dtype} {self.storage[buffer].name}[{buffer.size}];")
         self._run(loop.clears, None)
-        self.slots = min(THREADS, count)
-        start, stride = (f"{start} * blockDim.x + threadIdx.x", f"{stride} * blockDim.x") if loop.grid else _IN_BLOCK
+        self.slots = min(self.threads, count)
+        start, stride = (f"{start} * threads + threadIdx.x", f"{stride} * threads") if loop.grid else _IN_BLOCK
         halts = self._may_halt(loop.body)  # a thread then leaves its own positions, but still meets the others
-        positions = code.loop(code.evaluate(loop.trips) if loop.trips else count, start, stride)
+        rounds = -(-count // (self.threads * (loop.grid.length if loop.grid else 1)))
+        if loop.trips or count >= NARROW or rounds * loop.width * sum(s.work for s in loop.body) > _UNROLLED_WORK:
+            positions = code.loop(code.evaluate(loop.trips) if loop.trips else count, start, stride, "unroll 1")
+        else:
+            positions = code.rounds(rounds, count, start, stride)
         with code.braces("[&]", "();") if halts else nullcontext(), positions as position:
             first = self._bind_levels(loop, position)
-            with self._packs(loop, first):
+            with self._hopefully(loop, totals), self._packs(loop, first):
                 self._declare_own(loop, totals)
                 self._run(loop.body, None)
         self.slots = 0
@@ -294,6 +317,26 @@ class _Kernel:
         code.line("block.wait();")
         if halts:
             self._leave_if_halted("block")
+
+    @contextmanager
+    def _hopefully(self, loop: Spread, totals: Sequence[Buffer]) -> Iterator[None]:
+        """Runs a position with plain products for `scale`, and again with the guards if one was NaN."""
+        if not _may_run_twice(loop):
+            yield
+            return
+        code, names = self.code, [self.storage[buffer].name for buffer in totals]
+        for name in names:
+            code.line(f"const auto {name}_before = copy_of({name});")
+        with code.braces("const auto attempt = [&](auto&& scale)", ";"):
+            code.scale = "scale"
+            yield
+            code.scale = "op::scale"
+        code.line("Unguarded first;")
+        code.line("attempt(first);")
+        with code.braces("if (first.spoiled)"):
+            for name in names:
+                code.line(f"restore({name}, {name}_before);")
+            code.line("attempt([](auto a, auto b) { return op::scale(a, b); });")
 
     def _bind_levels(self, loop: Spread, position: Variable) -> Variable:
         """Takes a position apart. Returns that in the innermost level."""
@@ -357,7 +400,7 @@ class _Kernel:
         code, dtype, combine = self.code, merge.value.dtype, str(merge.combine)
         with code.unrolled(merge.axes):
             rule = f"[]({dtype} a, {dtype} b) {{ return {apply(combine, 'ab', dtype, dtype)}; }}"
-            total = code.let(dtype, f"across_block({code.evaluate(merge.value)}, {rule})")
+            total = code.let(dtype, f"across_block<threads>({code.evaluate(merge.value)}, {rule})")
             target = code.element(merge.target)
             value = total if merge.starts else apply(combine, [target, total], dtype, dtype)
             code.line(f"if (block.leads()) {target} = {value};")

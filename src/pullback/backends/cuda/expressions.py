@@ -77,6 +77,7 @@ class Code:
         self.lines: list[str] = []
         self.variables: dict[Axis, Variable] = {}
         self.packed: dict[Access, str] = {}  # elements that stand in a pack
+        self.scale = "op::scale"  # the function for a guarded product
         self._locate, self._receive, self._failures = locate, receive, failures
         self._values: dict[Expr, str] = {}
         self._numbers, self._depth = itertools.count(), 1
@@ -96,20 +97,28 @@ class Code:
         self.line("}" + closing)
 
     @contextmanager
-    def loop(self, extent: int | str, start: str = "0", stride: str = "1", unroll: bool = False) -> Iterator[Variable]:
+    def loop(self, extent: int | str, start: str = "0", stride: str = "1", pragma: str = "") -> Iterator[Variable]:
         i, limit = self.name("i"), extent if isinstance(extent, int) else math.inf
-        if unroll:
-            self.line("#pragma unroll")
+        if pragma:
+            self.line(f"#pragma {pragma}")
         with self.braces(
             f"for ({'int' if limit < NARROW else 'int64'} {i} = {start}; {i} < {extent}; {i} += {stride})"
         ):
             yield Variable(i, limit)
 
     @contextmanager
+    def rounds(self, rounds: int, extent: int, start: str, stride: str) -> Iterator[Variable]:
+        """As `loop`, unrolled, where none makes more than so many `rounds`."""
+        with self.loop(rounds, pragma="unroll") as round:
+            i = self.let("int", f"{start} + {round.text} * {stride}")
+            with self.braces(f"if ({i} < {extent})"):
+                yield Variable(i, extent)
+
+    @contextmanager
     def unrolled(self, axes: Sequence[Axis]) -> Iterator[None]:
         with ExitStack() as loops:
             for axis in axes:
-                self.variables[axis] = loops.enter_context(self.loop(axis.length, unroll=True))
+                self.variables[axis] = loops.enter_context(self.loop(axis.length, pragma="unroll"))
             yield
 
     def let(self, type: object, value: str) -> str:
@@ -186,6 +195,8 @@ class Code:
             return f"{holds} ? {value} : 0"
         if expr.op == "where":
             return "{} ? {} : {}".format(*map(self._value, expr.args))
+        if expr.op == "scale" and expr.dtype in (FLOAT32, FLOAT64):
+            return "{}({}, {})".format(self.scale, *map(self._value, expr.args))
         if expr.op == "threefry":
             words = {
                 name: lambda a, b, sign=sign: self.let("auto", f"{a} {sign} {b}") for name, sign in _OPERATORS.items()

@@ -7,7 +7,7 @@ kernel, whose blocks wait for each other between the grids, so no trip returns t
 from __future__ import annotations
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from pullback.backends.cuda import schedule
 from pullback.backends.cuda.ragged import set_apart
@@ -15,10 +15,25 @@ from pullback.backends.cuda.rules import RULES
 from pullback.backends.cuda.schedule import Grid
 from pullback.backends.cuda.sparse import keep_loops_whole
 from pullback.backends.cuda.trips import share_trips
+from pullback.compiler.clocks import split_off_clocks
 from pullback.compiler.coalesce import coalesce
 from pullback.compiler.complex_numbers import real_program
 from pullback.compiler.fuse import fuse
-from pullback.compiler.ir import Access, Assign, Axis, Buffer, Call, Expr, If, Machine, Repeat, Routine, Statement, walk
+from pullback.compiler.ir import (
+    Access,
+    Assign,
+    Axis,
+    Buffer,
+    Call,
+    Commit,
+    Expr,
+    If,
+    Machine,
+    Repeat,
+    Routine,
+    Statement,
+    walk,
+)
 from pullback.compiler.lower import lower
 from pullback.compiler.memory import private_buffers
 from pullback.compiler.simplify import simplify
@@ -55,7 +70,7 @@ def _cut(statements: Sequence[Statement], host: bool) -> list[Statement]:
             steps += before
         steps.append(statement)
     result: list[Statement] = []
-    for wide, group in itertools.groupby(steps, lambda s: holds(s, Grid) or holds(s, Call)):
+    for wide, group in itertools.groupby(steps, lambda s: holds(s, Grid) or holds(s, Call) or type(s) is Commit):
         run = list(group)
         if not wide:
             starts = range(0, len(run), _MAX_STATEMENTS)
@@ -96,12 +111,12 @@ def _keep_inside(steps: Sequence[Statement]) -> None:
             user.private.append(buffer)
 
 
-def _lowered(program: Program) -> Routine:
-    return lower(simplify(program), _MACHINE, {}, RULES)
+def _lowered(program: Program, donated: Mapping[int, int] | None = None) -> Routine:
+    return lower(split_off_clocks(simplify(program), lambda loop: True), _MACHINE, donated or {}, RULES)
 
 
-def build_routine(program: Program) -> Routine:
-    routine = _lowered(set_apart(real_program(program), _lowered))
+def build_routine(program: Program, donated: Mapping[int, int] | None = None) -> Routine:
+    routine = _lowered(set_apart(real_program(program), _lowered), donated)
     keep_loops_whole(routine.body)
     coalesce(routine)
     fuse(routine, _MACHINE, schedule.POLICY)

@@ -13,7 +13,7 @@ typedef double float64;
 
 #define INLINE __device__ __forceinline__
 
-template <class To, class From> INLINE To from_bits(From x) {
+template <class To, class From> INLINE To from_bits(const From& x) {
     To result;
     memcpy(&result, &x, sizeof result);
     return result;
@@ -121,6 +121,19 @@ template <class To, class From> INLINE To truncated(From x) {
 }
 }  // namespace op
 
+// Differs from `op::scale` only where it gives NaN, and takes a third of the instructions.
+struct Unguarded {
+    bool spoiled = false;
+    template <class T> INLINE T operator()(T a, T b) {
+        const T product = a * b;
+        spoiled |= product != product;
+        return product;
+    }
+};
+template <class T, int N> struct Copy { T at[N]; };
+template <class T, int N> INLINE Copy<T, N> copy_of(const T (&x)[N]) { return from_bits<Copy<T, N>>(x); }
+template <class T, int N> INLINE void restore(T (&x)[N], const Copy<T, N>& old) { memcpy(x, &old, sizeof x); }
+
 // Of one call, zeroed before it. `executable.py` has the same layout.
 struct Status {
     int64 stop;     // the first reason to: the number of a failure from 1, FULL, or -1 for Ctrl-C
@@ -203,14 +216,15 @@ INLINE void* warp_totals() {  // no template, so that a kernel has it only once
 }
 
 // Combines a value from each thread of a block of whole warps, always in the same order. The first has the result.
-template <class T, class Combine> INLINE T across_block(T x, Combine combine) {
+template <int THREADS, class T, class Combine> INLINE T across_block(T x, Combine combine) {
     T* warps = static_cast<T*>(warp_totals());
 #pragma unroll
     for (int distance = 16; distance; distance /= 2) x = combine(x, T(__shfl_down_sync(~0u, +x, distance)));
+    if (THREADS == 32) return x;
     if (threadIdx.x % 32 == 0) warps[threadIdx.x / 32] = x;
     __syncthreads();
     if (threadIdx.x == 0)
-        for (unsigned warp = 1; warp < blockDim.x / 32; warp++) x = combine(x, warps[warp]);
+        for (unsigned warp = 1; warp < THREADS / 32; warp++) x = combine(x, warps[warp]);
     __syncthreads();
     return x;
 }

@@ -21,12 +21,16 @@ from pullback.compiler.schedule import Fuse, Nesting, Policy, identity
 from pullback.core.types import BOOL
 
 THREADS = 256  # in a block, at most
+WARP = 32
 PACK = 4  # neighbouring elements that a thread moves with one instruction
 GRID_WORK = 100_000  # simple operations; one block does fewer sooner than a grid can start
 ATOMIC = "atomic"  # as the `combine` of a sum into elements that other threads add to as well; "atomicmaximum" too
 
 _BLOCKS = 1024  # about as many as a large GPU runs at once
+_ROUNDS = 4  # with so many times more, little of it is idle while the last ones finish
 _ROWS = 128  # fewer blocks leave much of it idle
+_EACH = 16  # elements of a row for each thread, so that several loads are in flight and barriers are few
+_SHARED = 256  # bytes of a block's own for each thread; with more, shared memory limits how many threads run
 _REGISTERS = 128  # running totals that a thread may keep
 _BARRIER, _MERGE = 30, 60  # prices, in simple operations
 
@@ -59,6 +63,7 @@ class Grid(For):
     """Each position is a block's to run. If `together`, all blocks run the body, and share out the grids inside it."""
 
     together: bool = False
+    threads: int = THREADS  # in each block, at most
 
 
 @dataclass(eq=False)
@@ -216,18 +221,18 @@ def _time_in_block(statements: Sequence[Statement]) -> float:
     return time
 
 
-def place(statements: Sequence[Statement], level: Level = "grid") -> list[Statement]:
-    """Replaces each `Nest` by a `Grid`, a `Spread` or a plain loop."""
+def place(statements: Sequence[Statement], level: Level = "grid", nested: bool = False) -> list[Statement]:
+    """Replaces each `Nest` by a `Grid`, a `Spread` or a plain loop. `nested` grids may have to share a kernel."""
     placed: list[Statement] = []
     for statement in statements:
         if not isinstance(statement, Nest):
             for inner in statement.blocks:
-                inner[:] = place(inner, level)
+                inner[:] = place(inner, level, nested=True)
             placed.append(statement)
         elif level == "thread" or statement.ordered:
             placed += _in_turn(statement, "thread" if level == "thread" else "block")
         elif level == "grid" and statement.work >= GRID_WORK:
-            placed += _on_grid(statement)
+            placed += _on_grid(statement, nested)
         else:
             placed += _on_block(statement)
     return placed
@@ -247,20 +252,38 @@ def _on_block(nest: Nest) -> list[Statement]:
     return [_spread(levels, None, threads=True)] if levels.choose(1)[1] else _in_turn(nest, "block")
 
 
-def _on_grid(nest: Nest) -> list[Statement]:
+def _block_size(levels: _Levels, threads: bool) -> int:
+    """Small blocks spread a few threads over more multiprocessors, and keep the threads of a short row busy."""
+    if threads:
+        wanted = levels.extent // (_width(levels.body, levels.nests, THREADS) * 2 * _ROWS)
+    else:
+        rows = (_Levels(s).extent for s in walk(levels.body) if isinstance(s, Nest))
+        own = sum(buffer.bytes for buffer in levels.private)
+        wanted = max(max(rows, default=0) // _EACH, own // _SHARED, _BLOCKS * THREADS // (2 * levels.extent))
+    return min(THREADS, max(WARP, 1 << (wanted - 1).bit_length()))
+
+
+def _on_grid(nest: Nest, nested: bool) -> list[Statement]:
     levels = _Levels(nest)
     if levels.extent < 2 * _ROWS and nest.work >= levels.extent * GRID_WORK // 2 and _splits(levels):
-        return place(_split(nest, len(levels.nests)))
-    most = max(1, min(_BLOCKS, nest.work // (32 * levels.totals))) if levels.totals else _BLOCKS
-    threads = levels.choose(most)[1]
-    grid = Axis(min(most, -(-levels.extent // (THREADS * _width(levels))) if threads else levels.extent))
+        return place(_split(nest, len(levels.nests)), nested=nested)
+    affordable = max(1, nest.work // (32 * levels.totals)) if levels.totals else levels.extent  # each block has totals
+    threads = levels.choose(min(affordable, _BLOCKS))[1]
+    size = THREADS if nested or affordable < min(levels.extent, _BLOCKS) else _block_size(levels, threads)
+    needed = -(-levels.extent // (size * _width(levels.body, levels.nests, THREADS))) if threads else levels.extent
+    bulky = sum(buffer.bytes for buffer in levels.private) > _SHARED * (1 if threads else size)
+    grid = Axis(min(affordable, needed, _BLOCKS * (1 if nested or bulky else _ROUNDS)))
     if grid.extent == 1:
         return _on_block(nest)
     merges = [_nested(_divert(total, grid)) for total in levels.sums]
     levels.sums = [total._replace(starts=True) for total in levels.sums]
     body = [*([] if threads else _starts(levels.sums, "block")), _spread(levels, grid, threads)]
-    after = (place([merge], "grid" if total.kept else "block") for merge, total in zip(merges, nest.sums, strict=True))
-    return [Grid([grid], grid.length, body, parallel=True), *(s for statements in after for s in statements)]
+    for row in walk(body):
+        if isinstance(row, Spread) and not row.grid:
+            row.width = _width(row.body, row.levels, size)
+    after = (place([m], "grid" if t.kept else "block", nested) for m, t in zip(merges, nest.sums, strict=True))
+    whole = Grid([grid], grid.length, body, parallel=True, threads=size)
+    return [whole, *(s for statements in after for s in statements)]
 
 
 def _splits(levels: _Levels) -> bool:
@@ -293,9 +316,10 @@ def _split(nest: Nest, depth: int) -> list[Statement]:
     return list(nests)
 
 
-def _width(levels: _Levels) -> int:
-    plain = not any(statement.blocks for statement in levels.body) and sum(s.work for s in levels.body) <= 1000
-    return PACK if plain and levels.nests[-1].extent % PACK == 0 and levels.extent >= 2 * THREADS else 1
+def _width(body: Sequence[Statement], levels: Sequence[For], threads: int) -> int:
+    plain = all(isinstance(s, Assign) and not s.axes for s in body) and sum(s.work for s in body) <= 1000
+    enough = math.prod(level.extent for level in levels) >= 2 * threads
+    return PACK if plain and enough and levels[-1].extent % PACK == 0 else 1
 
 
 def _spread(levels: _Levels, grid: Axis | None, threads: bool) -> Spread:
@@ -304,7 +328,8 @@ def _spread(levels: _Levels, grid: Axis | None, threads: bool) -> Spread:
         if nest.scatter:
             nest.scatter.combine = ATOMIC
     if threads:
-        spread.width, spread.merges = _width(levels), [_divert(total) for total in levels.sums]
+        spread.width = _width(levels.body, levels.nests, THREADS)
+        spread.merges = [_divert(total) for total in levels.sums]
         spread.clears = [_cleared(total) for total in levels.sums]
         spread.private = [*levels.private, *(total.statement.target.buffer for total in levels.sums)]
     spread.body = place(levels.body, "thread" if threads else "block")
