@@ -23,14 +23,14 @@ def compile_for_gpu(program, donated=None):
     """Stands in for the CPU's `compile_program`: NumPy arrays go in, and come out in the tuple that C code expects."""
     from pullback.backends.cuda import driver, executable
 
-    compiled, donated = executable.Executable(program), donated or {}
+    compiled = executable.Executable(program, donated)
 
     def run(*args):
-        stored = (executable.Dense(driver.upload(x), x.shape, x.dtype) for x in map(np.asarray, args))
-        results = [driver.download(*y) for y in compiled(*stored)]
-        for argument, result in donated.items():
-            args[argument][...] = results[result]
-        return tuple(y for position, y in enumerate(results) if position not in donated.values())
+        stored = [executable.Dense(driver.upload(x), x.shape, x.dtype) for x in map(np.asarray, args)]
+        results = tuple(driver.download(*y) for y in compiled(*stored))
+        for argument in donated or ():
+            args[argument][...] = driver.download(*stored[argument])
+        return results
 
     return run
 

@@ -23,6 +23,7 @@ class Inspection:
         expanded = expand(program, [var.stype for var in program.inputs])
         program, donated = expanded.program, expanded.donation(donated)
         self._program, self._emitted = program, executable.emit(program, llvm.host_target(), donated)
+        self._donated = donated
         listing = Listing(self._emitted.routine)
         self.program, self.kernels, self.buffers = str(simplify(program)), listing.kernels, listing.buffers
 
@@ -31,7 +32,7 @@ class Inspection:
         if device == "cuda":
             from pullback.backends.cuda.executable import emit
 
-            return emit(self._program).source
+            return emit(self._program, self._donated).source
         if device != "cpu":
             raise error(ValueError, f"there is no back end for {device!r}", 'Ask for "cpu" or "cuda".')
         return str(self._emitted.module)

@@ -13,12 +13,15 @@ import numpy as np
 from pullback import numpy as xp
 from pullback.core import tree
 from pullback.core.array import Array
+from pullback.core.devices import CPU
 from pullback.core.errors import error
+from pullback.core.trace import thread
 from pullback.core.types import BOOL, FLOAT64, INDEX, DType, Type, Value, accumulator, type_of
 from pullback.distributed.primitive import run
 from pullback.distributed.world import size
 from pullback.numpy.conversion import join
 from pullback.primitives.elementwise import cast
+from pullback.primitives.placement import beside, moved
 from pullback.primitives.shape import reshape_to, slice_axis
 
 _BUCKET_BYTES = 25 << 20
@@ -45,9 +48,11 @@ def _digest(what: object) -> str:
 
 
 def _exchanged(values: Sequence[Value], kind: str, name: str, root: int = 0, limit: int = _BUCKET_BYTES) -> list[Value]:
-    results, lead = list(values), (size(),) * (kind == "gather")
+    """Messages pass through the CPU's memory, so outside `jit` they are put together there."""
+    results, lead, operands = list(values), (size(),) * (kind == "gather"), values
     if size() == 1:
         return [reshape_to(x, lead + x.shape) for x in values]
+    values = values if thread.staging else [moved(x, CPU) for x in values]
     for bucket in _buckets([type_of(x) for x in values], limit):
         shapes = [values[n].shape for n in bucket]
         if len(bucket) == 1:
@@ -58,7 +63,7 @@ def _exchanged(values: Sequence[Value], kind: str, name: str, root: int = 0, lim
         whole = run(packed, _NO_CAUSE, kind, root, f"{name} (shapes {_digest(shapes)})")[0]
         for n, shape, count, stop in zip(bucket, shapes, counts, itertools.accumulate(counts), strict=True):
             results[n] = reshape_to(slice_axis(whole, len(lead), stop - count, count), lead + shape)
-    return results
+    return list(map(beside, results, operands))
 
 
 def _total_dtype(dtype: DType, mean: bool) -> DType:
@@ -118,7 +123,7 @@ def average_gradients(params: Any, bucket_bytes: int = _BUCKET_BYTES, fill_unuse
         raise error(TypeError, "average_gradients: none of these arrays has a gradient attached", remedy)
     chosen = [x.fresh_grad or (fill_unused and x._get("_variable").request != "null") for x in variables]
     variables = list(itertools.compress(variables, chosen))
-    gradients = [x.grad.detach() if x.fresh_grad else xp.zeros(x.shape, x.dtype) for x in variables]
+    gradients = [x.grad.detach() if x.fresh_grad else xp.zeros(x.shape, x.dtype, device=x.device) for x in variables]
     name = f"average_gradients (fresh {_digest(chosen)})"
     # A rank without any fresh gradient still reports, or it would meet the others at its next step.
     means = _totals(gradients or [xp.zeros(0)], name, True, operator.index(bucket_bytes))

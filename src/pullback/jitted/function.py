@@ -14,6 +14,7 @@ from typing import Any
 
 from pullback.core._native import Shortcuts
 from pullback.core.array import Array
+from pullback.core.devices import CPU, CUDA, Resident
 from pullback.core.errors import error, user_place
 from pullback.core.program import Program
 from pullback.core.storage import Sparse
@@ -21,7 +22,7 @@ from pullback.core.trace import Tracer, thread
 from pullback.core.types import DENSE
 from pullback.jitted.call import compiled_call
 from pullback.jitted.devices import refuse_mixing
-from pullback.jitted.shortcut import Shortcut, describe
+from pullback.jitted.shortcut import Runner, Shortcut, describe
 from pullback.jitted.signature import Call, Signature, difference
 from pullback.jitted.tracing import Traced, aliases, trace
 
@@ -33,10 +34,11 @@ MAX_SHORTCUTS = 8
 PATIENCE = 16  # a function that is traced this often for calls outside all transforms gets a warning
 
 
-def _is_ready(handle: Array, donated: bool) -> bool:
-    """Whether native code can take its value as it is."""
+def _device(handle: Array, donated: bool) -> str | None:
+    """Where native code can take its value as it is, if anywhere."""
     value = handle._value if donated else handle._read()
-    return not isinstance(value.values if type(value) is Sparse else value, Tracer)
+    value = value.values if type(value) is Sparse else value
+    return CUDA if isinstance(value, Resident) else None if isinstance(value, Tracer) else CPU
 
 
 class Jitted(Shortcuts):
@@ -81,13 +83,19 @@ class Jitted(Shortcuts):
     def _call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         call = Call(self._function, args, kwargs, self._positions, self._names)
         traced, handles = self._lookup(call)
-        outermost = thread.scope is None and thread.staging is None and not traced.captured
-        if outermost and all(_is_ready(handles[n], n in traced.donated) for n in traced.read):
-            if traced.repeatable and all(x.stype == DENSE for x in handles):
-                self._remember(call, traced, handles)
+        outermost = thread.scope is None and thread.staging is None
+        devices = {_device(handles[n], n in traced.donated) for n in traced.read}
+        devices |= {CUDA if isinstance(x, Resident) else None for x in traced.captured}
+        if outermost and devices <= {CPU}:
+            self._remember(call, traced, handles)
             return traced.run_in_place(handles)
         values = [*traced.captured, *(handles[position]._read() for position in traced.read)]
         refuse_mixing(traced.program, values, [handles[position] for position in traced.read])
+        if outermost and None not in devices:
+            del values  # or the handles would not hold theirs alone
+            on_gpu = importlib.import_module("pullback.jitted.gpu").GpuCall(traced, handles)
+            self._remember(call, traced, handles, on_gpu)
+            return on_gpu(handles)
         return traced.deliver(functools.partial(compiled_call, program=traced.program), values, handles, traced.written)
 
     def _lookup(self, call: Call) -> tuple[Traced, list[Array]]:
@@ -112,12 +120,14 @@ class Jitted(Shortcuts):
             message = f"jit: {name} has been compiled {PATIENCE} times, because {difference(before, call)}"
             warnings.warn_explicit(message, RuntimeWarning, place.file, place.line)
 
-    def _remember(self, call: Call, traced: Traced, handles: list[Array]) -> None:
-        kind = (*map(type, call.leaves), aliases(handles))
+    def _remember(self, call: Call, traced: Traced, handles: list[Array], on_gpu: Runner | None = None) -> None:
+        if not traced.repeatable or any(x.stype != DENSE for x in handles):
+            return
+        kind = (*map(type, call.leaves), aliases(handles), *[isinstance(x._value, Resident) for x in handles])
         if kind not in traced.shortcuts:
             if len(traced.shortcuts) >= MAX_SHORTCUTS:
                 traced.shortcuts.clear()
-            traced.shortcuts[kind] = describe(traced, handles, call)
+            traced.shortcuts[kind] = describe(traced, handles, call, on_gpu)
         if shortcut := traced.shortcuts.get(kind):
             others = [other for other in self.__shortcuts__ if other is not shortcut]
             self.__shortcuts__ = (shortcut, *others[: MAX_SHORTCUTS - 1])

@@ -8,17 +8,20 @@ from __future__ import annotations
 import enum
 from collections.abc import Callable, Hashable, Sequence
 from types import MethodType
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
 from pullback.core.array import Array
+from pullback.core.devices import Resident
 from pullback.core.setting import Setting
 from pullback.core.types import Value
 from pullback.jitted import routes
 from pullback.jitted.signature import Call
 from pullback.jitted.tracing import Attached, Traced
 from pullback.transforms.compiled import native
+
+Runner: TypeAlias = Callable[[Sequence[Array]], Any]  # does all of a call, given its handles
 
 
 class _Test(enum.IntEnum):
@@ -50,7 +53,7 @@ class Shortcut(NamedTuple):
     slots: int
     distinct: int  # this many of the first slots must hold different handles
     array_class: type[Array]
-    run: Callable[..., Sequence[Value]]
+    run: Callable[..., Sequence[Value]] | None  # None leaves everything to `finish`
     donated: tuple[int, ...]
     read: tuple[int, ...]
     weak: tuple[bool, ...]
@@ -92,6 +95,12 @@ class _Patterns:
         x, facts = self._handles[position], self._facts.pop(position, ())
         self.placed.add(position)
         attributes = tuple((name, self._fact(value)) for name, value in facts)
+        if isinstance(x._value, Resident):
+            value = _Pattern(
+                type=type(x._value), attributes=(("shape", _constant(x.shape)), ("dtype", _constant(x.dtype)))
+            )
+            attributes += ("_weak", _Pattern(_Test.SAME, operand=x._weak)), ("_value", value)
+            return _Pattern(_Test.ANY, self.slots[position], cls, attributes=attributes)
         return _Pattern(_Test.ARRAY, self.slots[position], cls, (x.shape, x.dtype, x._weak), (), attributes)
 
     def _fact(self, value: Attached | bool | None) -> _Pattern:
@@ -150,7 +159,7 @@ def _is_plain(template: Any) -> bool:
     return template is None or type(template) is int
 
 
-def describe(traced: Traced, handles: Sequence[Array], call: Call) -> Shortcut | None:
+def describe(traced: Traced, handles: Sequence[Array], call: Call, runner: Runner | None) -> Shortcut | None:
     """None if an argument cannot be seen into."""
     patterns, count = _Patterns(traced, handles), len(call.arguments)
     try:
@@ -170,7 +179,9 @@ def describe(traced: Traced, handles: Sequence[Array], call: Call) -> Shortcut |
     slots = [*patterns.slots, *range(size - len(traced.weak), size)]  # by position, negative ones too
     result, finish = traced.result.build(slots), None
     flags = tuple((slots[position], value) for position, name, value in traced.assigned if name == "_flag")
-    if traced.rebinds or len(flags) < len(traced.assigned) or not _is_plain(result):
+    if runner:
+        result, finish = patterns.slots, runner
+    elif traced.rebinds or len(flags) < len(traced.assigned) or not _is_plain(result):
         result, finish = slots, traced.finish
     return Shortcut(
         call.signature.training,
@@ -181,7 +192,7 @@ def describe(traced: Traced, handles: Sequence[Array], call: Call) -> Shortcut |
         size,
         patterns.count if traced.aliases is not None or patterns.objects else 0,
         Array,
-        native(traced.program, (), traced.donation),
+        None if runner else native(traced.program, (), traced.donation),
         tuple(slots[position] for position in traced.donated),
         tuple(slots[position] for position in traced.read),
         tuple(traced.weak),

@@ -281,13 +281,13 @@ class Traced:
         outputs: list[Sequence[Value]] = []
         try:
             outputs += itertools.starmap(run, [values])  # a plain call looks for signals before it returns
-            return self._store(outputs[0], handles, written)
+            return self.store(outputs[0], handles, written)
         except KeyboardInterrupt:
             if outputs:
-                self._store(outputs[0], handles, written)
+                self.store(outputs[0], handles, written)
             raise
 
-    def _store(self, outputs: Sequence[Value], handles: Sequence[Array], written: Sequence[int]) -> Any:
+    def store(self, outputs: Sequence[Value], handles: Sequence[Array], written: Sequence[int]) -> Any:
         for position, value in zip(written, outputs[len(self.weak) :], strict=True):
             handles[position]._write(value)
         return self.finish([*handles, *reversed(list(map(Array, outputs, self.weak)))])

@@ -6,6 +6,7 @@ another thread, and new memory is filled with ones, which read as NaN or -1.
 
 import ctypes
 import functools
+import operator
 import os
 import re
 import subprocess
@@ -64,7 +65,7 @@ def build_kernels(source, optimisation):
 
 
 class Stream:
-    """All blocking streams share the default one's queue, which one thread works through."""
+    """All blocking streams share the default one's queue, which one thread works through. The others overtake it."""
 
     worker, current = ThreadPoolExecutor(1), threading.local()
     faults, last = deque(maxlen=1), None
@@ -73,11 +74,11 @@ class Stream:
         self.ptr, self.non_blocking, self.recorded = id(self) * non_blocking, non_blocking, None
 
     def __enter__(self):
-        Stream.current.stream = self
+        self.outer, Stream.current.stream = current_stream(), self
         return self
 
     def __exit__(self, *exception):
-        del Stream.current.stream
+        Stream.current.stream = self.outer
 
     def submit(self, work):
         if self.recorded is not None:
@@ -93,11 +94,6 @@ class Stream:
         except Exception as fault:
             self.faults.append(fault)
 
-    @property
-    def done(self):
-        assert self.recorded is None
-        return self.non_blocking or self.last.done()
-
     def synchronize(self):
         assert self.recorded is None
         if not self.non_blocking:
@@ -112,68 +108,86 @@ class Stream:
     def end_capture(self):
         recorded, self.recorded = self.recorded, None
 
-        def launch(stream):
+        def launch():
             log.append("graph")
-            stream.submit(lambda: [work() for work in recorded])
+            current_stream().submit(lambda: [work() for work in recorded])
 
         return SimpleNamespace(launch=launch)
 
 
 DEFAULT = Stream()
-log = []  # what the host has asked for: "kernel", "cooperative", "graph", "download", or a library's function
+log = []  # what the host has asked for: "kernel", "cooperative", "graph", "copy", "download", or a library's function
 
 
 def current_stream():
     return getattr(Stream.current, "stream", DEFAULT)
 
 
+def query(stream):
+    """cudaErrorIllegalAddress, cudaSuccess or cudaErrorNotReady."""
+    return 700 if Stream.faults else 0 if stream or Stream.last.done() else 600
+
+
+def synchronize_device():
+    assert current_stream().recorded is None
+    DEFAULT.synchronize()
+
+
 class Allocation:
-    """As in CuPy's pool, a block that is given back is handed out again, and the stream keeps its uses in order."""
+    """As in CuPy's pool, a block that is given back is handed out again at once, for the stream that it had."""
 
     free = defaultdict(list)  # noqa: RUF012
 
     def __init__(self, size):
-        if size > CAPACITY:
+        stream = current_stream()
+        assert stream.recorded is None
+        if operator.index(size) > CAPACITY:
             raise MemoryError
-        self.size, blocks = size, self.free[size]
+        self.size, blocks = size, self.free[size, stream.ptr]
         blocks.sort(key=lambda block: block.ctypes.data)
-        reused = bool(blocks)
-        block = blocks.pop() if blocks else np.empty(size + 3 * MARGIN, np.uint8)
-        start = -block.ctypes.data % MARGIN
-        self.bytes = used = block[start : start + size + 2 * MARGIN]
-        self.ptr = used.ctypes.data + MARGIN
-        DEFAULT.submit(functools.partial(self._renew, used, reused))
+        if blocks:
+            stream.submit(functools.partial(check_margins, block := blocks.pop()))
+        else:
+            room = np.empty(size + 3 * MARGIN, np.uint8)
+            block = room[-room.ctypes.data % MARGIN :][: size + 2 * MARGIN]
+        self.bytes, self.ptr = block, block.ctypes.data + MARGIN
+        stream.submit(functools.partial(block.fill, 0xFF))
         weakref.finalize(self, blocks.append, block)
 
-    @staticmethod
-    def _renew(used, reused):
-        assert not reused or used[:MARGIN].min() == used[-MARGIN:].min() == 0xFF, "a kernel wrote outside its memory"
-        used.fill(0xFF)
+
+def check_margins(block):
+    assert block[:MARGIN].min() == block[-MARGIN:].min() == 0xFF, "a kernel wrote outside its memory"
 
 
 class MemoryPointer:
     def __init__(self, mem, offset=0):
         assert 0 <= offset <= mem.size
-        self.mem, self.offset, self.ptr = mem, offset, mem.ptr + offset
+        self.mem, self.offset, self.ptr, self.device_id = mem, offset, mem.ptr + offset, 0
 
     def __add__(self, offset):
-        return MemoryPointer(self.mem, self.offset + offset)
+        return MemoryPointer(self.mem, self.offset + operator.index(offset))
 
     def _bytes(self, size):
-        assert self.offset + size <= self.mem.size
+        assert self.offset + operator.index(size) <= self.mem.size
         return self.mem.bytes[MARGIN + self.offset :][:size]
 
-    def memset_async(self, value, size, stream):
-        stream.submit(functools.partial(self._bytes(size).fill, value))
+    def memset_async(self, value, size, stream=None):
+        (stream or current_stream()).submit(functools.partial(self._bytes(size).fill, value))
 
-    def copy_from_host_async(self, address, size, stream):
-        assert stream.recorded is None
-        staged = np.frombuffer(ctypes.string_at(address, size), np.uint8)
-        stream.submit(functools.partial(np.copyto, self._bytes(size), staged))
+    def copy_from_device_async(self, source, size):
+        log.append("copy")
+        current_stream().submit(functools.partial(np.copyto, self._bytes(size), source._bytes(size)))
 
-    def copy_to_host(self, address, size):
+    def copy_from_host_async(self, address, size):
+        assert current_stream().recorded is None
+        staged = np.frombuffer(ctypes.string_at(int.__index__(address), size), np.uint8)
+        current_stream().submit(functools.partial(np.copyto, self._bytes(size), staged))
+
+    def copy_to_host_async(self, address, size):
+        """To pageable memory, this waits for the copy."""
         log.append("download")
-        ctypes.memmove(address, self._bytes(size).ctypes.data, size)
+        current_stream().synchronize()
+        ctypes.memmove(int.__index__(address), self._bytes(size).ctypes.data, size)
 
 
 class Module:
@@ -186,8 +200,10 @@ class Module:
         shared = ctypes.byref(ctypes.c_void_p.in_dll(self.library, "shared_memory"))
 
         def launch(blocks, threads, args, enable_cooperative_groups=False):
-            assert blocks[0] >= 1
-            assert 1 <= threads[0] <= 256
+            assert type(blocks) is type(threads) is tuple
+            assert 1 <= blocks[0] < 2**31
+            assert 8 * len(args) <= 32_764
+            assert 1 <= threads[0] <= 1024
             assert blocks[0] <= 2 * MULTIPROCESSORS or not enable_cooperative_groups
             assert all(isinstance(x, MemoryPointer | np.int64) for x in args)
             words = (ctypes.c_longlong * (1 + len(args)))(len(args), *(getattr(x, "ptr", x) for x in args))
@@ -235,6 +251,7 @@ CUPY = SimpleNamespace(
             id=0, compute_capability="90", attributes={"MultiProcessorCount": MULTIPROCESSORS}
         ),
         Module=Module,
+        runtime=SimpleNamespace(getDevice=lambda: 0, deviceSynchronize=synchronize_device, streamQuery=query),
         Stream=Stream,
     ),
 )
@@ -243,16 +260,26 @@ CUPY = SimpleNamespace(
 @contextmanager
 def emulating():
     """Each source is also compiled for a real GPU."""
-    compile_source = driver.compile_source
+    compile_source, borrow = driver.compile_source, driver.borrow
 
     def both(source, architecture):
         assert compile_source(source, architecture).startswith(b"\x7fELF")
         return build_kernels(source, OPTIMISATION)
 
+    def borrow_spoilt(size):
+        _, memory = borrowed = borrow(size)
+        memory.memset_async(0xFF, size)
+        return borrowed
+
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(driver, "cupy", lambda: CUPY)
         patch.setattr(driver, "compile_source", both)
+        patch.setattr(driver, "borrow", borrow_spoilt)
         stand_in_for_libraries(patch, current_stream, log)
         log.clear()
         yield
         DEFAULT.synchronize()
+        driver._spare.clear()
+        for blocks in list(Allocation.free.values()):
+            while blocks:
+                check_margins(blocks.pop())

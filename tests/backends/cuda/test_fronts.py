@@ -31,11 +31,14 @@ def traffic(monkeypatch):
     """Memory is a NumPy array. Notes the number of elements in each copy, and each program that would be compiled."""
     seen = SimpleNamespace(up=[0], down=[0], programs=[])
 
-    def executable(program):
+    def executable(program, donated):
         def run(*args):
             with setting(staging=None, watch=None), np.errstate(all="ignore"):
                 results = program(*(x.memory.reshape(x.shape) for x in args))
-            return [Dense(y, y.shape, y.dtype) for y in map(np.array, results)]
+            results = list(map(np.array, results))
+            for argument, result in donated.items():
+                args[argument].memory.flat = results[result]
+            return [Dense(y, y.shape, y.dtype) for n, y in enumerate(results) if n not in donated.values()]
 
         seen.programs.append(program)
         return run
@@ -47,6 +50,8 @@ def traffic(monkeypatch):
     monkeypatch.setattr(values, "Executable", executable)
     monkeypatch.setattr(driver, "upload", lambda x: seen.up.append(x.size) or np.array(x))
     monkeypatch.setattr(driver, "download", download)
+    monkeypatch.setattr(driver, "is_private", lambda x: False)
+    monkeypatch.setattr(driver, "duplicate", lambda memory, size: memory.copy())
     for name in ("_single", "_window"):  # whose programs keep their executables
         monkeypatch.setattr(values, name, functools.cache(getattr(values, name).__wrapped__))
     return seen

@@ -1,11 +1,20 @@
-"""All that is asked of CuPy: memory, streams, NVRTC, modules and graphs. Work goes to CuPy's current stream and GPU."""
+"""All that is asked of CuPy: memory, streams, NVRTC, modules and graphs.
+
+Work goes to CuPy's current stream, and one thread at a time issues it, inside `with turn():`. It runs in that order
+whatever the streams are. So an array may be used, overwritten or dropped at any time, although CuPy's pool hands memory
+out again without waiting for any stream but its own.
+"""
 
 from __future__ import annotations
 
 import functools
 import importlib
+import signal
+import sys
+import threading
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -19,6 +28,13 @@ Memory: TypeAlias = Any  # a `cupy.cuda.MemoryPointer`: its `ptr` is the address
 
 _OPTIONS = ("--std=c++17", "--fmad=false")  # the emitter fuses a product and a sum where the CPU's does
 _INSTALL = 'Install it with: pip install "pullback[cuda]"'
+_NOT_READY, _PER_THREAD = 600, 2  # cudaErrorNotReady and cudaStreamPerThread
+_SPIN_SECONDS = 1e-3  # even the shortest sleep takes 50 microseconds
+
+_lock = threading.RLock()
+_latest: list[tuple[Any, ...]] = []  # the GPU and the stream of the latest turn
+_spare: list[tuple[int, Memory]] = []  # the size and the memory that calls work in, while none has it
+_held: list[Callable[[], Any]] = []  # what Ctrl-C would have done
 
 
 @functools.cache
@@ -36,49 +52,137 @@ def cupy() -> Any:
     return module
 
 
+def aligned(size: int) -> int:
+    """As the pool aligns its blocks, since cuBLAS may choose its kernels by that."""
+    return -(-size // 256) * 256
+
+
 def stream() -> Any:
     return cupy().cuda.get_current_stream()
 
 
+def turn() -> AbstractContextManager[None]:
+    cuda = cupy().cuda
+    gpu, current = cuda.runtime.getDevice(), cuda.get_current_stream()
+    if _latest and _latest[0][0] != gpu:
+        cause = f"this process has its arrays on GPU {_latest[0][0]}, but CuPy's current one is now GPU {gpu}"
+        raise error(RuntimeError, cause, "Give each GPU a process of its own, with CUDA_VISIBLE_DEVICES.")
+    return _turn([(gpu, current, current.ptr == _PER_THREAD and threading.get_ident())])
+
+
+@contextmanager
+def _turn(place: list[tuple[Any, ...]]) -> Iterator[None]:
+    with _lock:
+        if place != _latest:
+            cupy().cuda.runtime.deviceSynchronize()
+            _latest[:] = place
+        yield
+
+
 def allocate(size: int) -> Memory:
     try:
-        return cupy().cuda.alloc(max(size, 1))
+        return cupy().cuda.alloc(size or 1)
     except MemoryError as failure:
-        remedy = "Use smaller arrays, drop those no longer needed, or recompute with pb.checkpoint."
-        raise error(MemoryError, f"the GPU has no room for {size:,} more bytes", remedy) from failure
+        if not _spare:
+            remedy = "Use smaller arrays, drop those no longer needed, or recompute with pb.checkpoint."
+            raise error(MemoryError, f"the GPU has no room for {size:,} more bytes", remedy) from failure
+    _spare.clear()
+    return allocate(size)
+
+
+def borrow(size: int) -> tuple[int, Memory]:
+    """Memory to work in, and how much. All calls share it, so that it keeps the address that their graphs hold."""
+    if _spare and _spare[0][0] >= size:
+        return _spare.pop()
+    _spare.clear()
+    return size, allocate(size)
+
+
+def give_back(borrowed: tuple[int, Memory]) -> None:
+    _spare[:] = [borrowed]
+
+
+@functools.cache
+def _allocated_type() -> type:
+    return type(allocate(1).mem)
+
+
+def is_private(holder: Any) -> bool:
+    """Whether `holder.memory` is the only way to that memory, which is not so for what another library has lent."""
+    counts = sys.getrefcount(holder.memory), sys.getrefcount(holder.memory.mem)  # each includes the argument's own
+    return counts == (2, 2) and type(holder.memory.mem) is _allocated_type()
 
 
 def write(memory: Memory, value: NDArray[Any]) -> None:
     """CUDA has taken its own copy of pageable memory by the time that this returns."""
     value = np.asarray(value, order="C")
-    memory.copy_from_host_async(value.ctypes.data, value.nbytes, stream())
+    memory.copy_from_host_async(value.ctypes.data, value.nbytes)
 
 
 def upload(value: NDArray[Any]) -> Memory:
-    memory = allocate(value.nbytes)
-    write(memory, value)
+    with turn():
+        memory = allocate(value.nbytes)
+        write(memory, value)
+    return memory
+
+
+def duplicate(source: Memory, size: int) -> Memory:
+    with turn():
+        memory = allocate(size)
+        memory.copy_from_device_async(source, size)
     return memory
 
 
 def download(memory: Memory, shape: Shape, dtype: DType) -> NDArray[Any]:
     value = np.empty(shape, dtype)
-    stream().synchronize()
-    memory.copy_to_host(value.ctypes.data, value.nbytes)
+    with turn():
+        memory.copy_to_host_async(value.ctypes.data, value.nbytes)
+        stream().synchronize()
     return value
 
 
-def wait(flag: Memory) -> None:
-    """Waits for the stream. On Ctrl-C, sets the int64 at `flag` to -1, which running loops look at."""
-    running = stream()
+@contextmanager
+def interrupts_held() -> Iterator[None]:
+    """Inside a turn. Ctrl-C takes effect at the end, or in `allow_interrupts`."""
+    handler = signal.getsignal(signal.SIGINT)
+    if not callable(handler) or threading.current_thread() is not threading.main_thread():
+        yield
+        return
+    signal.signal(signal.SIGINT, lambda *args: _held.append(functools.partial(handler, *args)))
     try:
-        while not running.done:
+        yield
+    finally:
+        signal.signal(signal.SIGINT, handler)
+        allow_interrupts()
+
+
+def allow_interrupts() -> None:
+    if _held:
+        interrupt = _held[0]
+        _held.clear()
+        interrupt()
+
+
+def _is_busy(running: Any) -> bool:
+    """Unlike `running.done`, this notices that a kernel has crashed."""
+    return bool(cupy().cuda.runtime.streamQuery(running.ptr) == _NOT_READY)
+
+
+def wait() -> None:
+    """Unlike CUDA's own waiting, this gives way to Ctrl-C."""
+    running, restless = stream(), time.perf_counter() + _SPIN_SECONDS
+    while _is_busy(running):
+        if time.perf_counter() > restless:
+            allow_interrupts()
             time.sleep(0)
-    except KeyboardInterrupt:
-        aside = cupy().cuda.Stream(non_blocking=True)
-        while not running.done:  # the flag's own zeroing may still be in the queue
-            flag.memset_async(0xFF, 8, aside)
-            aside.synchronize()
-        raise
+
+
+def stop(flag: Memory) -> None:
+    """Sets the int64 at `flag` to -1, which running loops look at, until they have ended."""
+    running, aside = stream(), cupy().cuda.Stream(non_blocking=True)
+    while _is_busy(running):  # the flag's own zeroing may still be in the queue
+        flag.memset_async(0xFF, 8, aside)
+        aside.synchronize()
 
 
 def capture(enqueue: Callable[[], None]) -> Any:
@@ -100,6 +204,10 @@ def compile_source(source: str, architecture: str) -> bytes:
     """Machine code for a GPU such as "sm_90". This needs neither a GPU nor a driver."""
     nvrtc = importlib.import_module("cupy.cuda").nvrtc
     options = [*_OPTIONS, f"--gpu-architecture={architecture}"]
+    try:
+        version = nvrtc.getVersion()
+    except importlib.import_module("cuda.pathfinder").DynamicLibNotFoundError as failure:
+        raise error(ImportError, "NVIDIA's compiler NVRTC cannot be found", _INSTALL) from failure
 
     def build(sources: Sequence[str]) -> list[bytes]:
         program = nvrtc.createProgram(source, "pullback.cu", [], [])
@@ -111,11 +219,12 @@ def compile_source(source: str, architecture: str) -> bytes:
         finally:
             nvrtc.destroyProgram(program)
 
-    return cache.cached(f"NVRTC {nvrtc.getVersion()} {options}", [source], build)[0]
+    return cache.cached(f"NVRTC {version} {options}", [source], build)[0]
 
 
 def load(source: str) -> Any:
     """A module, whose `get_function(name)` is called with a grid, a block and the arguments."""
-    module = cupy().cuda.Module()
-    module.load(compile_source(source, f"sm_{cupy().cuda.Device().compute_capability}"))
+    module, code = cupy().cuda.Module(), compile_source(source, f"sm_{cupy().cuda.Device().compute_capability}")
+    with turn():
+        module.load(code)
     return module

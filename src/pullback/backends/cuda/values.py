@@ -58,16 +58,23 @@ def _compact(x: Value) -> Value:
     return x[(*(slice(None if stride else 1) for stride in x.strides), ...)]
 
 
-def _load(program: Program, stypes: tuple[str, ...]) -> Callable[..., Sequence[Value]]:
-    """`stypes` are those of the inputs."""
-    if set(stypes) != {DENSE} or uses_storage(program):
+def loaded(
+    program: Program, stypes: tuple[str, ...], donated: tuple[tuple[int, int], ...] = ()
+) -> Callable[..., Sequence[Value]]:
+    """`stypes` are those of the inputs. `donated` pairs inputs with outputs that overwrite them."""
+
+    def load() -> Callable[..., Sequence[Value]]:
+        if set(stypes) <= {DENSE} and not uses_storage(program):
+            return _between_values(Executable(program, dict(donated)))
         expanded = expand(program, stypes)
-        return expanded.wrap(_between_values(Executable(expanded.program)), {})
-    return _between_values(Executable(program))
+        executable = Executable(expanded.program, expanded.donation(dict(donated)))
+        return expanded.wrap(_between_values(executable), dict(donated))
+
+    return program.derive((CUDA, stypes, donated), load)
 
 
 def _between_values(executable: Executable) -> Callable[..., Sequence[Value]]:
-    return lambda *args: [OnGpu(*y) for y in executable(*map(_dense, args))]
+    return lambda *args: [OnGpu(*y) for y in executable(*[x if type(x) is OnGpu else _dense(x) for x in args])]
 
 
 @functools.lru_cache(_PROGRAMS)
@@ -98,8 +105,7 @@ def _window(type: Type, steps: tuple[int, ...], shape: Shape) -> Program:
 
 
 def _run(program: Program, args: Sequence[Value]) -> list[Value]:
-    stypes = tuple(map(stype_of, args))
-    return list(program.derive((CUDA, stypes), lambda: _load(program, stypes))(*args))
+    return list(loaded(program, tuple(map(stype_of, args)))(*args))
 
 
 def _apply(primitive: Primitive, args: Sequence[Value], params: Params) -> Any:
@@ -150,12 +156,14 @@ def exported(x: Resident, copy: bool | None = None, **options: Any) -> Any:
         x = _apply(convert, [x], {"dtype": x.dtype})
     elif copy is False:
         options["copy"] = False
-    return driver.cupy().ndarray(x.shape, x.dtype, x.memory).__dlpack__(**options)
+    with driver.turn():
+        return driver.cupy().ndarray(x.shape, x.dtype, x.memory).__dlpack__(**options)
 
 
 def imported(source: Any, copy: bool | None) -> tuple[OnGpu, bool]:
     """Another library's array, and whether it was copied, as it is unless row-major and aligned."""
-    array = driver.cupy().from_dlpack(source)
-    copied = copy or not array.flags.c_contiguous or array.data.ptr % 16 != 0
-    array = array.copy(order="C") if copied else array
+    with driver.turn():
+        array = driver.cupy().from_dlpack(source)
+        copied = copy or not array.flags.c_contiguous or array.data.ptr % 16 != 0
+        array = array.copy(order="C") if copied else array
     return OnGpu(array.data, array.shape, array.dtype), copied

@@ -177,8 +177,11 @@ static PyObject *take(PyObject *shortcut, PyObject *arguments, PyObject *keyword
     if (named == (by_name != Py_None) && matches(&call, arguments, AT(shortcut, ARGS)) &&
         (!named || matches(&call, keywords, by_name)) && matches(&call, AT(shortcut, ROOTS), AT(shortcut, OUTSIDE)) &&
         are_distinct(call.slots, INTEGER_AT(shortcut, DISTINCT))) {
-        PyObject *outputs = run(&call, shortcut);
-        if (outputs && !(result = deliver(&call, shortcut, outputs))) {
+        PyObject *outputs = AT(shortcut, RUN) == Py_None ? NULL : run(&call, shortcut);
+        if (AT(shortcut, RUN) == Py_None) {
+            if ((result = filled(&call, AT(shortcut, RESULT))))
+                replace(&result, PyObject_CallFunctionObjArgs(AT(shortcut, FINISH), result, NULL));
+        } else if (outputs && !(result = deliver(&call, shortcut, outputs))) {
             /* Ctrl-C is noticed in any Python code that this runs. Some state is new by now, so all must be. */
             PyObject *type, *error, *traceback;
             PyErr_Fetch(&type, &error, &traceback);

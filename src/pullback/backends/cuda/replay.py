@@ -1,0 +1,56 @@
+"""Chooses the calls of one program that replay as CUDA graphs.
+
+A graph holds the addresses of a call's inputs and outputs, its slots. Parameters keep theirs, and the pool repeats most
+others within a few calls, so a set of addresses that recurs is recorded. A slot that keeps moving, such as a fresh
+batch or a loss that the caller keeps, gets a fixed place instead, and is copied there or from there around the replay.
+"""
+
+from __future__ import annotations
+
+from collections import deque
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from pullback.backends.cuda.driver import aligned
+
+_REMEMBERED = 8  # calls
+_CYCLE = 4  # sets of addresses that may alternate
+_COPIES_PER_LAUNCH = 2  # for the same time of the host's
+_COPY_BYTES = 4 << 20  # the GPU moves about as many while the host asks for a copy
+
+
+class Replay:
+    def __init__(self, launches: float, sizes: Sequence[int | None]) -> None:
+        """`sizes` are those of the slots, and None for what must not be copied."""
+        self._sizes, self._copies_left = sizes, launches * _COPIES_PER_LAUNCH
+        self.places: dict[int, int] = {}  # of slots, within `bytes` that each call sets aside
+        self.bytes = 0
+        self._recent: deque[tuple[int, ...]] = deque(maxlen=_REMEMBERED)
+        self._graphs: dict[tuple[int, ...], Any] = {}
+
+    def graphs(self, addresses: list[int], record: Callable[[], Any]) -> Any:
+        """What `record` has given for these addresses, or None if they are new."""
+        for slot in self.places:
+            addresses[slot] = 0
+        key = tuple(addresses)
+        if key not in self._graphs and key in self._recent:
+            self._graphs = dict([*self._graphs.items(), (key, record())][-_REMEMBERED:])
+        self._recent.append(key)
+        if (found := self._graphs.get(key)) is None and len(set(self._recent)) > _CYCLE:
+            self._settle()
+        return found
+
+    def _settle(self) -> None:
+        """Gives places to the slots that move most, unless copying them would cost more than replaying saves."""
+        counts = [len(set(addresses)) for addresses in zip(*self._recent, strict=True)]
+        most = max(counts)
+        moving = {slot: self._sizes[slot] for slot, count in enumerate(counts) if count == most}
+        sizes = [size for size in moving.values() if size is not None]
+        price = len(sizes) + sum(sizes) / _COPY_BYTES
+        self._recent.clear()
+        if len(sizes) == len(moving) and price <= self._copies_left:
+            self._copies_left -= price
+            self._graphs = {}
+            for slot, size in zip(moving, sizes, strict=True):
+                self.places[slot] = self.bytes
+                self.bytes += aligned(size)
