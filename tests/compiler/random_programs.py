@@ -429,6 +429,9 @@ class Writer:
                 return self.choose([name for name in state if self.types[name] == self.types[old]])
             if shape and self.chance(0.2):
                 return self.scatter(old)
+            if dtype in FLOATS and shape and 0 < shape[0] <= 20 and self.chance(0.15):  # rewritten row by row
+                row = f"pb.full({shape[1:]}, 0.5, '{dtype}') * pb.sin({old}[k].sum())"
+                return f"scan(lambda s, k: (s, {row}), (), pb.arange({shape[0]})[::-1], reverse=False)[1]"
             new = self.fitted(shape, dtype, self.choose(recent))
             mixes = [f"pb.sin({new})", f"{old} * 0.5 + pb.tanh({new})", f"{old} * pb.cos({new})"]
             return self.choose(mixes if dtype in FLOATS else [new, f"{old} ^ {new}"])
