@@ -72,9 +72,9 @@ class _Fuser:
 
     def _best_group(self, graph: Graph, position: int, statement: Statement, nesting: Nesting) -> Group | None:
         """Of the axes that suit the statement's largest part, the one whose group keeps the most data out of memory."""
+        if isinstance(statement, Lanes):
+            return graph.grow(position, None, statement.axis)
         seed = max(graph.leaves[position], key=lambda leaf: leaf.size, default=None)
-        if seed and isinstance(statement, Lanes):
-            return graph.grow(position, seed, statement.axis)
         if seed is None or self.policy.unrolls(seed, nesting):
             return None
         choices = self.policy.outer_axes(seed, nesting)

@@ -210,10 +210,13 @@ class Graph:
             for earlier in self.needs[position]:
                 self.after[earlier] |= self.after[position] | 1 << position
 
-    def grow(self, position: int, seed: Assign, axis: Axis, most: int = _MAX_MEMBERS) -> Group | None:
-        """As many statements as can share a loop over that axis of `seed`, a leaf of the statement at `position`."""
+    def grow(self, position: int, seed: Assign | None, axis: Axis, most: int = _MAX_MEMBERS) -> Group | None:
+        """As many statements as can share a loop over that axis of `seed`, a leaf of the statement at `position`.
+
+        `Lanes` need no seed.
+        """
         group = Group(axis.length)
-        if not self._joins(group, position, (seed, axis)):
+        if not self._joins(group, position, (seed, axis) if seed else None):
             return None
         fresh = [position]
         while fresh and len(group.axes) < most:
@@ -228,15 +231,15 @@ class Graph:
     def _joins(self, group: Group, position: int, seed: tuple[Assign, Axis] | None = None) -> bool:
         before, after = group.before | self.before[position], group.after | self.after[position]
         members = group.members | 1 << position
-        if before & after & ~members or not self.leaves[position]:  # something outside would have to run in between
+        if before & after & ~members:  # something outside would have to run in between
             return False
         statement, local = self._block[position], self._local[position]
-        inner = list(walk([statement]))
+        inner = list(walk([statement])) if self.leaves[position] else [statement]
         if isinstance(statement, Lanes):
             admitted = statement.axis.extent == group.extent and group.admit_lanes(statement)
         else:
             counts = [load.buffer for s in inner if isinstance(s, Repeat) for load in s.loads]
-            enough = local is None or group.extent >= _MIN_LOOP_LANES
+            enough = bool(self.leaves[position]) and (local is None or group.extent >= _MIN_LOOP_LANES)
             admitted = enough and group.admit(self.leaves[position], counts, local, seed)
         if admitted:
             group.members, group.before, group.after = members, before, after

@@ -115,3 +115,8 @@ def test_lanes_that_share_a_clock():
     args = normal(3000, dtype=np.float64), 5.0
     agrees(pb.value_and_grad(f), *args)
     assert looping(pb.value_and_grad(f), *args) == 2  # the clock's, and the lanes'
+
+
+def test_lanes_without_elements():
+    f = pb.vmap(lambda n, x, y: pb.fori_loop(0, n, lambda i, _: y, x), (0, None, None))
+    agrees(f, np.arange(17), np.zeros(0), np.zeros(0))
