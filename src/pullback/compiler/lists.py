@@ -17,10 +17,10 @@ from pullback.primitives import lists
 
 _DIGIT_BITS = 11  # the counters of a pass of the radix sort stay in the first cache
 _ZERO = filled((), 0, INDEX)
-_INDICES = Type((), INDEX, stacked=True)
+INDICES = Type((), INDEX, stacked=True)
 
 
-def _length(x: Tensor) -> Expr:
+def length_of(x: Tensor) -> Expr:
     return x.length.at(()) if x.length else constant(x.shape[0], INDEX)
 
 
@@ -29,7 +29,7 @@ def _number(x: Tensor, *at: Index) -> Index:
 
 
 @contextmanager
-def _repeat(writer: Writer, trips: Expr) -> Iterator[Index]:
+def repeat(writer: Writer, trips: Expr) -> Iterator[Index]:
     counter = Axis(None)
     with writer.block() as body:
         yield Index.of(counter)
@@ -39,7 +39,7 @@ def _repeat(writer: Writer, trips: Expr) -> Iterator[Index]:
 @contextmanager
 def _each_element(writer: Writer, x: Tensor) -> Iterator[Indices]:
     if x.length:
-        with _repeat(writer, _length(x)) as k, for_each(writer, x.shape) as at:
+        with repeat(writer, length_of(x)) as k, for_each(writer, x.shape) as at:
             yield (k, *at)
     else:
         with for_each(writer, x.shape) as at:
@@ -53,14 +53,14 @@ def _resize(writer: Writer, x: Tensor, length: Expr) -> None:
     writer.statements.append(Grow(Access(x.buffer, ()), x.length.at(())))
 
 
-def _new(writer: Writer, type: Type, length: Expr) -> Tensor:
+def new_list(writer: Writer, type: Type, length: Expr) -> Tensor:
     result = writer.allocate(type)
     if type.stacked:
         _resize(writer, result, length)
     return result
 
 
-def _set(writer: Writer, x: Tensor, at: Sequence[Index], value: Tensor | Index, how: str | None = None) -> None:
+def set_entry(writer: Writer, x: Tensor, at: Sequence[Index], value: Tensor | Index, how: str | None = None) -> None:
     """Stores, or combines, a value at the leading indices of `x`."""
     assert x.buffer
     value = scalar(value.expr()) if isinstance(value, Index) else value
@@ -78,7 +78,7 @@ def _flatten(writer: Writer, op: Op, x: Tensor) -> Sequence[Tensor]:
         x = writer.copy(x)
     single = not merged and not x.type.stacked  # the whole array is the one entry
     result = Tensor(type, lambda at: x.at(at[1:] if single else (*skipped, *at)))
-    result.length = writer.copy(scalar(expression("multiply", _length(x) if x.length else 1, math.prod(merged))))
+    result.length = writer.copy(scalar(expression("multiply", length_of(x) if x.length else 1, math.prod(merged))))
     return [result]
 
 
@@ -86,25 +86,25 @@ def _flatten(writer: Writer, op: Op, x: Tensor) -> Sequence[Tensor]:
 def _join(writer: Writer, op: Op, *parts: Tensor) -> Sequence[Tensor]:
     starts = [Index()]
     for part in parts:
-        starts.append(starts[-1].plus(Index.of(_length(part))))
-    result = _new(writer, op.outputs[0].type, starts[-1].expr())
+        starts.append(starts[-1].plus(Index.of(length_of(part))))
+    result = new_list(writer, op.outputs[0].type, starts[-1].expr())
     for part, start in zip(parts, starts, strict=False):
-        with _repeat(writer, _length(part)) as k:
-            _set(writer, result, [start.plus(k)], part.entry(k))
+        with repeat(writer, length_of(part)) as k:
+            set_entry(writer, result, [start.plus(k)], part.entry(k))
     return [result]
 
 
 @lowers(lists.pick)
 def _pick(writer: Writer, op: Op, x: Tensor, positions: Tensor) -> Sequence[Tensor]:
-    result = _new(writer, op.outputs[0].type, _length(positions) if positions.length else _length(x))
+    result = new_list(writer, op.outputs[0].type, length_of(positions) if positions.length else length_of(x))
     with _each_element(writer, positions) as at:
         position, entry = positions.at(at), x.entry(_number(positions, *at))
         with writer.block() as inside:
-            _set(writer, result, at, entry)
+            set_entry(writer, result, at, entry)
         with writer.block() as outside:
-            _set(writer, result, at, filled(entry.shape, 0, x.dtype))
+            set_entry(writer, result, at, filled(entry.shape, 0, x.dtype))
         holds = expression(
-            "bitwise_and", expression("less_equal", 0, position), expression("less", position, _length(x))
+            "bitwise_and", expression("less_equal", 0, position), expression("less", position, length_of(x))
         )
         writer.statements.append(If(holds, inside, outside))
     return [result]
@@ -113,60 +113,62 @@ def _pick(writer: Writer, op: Op, x: Tensor, positions: Tensor) -> Sequence[Tens
 @lowers(lists.search)
 def _search(writer: Writer, op: Op, x: Tensor, keys: Tensor) -> Sequence[Tensor]:
     """The answer lies between `low` and `low + width`."""
-    result = _new(writer, keys.type, _length(keys) if keys.length else _length(x))
+    result = new_list(writer, keys.type, length_of(keys) if keys.length else length_of(x))
     with _each_element(writer, keys) as at:
-        key, missing = keys.at(at), expression("subtract", op.params["limit"], _length(x))
+        key, missing = keys.at(at), expression("subtract", op.params["limit"], length_of(x))
         low = writer.copy(scalar(expression("maximum", expression("subtract", key, missing), 0)))
-        width = writer.copy(scalar(expression("subtract", expression("minimum", key, _length(x)), low.at(()))))
-        with _repeat(writer, expression("less", 0, width.at(()))):
+        width = writer.copy(scalar(expression("subtract", expression("minimum", key, length_of(x)), low.at(()))))
+        with repeat(writer, expression("less", 0, width.at(()))):
             half = expression("right_shift", width.at(()), 1)
             beyond = expression("less", x.at([_number(low).plus(Index.of(half))]), key)
-            _set(
+            set_entry(
                 writer,
                 low,
                 (),
                 scalar(expression("where", beyond, expression("subtract", width.at(()), half), 0)),
                 "add",
             )
-            _set(writer, width, (), scalar(half))
-        _set(writer, result, at, low)
+            set_entry(writer, width, (), scalar(half))
+        set_entry(writer, result, at, low)
     return [result]
 
 
 def _sort_by_digit(writer: Writer, keys: Tensor, order: Tensor, shift: int, bits: int) -> tuple[Tensor, Tensor]:
     """One pass of a stable radix sort."""
-    count, cursors = _length(keys), writer.copy(filled(((1 << bits) + 1,), 0, INDEX))
-    new_keys, new_order = _new(writer, _INDICES, count), _new(writer, _INDICES, count)
+    count, cursors = length_of(keys), writer.copy(filled(((1 << bits) + 1,), 0, INDEX))
+    new_keys, new_order = new_list(writer, INDICES, count), new_list(writer, INDICES, count)
 
     def digit(k: Index) -> Index:
         return Index.of(expression("bitwise_and", expression("right_shift", keys.at([k]), shift), (1 << bits) - 1))
 
-    with _repeat(writer, count) as k:
-        _set(writer, cursors, [digit(k).plus(1)], Index(1), "add")
+    with repeat(writer, count) as k:
+        set_entry(writer, cursors, [digit(k).plus(1)], Index(1), "add")
     with for_each(writer, (1 << bits,)) as (k,):
-        _set(writer, cursors, [k.plus(1)], cursors.entry(k), "add")
-    with _repeat(writer, count) as k:
-        _set(writer, new_keys, [_number(cursors, digit(k))], keys.entry(k))
-        _set(writer, new_order, [_number(cursors, digit(k))], order.entry(k))
-        _set(writer, cursors, [digit(k)], Index(1), "add")
+        set_entry(writer, cursors, [k.plus(1)], cursors.entry(k), "add")
+    with repeat(writer, count) as k:
+        set_entry(writer, new_keys, [_number(cursors, digit(k))], keys.entry(k))
+        set_entry(writer, new_order, [_number(cursors, digit(k))], order.entry(k))
+        set_entry(writer, cursors, [digit(k)], Index(1), "add")
     return new_keys, new_order
 
 
 @lowers(lists.group)
 def _group(writer: Writer, op: Op, keys: Tensor) -> Sequence[Tensor]:
-    count, bits = _length(keys), max(op.params["limit"] - 1, 1).bit_length()
+    count, bits = length_of(keys), max(op.params["limit"] - 1, 1).bit_length()
     width = math.ceil(bits / math.ceil(bits / _DIGIT_BITS))
-    order = Tensor(_INDICES, lambda at: at[0].expr())
+    order = Tensor(INDICES, lambda at: at[0].expr())
     for shift in range(0, bits, width):
         keys, order = _sort_by_digit(writer, keys, order, shift, width)
-    distinct, starts = _new(writer, _INDICES, count), _new(writer, _INDICES, expression("add", count, 1))
+    distinct, starts = new_list(writer, INDICES, count), new_list(writer, INDICES, expression("add", count, 1))
     found, previous = writer.copy(_ZERO), writer.copy(filled((), -1, INDEX))
-    with _repeat(writer, count) as k:  # a repeated key is written too, and then overwritten
-        _set(writer, distinct, [_number(found)], keys.entry(k))
-        _set(writer, starts, [_number(found)], k)
-        _set(writer, found, (), scalar(expression("not_equal", keys.at([k]), previous.at(()))).converted(INDEX), "add")
-        _set(writer, previous, (), keys.entry(k))
-    _set(writer, starts, [_number(found)], scalar(count))
+    with repeat(writer, count) as k:  # a repeated key is written too, and then overwritten
+        set_entry(writer, distinct, [_number(found)], keys.entry(k))
+        set_entry(writer, starts, [_number(found)], k)
+        set_entry(
+            writer, found, (), scalar(expression("not_equal", keys.at([k]), previous.at(()))).converted(INDEX), "add"
+        )
+        set_entry(writer, previous, (), keys.entry(k))
+    set_entry(writer, starts, [_number(found)], scalar(count))
     _resize(writer, distinct, found.at(()))
     _resize(writer, starts, expression("add", found.at(()), 1))
     return [distinct, starts, order]
@@ -175,15 +177,15 @@ def _group(writer: Writer, op: Op, keys: Tensor) -> Sequence[Tensor]:
 @lowers(lists.ranges)
 def _ranges(writer: Writer, op: Op, counts: Tensor, *firsts: Tensor) -> Sequence[Tensor]:
     total, filled_up_to = writer.copy(_ZERO), writer.copy(_ZERO)
-    with _repeat(writer, _length(counts)) as i:
-        _set(writer, total, (), counts.entry(i).converted(INDEX), "add")
-    results = [_new(writer, _INDICES, total.at(())) for _ in op.outputs]
-    with _repeat(writer, _length(counts)) as i:
+    with repeat(writer, length_of(counts)) as i:
+        set_entry(writer, total, (), counts.entry(i).converted(INDEX), "add")
+    results = [new_list(writer, INDICES, total.at(())) for _ in op.outputs]
+    with repeat(writer, length_of(counts)) as i:
         count = counts.entry(i).converted(INDEX)
-        with _repeat(writer, count.at(())) as k:
+        with repeat(writer, count.at(())) as k:
             for result, value in zip(results, [i, *(_number(first, i).plus(k) for first in firsts)], strict=True):
-                _set(writer, result, [_number(filled_up_to).plus(k)], value)
-        _set(writer, filled_up_to, (), count, "add")
+                set_entry(writer, result, [_number(filled_up_to).plus(k)], value)
+        set_entry(writer, filled_up_to, (), count, "add")
     return results
 
 
@@ -192,28 +194,28 @@ def _combine(
     writer: Writer, op: Op, table: Tensor, starts: Tensor, positions: Tensor, *weights: Tensor
 ) -> list[Tensor]:
     type, transposed = op.outputs[0].type, op.params.get("size") is not None
-    wide, rows, block = accumulator(type.dtype), expression("subtract", _length(starts), 1), lists.entry_shape(type)
+    wide, rows, block = accumulator(type.dtype), expression("subtract", length_of(starts), 1), lists.entry_shape(type)
     table = writer.as_view(table)
-    result = writer.copy(filled(type.shape, 0, wide)) if transposed else _new(writer, type, rows)
+    result = writer.copy(filled(type.shape, 0, wide)) if transposed else new_list(writer, type, rows)
 
     def term(entry: Tensor, k: Index) -> Tensor:
         entry, factors = entry.converted(wide), [x.entry(k).converted(wide).at(()) for x in weights]
         return Tensor(entry.type, lambda at: expression("multiply", *factors, entry.at(at))) if weights else entry
 
-    with _repeat(writer, rows) as i:
+    with repeat(writer, rows) as i:
         total = result if transposed else writer.copy(filled(block, 0, wide))
-        with _repeat(writer, expression("subtract", starts.at([i.plus(1)]), starts.at([i]))) as offset:
+        with repeat(writer, expression("subtract", starts.at([i.plus(1)]), starts.at([i]))) as offset:
             k = _number(starts, i).plus(offset)
             at = _number(positions, k)
-            _set(writer, total, [at] * transposed, term(table.entry(i if transposed else at), k), "add")
+            set_entry(writer, total, [at] * transposed, term(table.entry(i if transposed else at), k), "add")
         if not transposed:
-            _set(writer, result, [i], total.converted(type.dtype))
+            set_entry(writer, result, [i], total.converted(type.dtype))
     return [result.converted(type.dtype)]
 
 
 @lowers(lists.put)
 def _put(writer: Writer, op: Op, x: Tensor, values: Tensor, *indices: Tensor) -> Sequence[Tensor]:
     result = writer.copy(x)
-    with _repeat(writer, _length(values)) as k:
-        _set(writer, result, [_number(index, k) for index in indices], values.entry(k), op.params.get("how"))
+    with repeat(writer, length_of(values)) as k:
+        set_entry(writer, result, [_number(index, k) for index in indices], values.entry(k), op.params.get("how"))
     return [result]

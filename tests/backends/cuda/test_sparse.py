@@ -3,7 +3,7 @@ import pytest
 import scipy.sparse
 
 import pullback as pb
-from backends.cuda.comparing import agrees, assert_close, from_gpu, normal, to_gpu
+from backends.cuda.comparing import agrees, assert_close, from_gpu, normal, on_gpu, to_gpu
 
 A = scipy.sparse.random_array((300, 40), density=0.1, format="csr", rng=0)
 
@@ -53,3 +53,45 @@ def test_row_sparse_gradients():
         return table, table.grad
 
     assert_close(from_gpu(train("cuda")), train("cpu"))
+
+
+@pytest.mark.parametrize("width", [3, 70])
+def test_repeated_rows_of_a_lookup_are_summed_and_updated_by_many_threads(width):
+    rows, start = np.random.default_rng(0).integers(0, 900, 700), normal(900, width)
+    table = pb.asarray(start, device="cuda")
+    table.attach_grad(stype="row_sparse")
+    optimiser = pb.optim.SGD([table], lr=0.5)
+
+    @pb.jit
+    def step(rows):
+        with pb.autograd.record():
+            loss = (table[rows] ** 2).sum() / 2
+        loss.backward()
+        optimiser.step()
+
+    step(to_gpu(rows))
+    np.testing.assert_array_equal(pb.sparse.parts(table.grad)[1], np.unique(rows))
+    assert_close(from_gpu(table), start * (1 - np.bincount(rows, minlength=900)[:, None] / 2).astype(np.float32))
+
+
+def test_extremes_in_every_width():
+    a = A.copy()
+    a.data = np.rint(100 * a.data - 50)
+    a.data[7] = np.nan
+    f = lambda a: [(x.max(0), x.min(1), x.sum(0)) for x in (a.astype(pb.float16), (a > 0), a.astype(pb.int8))]
+    agrees(f, pb.asarray(a))
+
+
+def test_the_last_write_wins():
+    def f(x, rows, columns, values):
+        y, z = x.copy(), x.copy()
+        y[rows], z[rows, columns] = values, values[:, 0]
+        return y, z
+
+    rng = np.random.default_rng(0)
+    args = normal(500, 3), rng.integers(-500, 500, 1500), rng.integers(0, 3, 1500), normal(1500, 3)
+    assert_close(on_gpu(f, *args), f(*args), slack=0)
+    assert "maximum_atomically(&" in pb.inspect(f, *args).source("cuda")
+    agrees(pb.grad(lambda *args: sum((y * y).sum() for y in f(*args)), (0, 3)), *args)
+    with pytest.raises(IndexError, match="out of"):
+        on_gpu(f, args[0], args[1] + 9, *args[2:])

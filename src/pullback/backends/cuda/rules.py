@@ -9,6 +9,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from pullback.backends.cuda import lists, sparse
 from pullback.compiler import matmul, operations
 from pullback.compiler.ir import Access, Axis, Buffer, Call, Expr, Index, Indices, constant
 from pullback.compiler.library_calls import flipped, for_each, require
@@ -20,6 +21,7 @@ from pullback.core.program import Op
 from pullback.core.types import BOOL, INDEX, Type, accumulator, is_float
 from pullback.primitives import linalg, reduction
 from pullback.primitives.contraction import contract, extents, roles
+from pullback.primitives.lists import combine
 from pullback.primitives.sorting import argsort
 
 LIBRARY_TERMS = 1 << 20  # a smaller product gains more by sharing a kernel with its neighbours
@@ -199,8 +201,10 @@ RULES = ChainMap[Primitive, operations.Rule](
         reduction.cumsum: _running,
         reduction.cumprod: _running,
         argsort: _argsort,
+        combine: sparse.combine,
         linalg.solve_lower: _solve_lower,
         linalg.svd: _svd,
     },
+    lists.RULES,
     operations.RULES,
 )
