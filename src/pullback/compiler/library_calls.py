@@ -33,13 +33,13 @@ class Work(NamedTuple):
     dtype: DType
 
 
-class _Read(NamedTuple):
+class Read(NamedTuple):
     """A stack that the routine only reads. It writes those that are passed bare."""
 
     buffer: Buffer
 
 
-_Argument = str | int | Work | _Read | Buffer
+Argument = str | int | Work | Read | Buffer
 
 
 def flipped(x: Tensor) -> Tensor:
@@ -92,36 +92,47 @@ def require(writer: Writer, op: Op, holds: Expr, axes: list[Axis]) -> None:
     writer.assign(Access(Buffer((), INDEX), ()), checked, axes, "maximum", starts=True)
 
 
-def _pointer(argument: _Argument, at: Indices) -> Access:
+def _pointer(argument: Argument, at: Indices) -> Access:
     if isinstance(argument, str | int):
         value = np.array(ord(argument), np.uint8) if isinstance(argument, str) else np.array(argument, INTEGER)
         return Access(Buffer((), value.dtype, "constant", value), ())
     if isinstance(argument, Work):
         return Access(Buffer((argument.length,), argument.dtype), (Index(),))
-    buffer = argument.buffer if isinstance(argument, _Read) else argument
+    buffer = argument.buffer if isinstance(argument, Read) else argument
     return Access(buffer, at + (Index(),) * (len(buffer.shape) - len(at)))
 
 
-def _call(
-    writer: Writer, op: Op, routine: str, *arguments: _Argument, screened: bool = True, prefixes: str = "sd"
-) -> None:
+def blemishes(writer: Writer, a: Tensor) -> Tensor:
+    """For each matrix of a stack, the sum of `x - x`, which is 0 just if every `x` is finite."""
+    differences = Tensor(a.type, lambda at: Expr("subtract", (a.at(at),) * 2, a.dtype))
+    return writer.reduce(differences, range(len(a.shape))[-2:], "add")
+
+
+lapack = Primitive("routine")  # stands in no program: its rule is how a back end calls the routines
+del PRIMITIVES[lapack.name]
+
+
+def _call(writer: Writer, op: Op, routine: str, *arguments: Argument, screened: bool = True, parts: int = 1) -> None:
+    writer.rules[lapack](writer, op, routine, arguments, screened, parts)
+
+
+@lowers(lapack)
+def _call_each(writer: Writer, op: Op, routine: str, arguments: Sequence[Argument], screened: bool, parts: int) -> None:
     """Calls a routine for each matrix of the first stack among the arguments, and checks its last argument, `info`.
 
     If `screened`, a matrix that is not finite is skipped, and all that the routine would have written is NaN.
+    A complex number has 2 `parts`.
     """
-    stacks = [x.buffer if isinstance(x, _Read) else x for x in arguments if isinstance(x, _Read | Buffer)]
+    stacks = [x.buffer if isinstance(x, Read) else x for x in arguments if isinstance(x, Read | Buffer)]
     a, info = stored(stacks[0]), Access(Buffer((), INTEGER), ())
-    symbol, price = prefixes[a.dtype != FLOAT32] + routine, 200 + a.shape[-1] * math.prod(a.shape[-2:])
-    finite = Buffer(a.shape[:-2], a.dtype)
-    if screened:  # x - x sums to 0 just if every x is finite
-        axes, at = domain(a.shape)
-        writer.assign(Access(finite, at[:-2]), Expr("subtract", (a.at(at),) * 2, a.dtype), axes, "add", starts=True)
+    symbol, price = ("sd", "cz")[parts - 1][a.dtype != FLOAT32] + routine, 200 + a.shape[-1] * math.prod(a.shape[-2:])
+    flaws = blemishes(writer, a) if screened else None
     with for_each(writer, a.shape[:-2]) as at:
         with writer.block() as call:
             call.append(Call(symbol, [*(_pointer(x, at) for x in arguments), info], price))
             if getattr(op.primitive, "failure", None):
                 require(writer, op, Expr("equal", (info.load(), constant(0, INTEGER)), BOOL), [])
-        if not screened:
+        if flaws is None:
             writer.statements += call
             return
         with writer.block() as spoil:
@@ -129,13 +140,11 @@ def _call(
                 if isinstance(x, Buffer):
                     filling = filled(x.shape[len(at) :], math.nan if x.dtype == a.dtype else 1, x.dtype)
                     writer.write(x, filling, lambda rest: (*at, *rest))
-        writer.statements.append(
-            If(Expr("equal", (Access(finite, at).load(), constant(0, a.dtype)), BOOL), call, spoil)
-        )
+        writer.statements.append(If(Expr("equal", (flaws.at(at), constant(0, a.dtype)), BOOL), call, spoil))
 
 
-def _shared(writer: Writer, x: Tensor) -> _Read:
-    return _Read(x.buffer or _copy(writer, x))
+def _shared(writer: Writer, x: Tensor) -> Read:
+    return Read(x.buffer or _copy(writer, x))
 
 
 @lowers(linalg.lu)
@@ -227,7 +236,7 @@ def _qr(writer: Writer, op: Op, a: Tensor) -> Sequence[Tensor]:
     _call(writer, op, "geqrf", m, n, packed, m, scales, work, work.length)
     q = _copy(writer, filled((*stack, width, m), 0, a.dtype))
     writer.write(q, stored(packed).view((*stack, k, m), tuple))
-    _call(writer, op, "orgqr", m, width, k, q, m, _Read(scales), work, work.length)
+    _call(writer, op, "orgqr", m, width, k, q, m, Read(scales), work, work.length)
     return [flipped(stored(q)), flipped(_lower_triangle(stored(packed).view((*stack, n, width), tuple)))]
 
 
@@ -253,5 +262,5 @@ def _complex_call(writer: Writer, op: Op, *operands: Tensor) -> Sequence[Tensor]
     buffers = [_copy(writer, x) for x in operands]
     remaining = iter(buffers)
     arguments = [next(remaining) if x is None else x for x in op.params["layout"]]
-    _call(writer, replace(op, primitive=op.params["of"]), op.params["routine"], *arguments, prefixes="cz")
+    _call(writer, replace(op, primitive=op.params["of"]), op.params["routine"], *arguments, parts=2)
     return list(map(stored, buffers))

@@ -10,8 +10,6 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 
-import numpy as np
-
 from pullback.backends.cuda.trips import Independent
 from pullback.compiler import operations
 from pullback.compiler.grouping import mentions
@@ -126,7 +124,8 @@ def _running_totals(writer: Writer, count: Expr, term: Callable[[Index], Expr]) 
     with at_once(writer, count) as (k,):
         store(writer, totals, [k.plus(1)], Expr("convert", (term(k),), INDEX))
     with _doubling(writer, count) as width, at_once(writer, count) as (k,):
-        with _provided(writer, e("not_equal", e("bitwise_and", k.expr(), width), 0)):
+        in_upper_half = e("not_equal", e("bitwise_and", k.expr(), width), 0)
+        with _provided(writer, in_upper_half):
             below = _item(totals, e("bitwise_and", k.expr(), e("negative", width)))
             store(writer, totals, [k.plus(1)], e("add", totals.at([k.plus(1)]), below))
     return totals

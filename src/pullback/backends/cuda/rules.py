@@ -9,17 +9,17 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from pullback.backends.cuda import lists, sparse
+from pullback.backends.cuda import lists, solvers, sparse
 from pullback.compiler import matmul, operations
-from pullback.compiler.ir import Access, Axis, Buffer, Call, Expr, Index, Indices, constant
-from pullback.compiler.library_calls import flipped, for_each, require
+from pullback.compiler.ir import Access, Axis, Buffer, Call, Expr, Index, Indices
+from pullback.compiler.library_calls import for_each, lapack
 from pullback.compiler.schedule import identity
 from pullback.compiler.sorting import expression, precedes
 from pullback.compiler.tensors import Tensor, Writer, combination, domain, stored
 from pullback.core.primitive import Primitive
 from pullback.core.program import Op
-from pullback.core.types import BOOL, INDEX, Type, accumulator, is_float
-from pullback.primitives import linalg, reduction
+from pullback.core.types import INDEX, Type, accumulator, is_float
+from pullback.primitives import reduction
 from pullback.primitives.contraction import contract, extents, roles
 from pullback.primitives.lists import combine
 from pullback.primitives.sorting import argsort
@@ -92,10 +92,11 @@ def _contract(writer: Writer, op: Op, a: Tensor, b: Tensor) -> Tensor:
     """A convolution is a product with a view of windows, which is copied out here."""
     left, right, out = labels = op.params["labels"]
     lengths, sides = extents(a.type, b.type, labels), matmul.sides(op)
-    if not (is_float(a.dtype) and matmul.pays(sides) and math.prod(lengths.values()) >= LIBRARY_TERMS):
+    batch, rows, columns, summed = groups = roles(labels)
+    fits = all(math.prod(lengths[label] for label in group) < 2**31 for group in groups)
+    if not (is_float(a.dtype) and fits and matmul.pays(sides) and math.prod(lengths.values()) >= LIBRARY_TERMS):
         terms = operations.products(op, a, b)
         return writer.reduce(terms, range(len(out), len(terms.shape)), "add").converted(a.dtype)
-    batch, rows, columns, summed = roles(labels)
     if out[-1] in rows:
         a, b, left, right, rows, columns = b, a, right, left, columns, rows
     # Read by columns, the result is its own transpose, and so the product of the transposes in the other order.
@@ -176,25 +177,6 @@ def _argsort(writer: Writer, op: Op, x: Tensor) -> Tensor:
     return order
 
 
-def _solve_lower(writer: Writer, op: Op, a: Tensor, b: Tensor) -> Sequence[Tensor]:
-    """cuBLAS, unlike LAPACK, does not look for a zero on the diagonal."""
-    if b.type.size:
-        axes, at = domain(a.shape[:-1])
-        require(writer, op, Expr("not_equal", (a.at((*at, at[-1])), constant(0, a.dtype)), BOOL), axes)
-    solution: Sequence[Tensor] = operations.RULES[linalg.solve_lower](writer, op, a, b)
-    return solution
-
-
-def _svd(writer: Writer, op: Op, a: Tensor) -> Sequence[Tensor]:
-    """cuSOLVER takes no matrix that is wider than tall."""
-    wide = a.type.size and a.shape[-2] < a.shape[-1]
-    results: Sequence[Tensor] = operations.RULES[linalg.svd](writer, op, flipped(a) if wide else a)
-    if not wide or len(results) == 1:
-        return results
-    left, right = flipped(results[2]), flipped(results[0])
-    return [left, results[1], right, left, right]
-
-
 RULES = ChainMap[Primitive, operations.Rule](
     {
         contract: _contract,
@@ -202,8 +184,7 @@ RULES = ChainMap[Primitive, operations.Rule](
         reduction.cumprod: _running,
         argsort: _argsort,
         combine: sparse.combine,
-        linalg.solve_lower: _solve_lower,
-        linalg.svd: _svd,
+        lapack: solvers.call,
     },
     lists.RULES,
     operations.RULES,

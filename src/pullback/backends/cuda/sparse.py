@@ -12,7 +12,7 @@ from pullback.compiler.lists import length_of, new_list, repeat
 from pullback.compiler.sorting import expression as e
 from pullback.compiler.tensors import Tensor, Writer, combination, domain, filled
 from pullback.core.program import Op
-from pullback.core.types import INDEX, Type, accumulator, is_float
+from pullback.core.types import INDEX, Shape, Type, accumulator, is_float
 
 LIBRARY_TERMS = 1 << 20  # were the matrix dense. How many entries it has, only the run can tell
 
@@ -22,7 +22,7 @@ class SparseProduct(Call):
     """`pointers` are the number of entries; the starts, columns and values of a matrix of that `shape`; a table with
     `width` columns; and the result, in 32 bits or more. `otherwise` does the same without the library."""
 
-    shape: tuple[int, int]
+    shape: Shape
     width: int
     transposed: bool
     by_columns: bool  # how the table is stored
