@@ -29,7 +29,7 @@ from pullback.primitives.reduction import reduce_max, reduce_min
 from pullback.primitives.storage import set_storage
 from pullback.storage import entries
 from pullback.storage.entries import Reader, each
-from pullback.storage.lazy import Deferred, Product, Table, dense, forced
+from pullback.storage.lazy import Deferred, Product, Table, dense, forced, taken_apart
 from pullback.storage.products import sparse_product
 
 Kernel = Callable[..., Any]
@@ -61,15 +61,24 @@ def pass_through(*primitives: Primitive) -> None:
     _kernel(*primitives)(lambda primitive, *args, **params: primitive.eagerly(args, params))
 
 
+def _only_rearranges(primitive: Primitive, args: Sequence[Value], params: Params) -> bool:
+    """Whether the kernel touches no list, so that it can run as it is on any device."""
+    defers = primitive is contract and any(isinstance(x, Deferred) for x in args)
+    looks_up = primitive is gather and isinstance(args[0], Table)
+    return defers or looks_up or primitive is transfer or params.get("stype") in (TABLE, DEFERRED)
+
+
 def apply(primitive: Primitive, args: Sequence[Value], params: Params) -> Any:
-    if not thread.staging and primitive is not transfer and params.get("stype") not in (TABLE, DEFERRED):
+    if primitive not in _TAKE_LAZY and (lazy := _stay_lazy(primitive, args, params)) is not None:
+        return lazy
+    if not thread.staging and not _only_rearranges(primitive, args, params):
         for x in map(innermost, args):
             if isinstance(x, Resident):  # a GPU compiles the kernel, so that one program serves any number of entries
                 trace = x.trace if thread.staging is None else thread.staging  # that of `debug_nans` passes it on
+                if trace is x.trace and primitive in _TAKE_LAZY and isinstance(args[0], Deferred):
+                    primitive, args, params = taken_apart(primitive, args, params)
                 return trace.process(primitive, list(map(forced, args)), params)
     if primitive not in _TAKE_LAZY:
-        if (lazy := _stay_lazy(primitive, args, params)) is not None:
-            return lazy
         args = list(map(forced, args))
         if not any(isinstance(x, Sparse) for x in args):
             return primitive(*args, **params)

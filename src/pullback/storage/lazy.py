@@ -4,13 +4,15 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+from pullback.core.primitive import PRIMITIVES, Params, Primitive
 from pullback.core.storage import DEFERRED, TABLE, Sparse, Stored
 from pullback.core.trace import unstaged
 from pullback.core.types import DType, Shape, Value
 from pullback.primitives.contraction import Labels, contract
 from pullback.primitives.elementwise import add_terms, cast
+from pullback.primitives.storage import store
 from pullback.storage.entries import densified
 
 
@@ -75,6 +77,30 @@ class Deferred(_Lazy):
         """After an elementwise linear map, which for a product it is enough to apply to one factor."""
         terms = [x._replace(a=linear(x.a)) if isinstance(x, Product) else linear(x) for x in self.terms]
         return Deferred(self.shape, self.dtype, terms)
+
+
+class _Reassembling(Primitive):
+    """Stands in no program: calling it makes a `Deferred` from its operands, and calls another primitive on that."""
+
+    def __call__(self, *args: Value, **params: Any) -> Any:
+        parts, terms = iter(args), []
+        for labels in params["labels"]:
+            first = store(next(parts), DEFERRED)
+            terms.append(cast(contract(first, next(parts), labels=labels) if labels else first, params["dtype"]))
+        return params["primitive"](functools.reduce(add_terms, terms), *parts, **dict(params["params"]))
+
+
+_reassembling = _Reassembling("reassembling")
+del PRIMITIVES[_reassembling.name]
+
+
+def taken_apart(primitive: Primitive, args: Sequence[Value], params: Params) -> tuple[Primitive, list[Value], Params]:
+    """The same call with the parts of its first operand, a `Deferred`, as a compiled program could take them."""
+    x, *others = args
+    parts = [part for term in x.terms for part in (term[:2] if isinstance(term, Product) else [term])]
+    labels = tuple(term.labels if isinstance(term, Product) else None for term in x.terms)
+    layout = {"primitive": primitive, "params": tuple(params.items()), "labels": labels, "dtype": x.dtype}
+    return _reassembling, [*parts, *others], layout
 
 
 def forced(x: Value) -> Value:

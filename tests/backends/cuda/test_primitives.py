@@ -8,9 +8,8 @@ import pytest
 import pullback as pb
 from backends.cuda.comparing import on_gpu
 from primitives.test_table import DISTINCT, PLAIN, WRITTEN, assert_close, assert_within_rounding, edge_grid
-from pullback.primitives.linalg import OnMatrices
 
-ALONE = [case for case in WRITTEN if not case.primitive.collective and case.primitive.name != "eig"]
+ALONE = [case for case in WRITTEN if not case.primitive.collective]
 ELEMENTWISE = [case for case in DISTINCT if case.primitive in PLAIN]
 
 
@@ -22,10 +21,7 @@ def in_batches(cases, size):
 
 def check(cases, turn):
     """A case takes one of its dtypes, and the next case another. `--device` runs each in all."""
-    choices = [
-        [d for d in case.dtypes if d.kind != "c" or not isinstance(case.primitive, OnMatrices)] for case in cases
-    ]
-    dtypes = [own[-(turn + 5 * ALONE.index(case)) % len(own)] for case, own in zip(cases, choices, strict=True)]
+    dtypes = [case.dtypes[-(turn + 5 * ALONE.index(case)) % len(case.dtypes)] for case in cases]
     operands = [case.arguments(dtype, 1, edges=case.edges) for case, dtype in zip(cases, dtypes, strict=True)]
     f = lambda operands, _: [y for case, args in zip(cases, operands, strict=True) for y in case(*args)]
     assert_close(on_gpu(f, operands, 0), f(operands, 0))
@@ -61,9 +57,6 @@ def test_every_conversion():
 
 
 def test_what_has_no_counterpart_is_refused():
-    for f, dtype in ((pb.linalg.eig, float), (pb.linalg.inv, complex)):
-        with pytest.raises(NotImplementedError, match="no counterpart"):
-            on_gpu(f, np.eye(2, dtype=dtype))
     case = next(case for case in WRITTEN if case.primitive.collective)
     with pytest.raises(NotImplementedError, match="cannot exchange arrays on a GPU"):
         on_gpu(case, *case.arguments("float64"))

@@ -4,8 +4,15 @@ import scipy.sparse
 
 import pullback as pb
 from backends.cuda.comparing import agrees, assert_close, from_gpu, normal, on_gpu, to_gpu
+from pullback.backends.cuda import rules, sparse, trips
 
 A = scipy.sparse.random_array((300, 40), density=0.1, format="csr", rng=0)
+
+
+@pytest.fixture(autouse=True)
+def few_blocks(monkeypatch):
+    """So that a thread has several elements, and the emulator fewer threads to run."""
+    monkeypatch.setattr(trips, "BLOCKS", 2)
 
 
 def test_sparse_arrays_move_whole():
@@ -29,6 +36,73 @@ def test_compiled_products_share_their_rows_among_threads(capsys):
     agrees(f, normal(40, 3, dtype=np.float64), pb.asarray(A))
     source = pb.inspect(f, normal(40, 3, dtype=np.float64), pb.asarray(A)).source("cuda")
     assert "add_atomically(&" in source
+
+
+@pytest.fixture
+def by_library(monkeypatch):
+    monkeypatch.setattr(sparse, "LIBRARY_TERMS", 1)
+
+
+def by_cusparse(log):
+    return [name for name in log() if name.startswith("cusparse")]
+
+
+@pytest.mark.parametrize("dtype", [pb.float16, pb.bfloat16, pb.float32, pb.float64])
+def test_cusparse_multiplies_on_either_side(dtype, by_library, log):
+    a, (x, y) = pb.asarray(A).astype(dtype), (normal(3, n, dtype=dtype) for n in A.shape)
+    f = lambda a, x, y, z: (a @ z, a @ y.T, a @ y[1], x @ a, x[2] @ a, pb.vmap(lambda y: a @ y)(y))
+    wide = [np.asarray(array).astype(float) for array in (a, x, y, y.T)]
+    expected = [np.asarray(product).astype(dtype) for product in f(*wide)]
+    assert_close(on_gpu(f, a, x, y, y.T.copy()), expected)
+    assert sorted(by_cusparse(log)) == ["cusparseSpMM"] * 4 + ["cusparseSpMV"] * 2
+
+
+def test_sums_of_16_bits_are_kept_in_32(monkeypatch):
+    ones = pb.asarray(scipy.sparse.csr_array(np.ones((1, 3000))))
+    for terms in (1, sparse.LIBRARY_TERMS):
+        monkeypatch.setattr(sparse, "LIBRARY_TERMS", terms)
+        f = lambda a, column, x: (a @ x, x @ column)
+        sums = on_gpu(f, ones.astype(pb.float16), ones.T.astype(pb.float16), np.ones(3000, np.float16))
+        assert [x.tolist() for x in sums] == [[3000], [3000]]
+
+
+def test_one_program_serves_any_number_of_entries(by_library, log):
+    w, f = normal(40, 3, dtype=np.float64), pb.jit(pb.value_and_grad(lambda w, a: ((a @ w) ** 2).sum() / 2))
+    for a in (A, (A > 0.5) * A, scipy.sparse.csr_array(A.shape)):
+        assert_close(from_gpu(f(*to_gpu([w, a]))), (((a @ w) ** 2).sum() / 2, a.T @ (a @ w)))
+    rows = np.array([5, 5, 299])
+    assert_close(on_gpu(lambda a, rows, w: a[rows] @ w, A, rows, w), A[rows] @ w)
+    assert len(by_cusparse(log)) == 5
+
+
+def test_a_loop_keeps_its_products_unless_the_host_runs_it_anyway(by_library, log, monkeypatch):
+    def f(x, a, w):
+        return pb.fori_loop(0, 2, lambda _, x: pb.tanh(a.T @ (a @ x) @ w), x).sum()
+
+    args = normal(40, 16, dtype=np.float64), pb.asarray(A), normal(16, 16, dtype=np.float64)
+    agrees(pb.grad(f), *args, slack=10)
+    assert not by_cusparse(log)
+    monkeypatch.setattr(rules, "LIBRARY_TERMS", 1)
+    agrees(f, *args)
+    assert len(by_cusparse(log)) == 4
+
+
+def test_eager_gradients_by_a_huge_factor_cost_its_entries():
+    """Dense, either would need more than a GPU has."""
+    n, (x, y) = 2**18, to_gpu([np.arange(2.0**18), np.ones(2**18)])
+    columns, starts = to_gpu([np.array([7, n - 1, 3]), np.minimum(np.arange(n + 1) * 2, 3)])
+
+    def total(data):
+        a = pb.sparse.csr(data, columns, starts, (n, n))
+        return (a @ x).sum() - 2 * (y @ a).sum()
+
+    assert from_gpu(pb.grad(total)(to_gpu(np.ones(3))))[0].tolist() == [5, n - 3, 1]
+    w = pb.zeros((2**40, 2), stype="row_sparse", device="cuda")
+    w.attach_grad()
+    with pb.autograd.record():
+        loss = (to_gpu(scipy.sparse.csr_array(([3.0], [9], [0, 1]), (1, 2**40))) @ w).sum()
+    loss.backward()
+    assert [part.tolist() for part in pb.sparse.parts(w.grad)] == [[[3, 3]], [9]]
 
 
 def test_sparse_results():

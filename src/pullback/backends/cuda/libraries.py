@@ -99,10 +99,11 @@ class _Handles(threading.local):
     def made_by(self, function: str) -> c_void_p:
         if (key := (function, driver.cupy().cuda.Device().id)) not in self._own:
             try:
-                self._own[key] = c_void_p(self._spare[key].pop())
+                address = self._spare[key].pop()
             except IndexError:
-                self._own[key] = _create(function)
-            weakref.finalize(self._own[key], self._spare[key].append, self._own[key].value)
+                address = _create(function).value
+            self._own[key] = c_void_p(address)
+            weakref.finalize(self._own[key], self._spare[key].append, address)
         return self._own[key]
 
     def on_stream(self, prefix: str) -> c_void_p:
