@@ -314,6 +314,7 @@ class OnDevice:
         values, columns, starts, shape = matA
         assert starts[-1] == len(values)
         assert values.dtype == vecX.dtype
+        assert values.dtype == vecY.dtype or not SPARSE_TRANSPOSED[opA]
         assert vecY.dtype == DTYPES[computeType] == ("d" if values.dtype == "d" else "f")
         self.work(externalBuffer, WORK, np.uint8)
         a = scipy.sparse.csr_array((values.astype(vecY.dtype), columns, starts), shape)

@@ -147,7 +147,7 @@ def _multiply_sparse(product: SparseProduct, operands: Sequence[Memory], entries
     if not entries:
         return
     *matrix, table, result = (c_void_p(memory.ptr) for memory in operands[1:])
-    (rows, inner), width = product.shape[:: -1 if product.transposed else 1], product.width
+    rows, inner, width = product.sizes
     with ExitStack() as descriptions:
 
         def described(kind: str, destroy: str, sizes: Iterable[int], *rest: Any) -> c_void_p:
@@ -161,7 +161,7 @@ def _multiply_sparse(product: SparseProduct, operands: Sequence[Memory], entries
             return described("DnMat", "DnMat", [*shape, shape[1]], values, _type(dtype), c_int(_ROW_ORDER))
 
         indexing = map(c_int, (_INDEX_64, _INDEX_64, 0))
-        a = described("Csr", "SpMat", [*product.shape, entries], *matrix, *indexing, _type(dtype))
+        a = described("Csr", "SpMat", [*(rows, inner)[:: -1 if product.transposed else 1], entries], *matrix, *indexing, _type(dtype))
         b = dense(table, (inner, width)[:: -1 if product.by_columns else 1], dtype)
         name, flips = ("SpMV", []) if width == 1 else ("SpMM", [c_int(product.by_columns)])
         arguments = (

@@ -7,25 +7,25 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from pullback.backends.cuda.lists import at_once, store
-from pullback.compiler.ir import Access, Axis, Call, Expr, Index, Statement, walk
+from pullback.compiler.ir import Access, Axis, Call, Expr, Index, Statement, constant, walk
 from pullback.compiler.lists import length_of, new_list, repeat
 from pullback.compiler.sorting import expression as e
 from pullback.compiler.tensors import Tensor, Writer, combination, domain, filled
 from pullback.core.program import Op
-from pullback.core.types import INDEX, Shape, Type, accumulator, is_float
+from pullback.core.types import INDEX, DType, accumulator, is_float
 
 LIBRARY_TERMS = 1 << 20  # were the matrix dense. How many entries it has, only the run can tell
 
 
 @dataclass(eq=False)
 class SparseProduct(Call):
-    """`pointers` are the number of entries; the starts, columns and values of a matrix of that `shape`; a table with
-    `width` columns; and the result, in 32 bits or more. `otherwise` does the same without the library."""
+    """`pointers` are the number of entries; the starts, columns and values of a matrix; a table; and the result, in 32
+    bits or more. Some are filled by `copies`. `otherwise` does the same without the library."""
 
-    shape: Shape
-    width: int
+    sizes: tuple[int, int, int]  # the result's rows, the table's rows, and the columns of both
     transposed: bool
     by_columns: bool  # how the table is stored
+    copies: list[Statement]
     otherwise: list[Statement]
 
     @property
@@ -66,38 +66,54 @@ def _in_place(x: Tensor, by_columns: bool = False) -> Access | None:
     return Access(buffer, (Index(),) * len(buffer.shape)) if same else None
 
 
-def _first(writer: Writer, x: Tensor) -> Access:
-    access = _in_place(x) or _in_place(writer.copy(x))
-    assert access
-    return access
+def _first(writer: Writer, x: Tensor, dtype: DType = INDEX) -> Access:
+    """The first element of `x` or, if cuSPARSE cannot read that, of a copy."""
+    if x.dtype == dtype and (access := _in_place(x)):
+        return access
+    copy = new_list(writer, x.type._replace(dtype=dtype), length_of(x) if x.length else constant(0, INDEX))
+    with at_once(writer, length_of(x) if x.length else None, x.shape) as at:
+        store(writer, copy, at, Expr("convert", (x.at(at),), dtype))
+    return _first(writer, copy, dtype)
+
+
+def _by_library(
+    writer: Writer, otherwise: list[Statement], result: Tensor, transposed: bool, table: Tensor, *matrix: Tensor
+) -> SparseProduct:
+    """cuSPARSE does not promise to transpose in mixed precision, so 16 bits are widened for that."""
+    (starts, positions, weights), dtype = matrix, result.dtype if transposed else table.dtype
+    by_columns = _in_place(table, by_columns=True) if table.dtype == dtype and not _in_place(table) else None
+    assert positions.length
+    with writer.block() as copies:
+        pointers = [_first(writer, x) for x in (positions.length, starts, positions)] + [_first(writer, weights, dtype)]
+        pointers += [by_columns or _first(writer, table, dtype), _first(writer, result, result.dtype)]
+    layout = (result.shape[0], table.shape[0], math.prod(table.shape[1:])), transposed, by_columns is not None
+    return SparseProduct("spmm", pointers, LIBRARY_TERMS, *layout, copies, otherwise)
 
 
 def combine(writer: Writer, op: Op, table: Tensor, starts: Tensor, positions: Tensor, *weights: Tensor) -> list[Tensor]:
-    type, size = op.outputs[0].type, op.params.get("size")
+    type, transposed = op.outputs[0].type, op.params.get("size") is not None
     table, dtype = writer.as_view(table), type.dtype if type.stacked else accumulator(type.dtype)
-    if size is not None and dtype.itemsize < 4:  # which threads cannot add to at once
+    if transposed and dtype.itemsize < 4:  # which threads cannot add to at once
         dtype = INDEX
-    result = new_list(writer, Type(type.shape, dtype, type.stacked), e("subtract", length_of(starts), 1))
+    result = new_list(writer, type._replace(dtype=dtype), e("subtract", length_of(starts), 1))
+    operands = result, transposed, table, starts, positions, *weights
     with writer.block() as statements:
-        _by_threads(writer, result, size is not None, table, starts, positions, *weights)
+        _by_threads(writer, *operands)
     regular = weights and not (type.stacked or table.type.stacked) and is_float(dtype) and table.dtype == type.dtype
-    if regular and type.size * table.shape[0] >= LIBRARY_TERMS:
-        assert positions.length
-        shape = (type.shape[0], table.shape[0])[:: 1 if size is None else -1]
-        columns = None if _in_place(table) else _in_place(table, by_columns=True)
-        pointers = [_first(writer, x) for x in (positions.length, starts, positions, weights[0])]
-        pointers += [columns or _first(writer, table), _first(writer, result)]
-        layout = shape, math.prod(type.shape[1:]), size is not None, columns is not None
-        statements = [SparseProduct("spmm", pointers, LIBRARY_TERMS, *layout, statements)]
-    writer.statements += statements
-    return [result.converted(type.dtype) if dtype != type.dtype else result]
+    large = regular and type.size * table.shape[0] >= LIBRARY_TERMS
+    writer.statements += [_by_library(writer, statements, *operands)] if large else statements
+    return [result.converted(type.dtype)]
 
 
 def keep_loops_whole(block: list[Statement], on_host: bool = True) -> None:
-    """A loop or branch whose only calls are sparse products does without them, and so needs no host."""
+    """Settles each sparse product. A loop or branch without other calls does without cuSPARSE, and so needs no host."""
+    settled: list[Statement] = []
     for statement in block:
         stays = any(isinstance(s, Call) and not isinstance(s, SparseProduct) for s in walk([statement]))
         for inner in statement.blocks:
             keep_loops_whole(inner, stays)
-    if not on_host:
-        block[:] = [t for s in block for t in (s.otherwise if isinstance(s, SparseProduct) else [s])]
+        if isinstance(statement, SparseProduct):
+            settled += [*statement.copies, statement] if on_host else statement.otherwise
+        else:
+            settled.append(statement)
+    block[:] = settled
