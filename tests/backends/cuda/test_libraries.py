@@ -8,7 +8,6 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-import scipy.linalg
 import scipy.sparse
 
 import pullback as pb
@@ -120,11 +119,10 @@ def test_one_bad_matrix_of_a_stack(n, dtype):
 
 def test_many_lanes_cost_few_calls_and_one_wait(log):
     a = matrices(2 * libraries.BATCH + 5, 2, 2, dtype="D")
-    inverse = pb.jit(pb.vmap(linalg.inv))(to_gpu(a))
-    calls = list(log())
-    np.testing.assert_allclose(from_gpu(inverse)[0], np.linalg.inv(a), 1e-9)
+    np.testing.assert_allclose(on_gpu(pb.vmap(linalg.inv), a)[0], np.linalg.inv(a), 1e-9)
+    calls = log()
     assert calls.count("cublasZgetrfBatched") == calls.count("cublasZgetrsBatched") == 3
-    assert calls.count("download") <= 1
+    assert "download" not in calls[: calls.index("cublasZgetrsBatched") + 3]
 
 
 def test_small_solves_stay_inside_a_loop(log):

@@ -24,7 +24,8 @@ from pullback.core.types import BOOL, FLOAT64, INDEX, Shape, is_float
 from pullback.primitives import lists
 from pullback.primitives.indexing import scatter_set
 
-FEW = 32  # elements, which one thread goes through sooner than a grid can start
+_FEW = 32  # elements, which one thread goes through sooner than a grid can start
+_FEW_UPDATES = 1024  # to a column, likewise, as they would take three grids
 
 
 def _item(x: Tensor, position: Expr) -> Expr:
@@ -49,7 +50,7 @@ def _provided(writer: Writer, condition: Expr) -> Iterator[None]:
 @contextmanager
 def at_once(writer: Writer, count: Expr | None, shape: Shape = ()) -> Iterator[Indices]:
     """Runs the enclosed statements for every element of a list of `count` entries, or of one array, in any order."""
-    if count is None and math.prod(shape) <= FEW:
+    if count is None and math.prod(shape) <= _FEW:
         with for_each(writer, shape) as at:
             yield at
         return
@@ -208,7 +209,8 @@ def _scatter_set(writer: Writer, op: Op, x: Tensor, updates: Tensor, *tables: Te
     lanes, rank, unique = tables[0].shape, len(tables[0].shape), op.params.get("unique")
     axes, at = domain(lanes)
     plain = [index for table in tables if len((index := Index.of(table.at(at))).terms) == 1]
-    if math.prod(axis.length for axis in axes if not mentions(plain, axis)) <= FEW * FEW or not updates.type.size:
+    in_turn = math.prod(axis.length for axis in axes if not mentions(plain, axis))
+    if in_turn <= _FEW_UPDATES or writer.lanes or not updates.type.size:
         in_order: Tensor = operations.RULES[scatter_set](writer, op, x, updates, *tables)
         return in_order
     updates, tables = writer.as_view(updates), tuple(map(writer.as_view, tables))  # they may read `x`
