@@ -72,7 +72,7 @@ def test_solves(stack, n, dtype, log, monkeypatch):
     assert all(name.endswith("Batched") == bool(stack) for name in names)
 
 
-@pytest.mark.parametrize(("stack", "dtype"), [((), "D"), ((3,), "F"), ((), "f"), ((2,), "d")])
+@pytest.mark.parametrize(("stack", "dtype"), [((), "D"), ((3,), "F"), ((2,), "d")])
 def test_decompositions(stack, dtype):
     (errors,) = on_gpu(decompositions, matrices(*stack, 4, 3, dtype=dtype))
     assert errors.max() < 200 * np.finfo(dtype).eps

@@ -88,8 +88,8 @@ def test_a_loop_keeps_its_products_unless_the_host_runs_it_anyway(by_library, lo
 
 
 def test_eager_gradients_by_a_huge_factor_cost_its_entries():
-    """Dense, either would need more than a GPU has."""
-    n, (x, y) = 2**18, to_gpu([np.arange(2.0**18), np.ones(2**18)])
+    """Dense, either would need more than the emulator has."""
+    n, (x, y) = 2**15, to_gpu([np.arange(2.0**15), np.ones(2**15)])
     columns, starts = to_gpu([np.array([7, n - 1, 3]), np.minimum(np.arange(n + 1) * 2, 3)])
 
     def total(data):
