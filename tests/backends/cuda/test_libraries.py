@@ -3,7 +3,6 @@
 import ctypes
 import inspect
 import re
-import threading
 from pathlib import Path
 
 import numpy as np
@@ -143,15 +142,22 @@ def test_fourier_transforms(as_if_large):
     np.testing.assert_allclose(from_gpu(pb.fft.fft(to_gpu(z[0])))[0], np.fft.fft(z[0]), atol=1e-5)
 
 
-def test_a_thread_that_ends_passes_its_handles_on(log):
-    a, f, counts = to_gpu(matrices(9, 9, dtype="d")), pb.jit(linalg.det), []
-    for _ in range(3):
-        thread = threading.Thread(target=lambda: counts.append((f(a).item(), len(stand_ins.made))))
-        thread.start()
-        thread.join()
-    assert counts[0][0] == pytest.approx(np.linalg.det(a.numpy()))
-    assert called(log)
-    assert counts == [counts[0]] * 3
+def test_products_share_the_copy_of_an_operand(as_if_large, monkeypatch):
+    read, multiply = [], libraries.multiply
+
+    def spy(product, *memory):
+        read.append([pointer.buffer for pointer in product.pointers])
+        multiply(product, *memory)
+
+    def f(x, w, v):
+        heads = x.swapaxes(1, 2)
+        return pb.tanh(heads @ w), pb.fori_loop(0, 2, lambda _, y: heads @ y.mT @ heads, heads), heads @ v
+
+    monkeypatch.setattr(libraries, "multiply", spy)
+    args = normal(2, 16, 3, 16), normal(2, 3, 16, 16), normal(2, 3, 16, 16, seed=1)
+    agrees(f, *args, slack=10)
+    assert len(read) == 6
+    assert read[0][1] == read[-1][1]
 
 
 def _declarations():

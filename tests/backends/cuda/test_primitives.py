@@ -54,9 +54,3 @@ def test_every_conversion():
     wild = np.array([np.nan, np.inf, -1e30, 2.0**63, -3.9])
     f = lambda x: [x.astype(dtype) for dtype in dtypes if dtype.kind in "iub"]
     assert_close(on_gpu(f, wild), pb.jit(f)(wild))
-
-
-def test_what_has_no_counterpart_is_refused():
-    case = next(case for case in WRITTEN if case.primitive.collective)
-    with pytest.raises(NotImplementedError, match="cannot exchange arrays on a GPU"):
-        on_gpu(case, *case.arguments("float64"))

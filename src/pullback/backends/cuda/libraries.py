@@ -5,9 +5,6 @@ from __future__ import annotations
 import ctypes
 import functools
 import importlib
-import threading
-import weakref
-from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import ExitStack
 from ctypes import byref, c_double, c_float, c_int, c_int8, c_int64, c_size_t, c_void_p
@@ -87,33 +84,14 @@ def _create(function: str, *args: Any) -> c_void_p:
     return made
 
 
-class _Handles(threading.local):
-    """A handle holds its stream, so each thread has its own. Destroying one would wait for the GPU, so when a thread
-    ends, its handles go to the next."""
-
-    _spare: defaultdict[tuple[str, int], list[int | None]] = defaultdict(list)  # noqa: RUF012
-
-    def __init__(self) -> None:
-        self._own: dict[tuple[str, int], c_void_p] = {}
-
-    def made_by(self, function: str) -> c_void_p:
-        if (key := (function, driver.cupy().cuda.Device().id)) not in self._own:
-            try:
-                address = self._spare[key].pop()
-            except IndexError:
-                address = _create(function).value
-            self._own[key] = c_void_p(address)
-            weakref.finalize(self._own[key], self._spare[key].append, address)
-        return self._own[key]
-
-    def on_stream(self, prefix: str) -> c_void_p:
-        version = "_v2" * (prefix == "cublas")
-        handle = self.made_by(f"{prefix}Create{version}")
-        _call(f"{prefix}SetStream{version}", handle, c_void_p(driver.stream().ptr))
-        return handle
+_shared = functools.cache(_create)  # one of each serves, as `driver.turn` keeps all work in order
 
 
-_handles = _Handles()
+def _handle(prefix: str) -> c_void_p:
+    version = "_v2" * (prefix == "cublas")
+    handle = _shared(f"{prefix}Create{version}")
+    _call(f"{prefix}SetStream{version}", handle, c_void_p(driver.stream().ptr))
+    return handle
 
 
 def _number(x: float, dtype: DType) -> Any:
@@ -127,7 +105,7 @@ def _type(dtype: DType) -> c_int:
 
 def multiply(product: Product, operands: Sequence[Memory], workspace: Memory) -> None:
     """Floats of 16 bits go to the tensor cores and are summed in 32. Others are not rounded to use them."""
-    dtype, handle = product.pointers[0].buffer.dtype, _handles.on_stream("cublas")
+    dtype, handle = product.pointers[0].buffer.dtype, _handle("cublas")
     layouts = product.a[1:], product.b[1:], (product.m, product.m * product.n)
     a, b, c = (
         (c_void_p(memory.ptr), _type(dtype), c_int(leading), c_int64(batch))
@@ -143,7 +121,7 @@ def multiply(product: Product, operands: Sequence[Memory], workspace: Memory) ->
 def _multiply_sparse(product: SparseProduct, operands: Sequence[Memory], entries: int) -> None:
     """Transposed, it adds in no fixed order whatever the algorithm."""
     dtype, out = product.pointers[-2].buffer.dtype, product.pointers[-1].buffer
-    operands[-1].memset_async(0, out.bytes, driver.stream())  # cuSPARSE does not promise to leave it unread
+    operands[-1].memset_async(0, out.bytes)  # cuSPARSE does not promise to leave it unread
     if not entries:
         return
     *matrix, table, result = (c_void_p(memory.ptr) for memory in operands[1:])
@@ -161,11 +139,18 @@ def _multiply_sparse(product: SparseProduct, operands: Sequence[Memory], entries
             return described("DnMat", "DnMat", [*shape, shape[1]], values, _type(dtype), c_int(_ROW_ORDER))
 
         indexing = map(c_int, (_INDEX_64, _INDEX_64, 0))
-        a = described("Csr", "SpMat", [*(rows, inner)[:: -1 if product.transposed else 1], entries], *matrix, *indexing, _type(dtype))
+        a = described(
+            "Csr",
+            "SpMat",
+            [*(rows, inner)[:: -1 if product.transposed else 1], entries],
+            *matrix,
+            *indexing,
+            _type(dtype),
+        )
         b = dense(table, (inner, width)[:: -1 if product.by_columns else 1], dtype)
         name, flips = ("SpMV", []) if width == 1 else ("SpMM", [c_int(product.by_columns)])
         arguments = (
-            *(_handles.on_stream("cusparse"), c_int(product.transposed), *flips, _number(1, dtype), a, b),
+            *(_handle("cusparse"), c_int(product.transposed), *flips, _number(1, dtype), a, b),
             *(_number(0, dtype), dense(result, (rows, width), out.dtype), _type(out.dtype)),
             c_int(0 if product.transposed else _REPEATABLE[name]),
         )
@@ -185,7 +170,7 @@ class _Solving:
         for name, complex_name in _COMPLEX_NAMES.items() if call.parts == 2 else ():
             function = function.replace(name, complex_name)
         self.function, self.count = function.replace("?", {"f": "S", "d": "D", "F": "C", "D": "Z"}[dtype.char]), count
-        self.handle, self.held = _handles.on_stream(_prefix(function)), list[Any]()
+        self.handle, self.held = _handle(_prefix(function)), list[Any]()
         steps = (pointer.buffer.bytes // call.count for pointer in call.pointers)
         self.stacks = dict(zip(call.names, zip((x.ptr for x in operands), steps, strict=True), strict=True))
 
@@ -206,7 +191,7 @@ class _Solving:
         self.values = values
         for name, maker in (("params", "cusolverDnCreateParams"), ("jacobi", "cusolverDnCreateGesvdjInfo")):
             if name in self.names:
-                values[name] = _handles.made_by(maker)
+                values[name] = _shared(maker)
         if sizing:
             _call(f"{self.function}_bufferSize", self.handle, *(self._argument(name, 0) for name in sizing.split()))
             self.held += [driver.allocate(values["bytes"].value + values["length"].value * dtype.itemsize)]

@@ -8,10 +8,11 @@ from collections import ChainMap
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
+from weakref import WeakKeyDictionary
 
 from pullback.backends.cuda import lists, solvers, sparse
 from pullback.compiler import matmul, operations
-from pullback.compiler.ir import Access, Axis, Buffer, Call, Expr, Index, Indices
+from pullback.compiler.ir import Access, Axis, Buffer, Call, Expr, Index, Indices, Statement
 from pullback.compiler.library_calls import for_each, lapack
 from pullback.compiler.schedule import identity
 from pullback.compiler.sorting import expression, precedes
@@ -26,6 +27,8 @@ from pullback.primitives.sorting import argsort
 
 LIBRARY_TERMS = 1 << 20  # a smaller product gains more by sharing a kernel with its neighbours
 LONG_LINE = 256  # elements of a sort or a running total; a thread takes a shorter line whole
+
+_copies = WeakKeyDictionary[Tensor, tuple[list[Statement], Tensor]]()  # the latest of an operand, and its block
 
 
 class Matrix(NamedTuple):
@@ -77,14 +80,21 @@ def _in_place(
 def _operand(
     writer: Writer, x: Tensor, labels: Sequence[int], groups: Sequence[Sequence[int]], lengths: Mapping[int, int]
 ) -> tuple[Access, Matrix]:
-    found = _in_place(x, labels, groups, lengths)
-    if found is None:
-        batch, rows, columns = groups
-        last = next(label for label in reversed(labels) if lengths[label] > 1)
-        order = [*batch, *columns, *rows] if last in rows else [*batch, *rows, *columns]
-        moved = x.view(tuple(lengths[label] for label in order), lambda at: [at[order.index(n)] for n in labels])
-        found = _in_place(writer.copy(moved), order, groups, lengths)
-        assert found
+    """A copy serves later products of the same block too, unless it is larger than what it was made from."""
+    block, earlier = _copies.get(x, (None, x))
+    for source in [x, earlier][: 1 + (block is writer.statements)]:
+        if found := _in_place(source, labels, groups, lengths):
+            return found
+    batch, rows, columns = groups
+    last = next(label for label in reversed(labels) if lengths[label] > 1)
+    order = [*batch, *columns, *rows] if last in rows else [*batch, *rows, *columns]
+    moved = x.view(tuple(lengths[label] for label in order), lambda at: [at[order.index(n)] for n in labels])
+    positions = [labels.index(label) for label in order]
+    copy = writer.copy(moved).view(x.shape, lambda at: [at[n] for n in positions])
+    if not x.is_load or x.type.size <= x.at(domain(x.shape)[1]).detail.buffer.size:
+        _copies[x] = writer.statements, copy
+    found = _in_place(copy, labels, groups, lengths)
+    assert found
     return found
 
 

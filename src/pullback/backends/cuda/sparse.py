@@ -96,12 +96,12 @@ def combine(writer: Writer, op: Op, table: Tensor, starts: Tensor, positions: Te
     if transposed and dtype.itemsize < 4:  # which threads cannot add to at once
         dtype = INDEX
     result = new_list(writer, type._replace(dtype=dtype), e("subtract", length_of(starts), 1))
-    operands = result, transposed, table, starts, positions, *weights
+    operands = table, starts, positions, *weights
     with writer.block() as statements:
-        _by_threads(writer, *operands)
+        _by_threads(writer, result, transposed, *operands)
     regular = weights and not (type.stacked or table.type.stacked) and is_float(dtype) and table.dtype == type.dtype
     large = regular and type.size * table.shape[0] >= LIBRARY_TERMS
-    writer.statements += [_by_library(writer, statements, *operands)] if large else statements
+    writer.statements += [_by_library(writer, statements, result, transposed, *operands)] if large else statements
     return [result.converted(type.dtype)]
 
 
