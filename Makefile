@@ -5,9 +5,10 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALLED := $(VENV)/.installed
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check --editable
-GPU_TESTS := backends/cuda compiler/test_random_programs.py graph linalg nn primitives random sparse transforms
+GPU_TESTS := backends/cuda compiler/test_random_programs.py graph linalg nn optim primitives random sparse transforms
+CUPY := from pullback.backends.cuda.driver import cupy
 
-.PHONY: bench bench-gpu demo lint peers search test test-asan test-gpu test-huge test-models test-tsan
+.PHONY: bench bench-gpu demo gpu-present lint peers search test test-asan test-gpu test-huge test-models test-tsan
 
 # `make demo CSV=path` fits your own counts.
 demo: $(VENV)/.demo
@@ -48,12 +49,18 @@ bench: $(VENV)/.bench
 	$(BIN)/python -m compileall -q src
 	$(BIN)/python benchmarks/race.py $(ARGS)
 
-# These two need an NVIDIA GPU, and the network only the first time.
-test-gpu: $(VENV)/.cuda
-	$(BIN)/python -m pytest -n auto --maxprocesses 16 --device cuda $(addprefix tests/,$(GPU_TESTS))
+# These two need an NVIDIA GPU, and the network only the first time. Each worker of the tests is left 4 GB of the GPU.
+test-gpu: gpu-present $(VENV)/.cuda
+	workers=$$($(BIN)/python -c "$(CUPY); print(max(1, cupy().cuda.Device().mem_info[0] >> 32))") && \
+	OPENBLAS_NUM_THREADS=1 PULLBACK_NUM_THREADS=2 \
+	$(BIN)/python -m pytest -n auto --maxprocesses $$workers --device cuda $(addprefix tests/,$(GPU_TESTS))
 
-bench-gpu: $(VENV)/.bench-gpu
+bench-gpu: gpu-present $(VENV)/.bench-gpu
+	$(BIN)/python -c "$(CUPY); cupy()"
 	$(BIN)/python benchmarks/race.py --module benchmarks/gpu.py $(or $(ARGS),gpu)
+
+gpu-present:
+	@nvidia-smi -L 2>/dev/null || { echo "This needs an NVIDIA GPU, and nvidia-smi lists none." >&2; exit 1; }
 
 $(VENV)/.peers $(VENV)/.bench $(VENV)/.cuda $(VENV)/.bench-gpu: $(VENV)/.%: $(INSTALLED)
 	$(INSTALL) ".[$*]"

@@ -1,15 +1,19 @@
 """Rows scaled to fill a large GPU, and the engines moved there: `race.py --module benchmarks/gpu.py gpu`.
 
-`gpu_copy` moves as many bytes as `gpu_elementwise` must, and 0.99 times as many as `gpu_softmax_loss`, so its time over
-theirs is their share of the copy bandwidth. No engine may round float32 to use the tensor cores.
+The copy bandwidth is that of the fastest engine on `gpu_copy`. No engine may round float32 to use the tensor cores.
 """
 
 import functools
+import os
 
 import engines
 from workloads import WORKLOADS, normal
 
 PEERS = ("jax", "torch.compile")
+BYTES = {"gpu_copy": 2 * 4 << 26, "gpu_elementwise": 2 * 4 << 26, "gpu_softmax_loss": 3 * 4 * 11 * 4096 * 1000}  # moved
+SHARE = 0.85  # of the copy bandwidth: the target of the rows in `BYTES` on an H100, as `LEADS` are of the others
+LEADS = {"gpu_power_series": 5, "gpu_adaptive_ensemble": 5}
+LEADS |= dict.fromkeys(("gpu_perceptron", "gpu_convnet", "gpu_transformer_block"), 0.9)
 
 
 class Pullback(engines.Pullback):
@@ -24,8 +28,9 @@ class Pullback(engines.Pullback):
 
 class Jax(engines.Jax):
     def __init__(self):
+        os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"  # or it wants three quarters of the GPU's memory
         super().__init__()
-        self.jax.config.update("jax_platforms", "cuda")
+        self.jax.config.update("jax_platforms", "cuda,cpu")  # Equinox's checks call back to the CPU
         self.jax.config.update("jax_default_matmul_precision", "highest")
 
 
@@ -53,12 +58,28 @@ def copy(e):
     return e.jit(e.forward(e.xp.negative) if hasattr(e, "forward") else e.xp.negative), normal(e, 0, (1 << 26,))
 
 
+def summarise(figures):
+    """Sets each row that gave the right answer beside its target."""
+    times = {name: {engine: row[engine]["steady"] for engine in row} for name, row in figures.items()}
+    bandwidth = BYTES["gpu_copy"] / min(times.pop("gpu_copy").values()) if "gpu_copy" in times else None
+    if bandwidth:
+        print(f"copy bandwidth: {bandwidth / 1e9:.4g} GB/s")
+    for name, row in times.items():
+        ours = row.pop("pullback", None)
+        if ours and bandwidth and name in BYTES:
+            share = BYTES[name] / ours / bandwidth
+            print(f"{name}: {share:.1%} of it, target {SHARE:.0%}: {'met' if share >= SHARE else 'MISSED'}")
+        if ours and row and name in LEADS:
+            lead = min(row.values()) / ours
+            print(f"{name}: lead {lead:.2f}, target {LEADS[name]}: {'met' if lead >= LEADS[name] else 'MISSED'}")
+
+
 engines.ENGINES.update({"pullback": Pullback, "jax": Jax, "torch.compile": TorchCompile})
 WORKLOADS["gpu_copy"] = copy, "gpu", PEERS
 scaled("elementwise", 16, [0])
 scaled("softmax_loss", 11, [0, 1])
-scaled("power_series", 16, [0], ["jax"])
-scaled("adaptive_ensemble", 64, [0, 1], ["jax"])
+scaled("power_series", 16, [0])
+scaled("adaptive_ensemble", 64, [0, 1], ["jax"])  # PyTorch cannot map a data-dependent loop over lanes
 scaled("perceptron", 64, [1, 2])
 scaled("convnet", 8, [1, 2])
 scaled("transformer_block", 16, [1])
