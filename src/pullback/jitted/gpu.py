@@ -25,25 +25,30 @@ def _private(handle: Array) -> Value:
     return OnGpu(driver.duplicate(x.memory, handle.size * x.dtype.itemsize), x.shape, x.dtype)
 
 
+def _is_dense(handle: Array) -> bool:
+    return type(handle) is Array and isinstance(handle._value, OnGpu | np.ndarray | np.generic)
+
+
 class GpuCall:
-    """For handles that are stored like these."""
+    """For handles that are stored like these. Unlike on the CPU, scalars are updated in place too."""
 
     def __init__(self, traced: Traced, handles: Sequence[Array]) -> None:
-        self._traced, skipped = traced, len(traced.captured)
-        stypes = tuple(map(stype_of, [*traced.captured, *(handles[n]._read() for n in traced.read)]))
-        self._run = loaded(traced.program, stypes, tuple((skipped + a, b) for a, b in traced.donation))
+        self._traced, read, written = traced, traced.read, traced.written
+        self._donated = [n for n in written if n in read and _is_dense(handles[n])]
+        self._replaced = [n for n in written if n not in self._donated]
+        pairs = ((len(traced.captured) + read.index(n), len(traced.weak) + written.index(n)) for n in self._donated)
+        stypes = map(stype_of, [*traced.captured, *(handles[n]._read() for n in read)])
+        self._run = loaded(traced.program, tuple(stypes), tuple(pairs))
 
     def __call__(self, handles: Sequence[Array]) -> Any:
         traced = self._traced
         if not traced.written:
-            return traced.deliver(
-                self._run, [*traced.captured, *[handles[n]._read() for n in traced.read]], handles, ()
-            )
+            values = [*traced.captured, *[handles[n]._read() for n in traced.read]]
+            return traced.deliver(self._run, values, handles, ())
         with driver.turn(), driver.interrupts_held():  # so that all of the state is written, or none
-            updated = {n: _private(handles[n]) for n in traced.donated}
-            outputs = self._run(
-                *traced.captured, *[updated[n] if n in updated else handles[n]._read() for n in traced.read]
-            )
+            updated = {n: _private(handles[n]) for n in self._donated}
+            values = [updated[n] if n in updated else handles[n]._read() for n in traced.read]
+            outputs = self._run(*traced.captured, *values)
             for n, value in updated.items():
                 handles[n]._value = value
-            return traced.store(outputs, handles, traced.replaced)
+            return traced.store(outputs, handles, self._replaced)

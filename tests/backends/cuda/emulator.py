@@ -227,6 +227,9 @@ class ndarray:
         self.shape, self.dtype, self.data = shape, dtype, memptr
 
     def __dlpack__(self, *, stream=None, max_version=None, dl_device=None, copy=None):
+        assert stream is None or stream == -1 or stream >= 1
+        if copy is True and dl_device in (None, (2, 0)):
+            raise BufferError("only a copy to the CPU is supported")
         return self
 
     def __dlpack_device__(self):
@@ -237,8 +240,11 @@ class ndarray:
 
 
 def from_dlpack(array):
+    """The memory gets a holder of another class, which is all that tells that it is lent."""
     assert array.__dlpack_device__() == (2, 0)
-    return array.__dlpack__(stream=1, max_version=(1, 0), copy=None)
+    given = array.__dlpack__(stream=current_stream().ptr or 1, max_version=(1, 0), copy=None)
+    lent = SimpleNamespace(**vars(given.data.mem) | {"owner": given})
+    return ndarray(given.shape, given.dtype, MemoryPointer(lent, given.data.offset))
 
 
 CUPY = SimpleNamespace(

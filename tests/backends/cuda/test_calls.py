@@ -37,14 +37,14 @@ def trainer(device):
 
 @pytest.mark.usefixtures("as_if_large")
 def test_training_that_keeps_its_batches_and_losses_replays_and_updates_in_place(log):
-    batches = [(normal(32, 16, seed=n), (np.arange(32) + n) % 16) for n in range(40)]
+    batches = [(normal(32, 16, seed=n), (np.arange(32) + n) % 16) for n in range(24)]
     (model, step), (twin, twin_step), moved = trainer("cuda"), trainer("cpu"), to_gpu(batches)
-    losses = [step(*batch) for batch in moved[:30]]
+    losses = [step(*batch) for batch in moved[:14]]
     places = list(map(address, model.parameters()))
     with pytest.raises(IndexError, match="index 16"):
         step(moved[0][0], to_gpu(np.arange(32)[::-1] % 17))
     start = len(emulator.log)
-    losses += [step(*batch) for batch in moved[30:]]
+    losses += [step(*batch) for batch in moved[14:]]
     asked = emulator.log[start:]
     assert places == list(map(address, model.parameters()))
     expected = [twin_step(*batch) for batch in batches]
@@ -86,6 +86,22 @@ def test_memory_that_another_library_has_lent_is_not_written():
     x = pb.from_dlpack(driver.cupy().from_dlpack(lender))
     pb.jit(lambda x: x.__iadd__(1).sum())(x)
     assert (x.tolist(), lender.tolist()) == ([1] * 8, [0] * 8)
+
+
+def test_a_call_that_fails_writes_no_state():
+    state = to_gpu([np.zeros(3), np.zeros((), int)])
+
+    @pb.jit
+    def step(index):
+        for x in state:
+            x += 1
+        return state[0][index]
+
+    assert step(2).item() == 1
+    before = state[1].copy()
+    with pytest.raises(IndexError):
+        step(3)
+    assert (step(0).item(), state[0].tolist(), state[1].item(), before.item()) == (2, [2, 2, 2], 2, 1)
 
 
 def test_a_row_sparse_update_touches_only_its_rows(log):
@@ -174,6 +190,18 @@ def test_memory_that_calls_work_in_is_given_up_before_memory_runs_out():
     with pytest.raises(MemoryError):
         driver.allocate(1 << 50)
     assert not driver._spare
+
+
+def test_a_missing_nvrtc_is_named(monkeypatch):
+    import cupy
+    from cuda.pathfinder import DynamicLibNotFoundError
+
+    def fail():
+        raise DynamicLibNotFoundError
+
+    monkeypatch.setattr(cupy.cuda.nvrtc, "getVersion", fail)
+    with pytest.raises(ImportError, match=r"NVRTC cannot be found.*\n.*pullback\[cuda\]"):
+        driver.compile_source("", "sm_90")
 
 
 def test_collectives(request):

@@ -15,6 +15,7 @@ from pullback.backends.cuda.driver import aligned
 
 _REMEMBERED = 8  # calls
 _CYCLE = 4  # sets of addresses that may alternate
+_CALLS_PER_RECORDING = 32  # in the long run, as one costs as much as several calls
 _COPIES_PER_LAUNCH = 2  # for the same time of the host's
 _COPY_BYTES = 4 << 20  # the GPU moves about as many while the host asks for a copy
 
@@ -26,6 +27,7 @@ class Replay:
         self.places: dict[int, int] = {}  # of slots, within `bytes` that each call sets aside
         self.bytes = 0
         self._recent: deque[tuple[int, ...]] = deque(maxlen=_REMEMBERED)
+        self._credit = _REMEMBERED * _CALLS_PER_RECORDING
         self._graphs: dict[tuple[int, ...], Any] = {}
 
     def graphs(self, addresses: list[int], record: Callable[[], Any]) -> Any:
@@ -33,7 +35,9 @@ class Replay:
         for slot in self.places:
             addresses[slot] = 0
         key = tuple(addresses)
-        if key not in self._graphs and key in self._recent:
+        self._credit += 1
+        if key not in self._graphs and key in self._recent and self._credit >= _CALLS_PER_RECORDING:
+            self._credit -= _CALLS_PER_RECORDING
             self._graphs = dict([*self._graphs.items(), (key, record())][-_REMEMBERED:])
         self._recent.append(key)
         if (found := self._graphs.get(key)) is None and len(set(self._recent)) > _CYCLE:
@@ -43,8 +47,8 @@ class Replay:
     def _settle(self) -> None:
         """Gives places to the slots that move most, unless copying them would cost more than replaying saves."""
         counts = [len(set(addresses)) for addresses in zip(*self._recent, strict=True)]
-        most = max(counts)
-        moving = {slot: self._sizes[slot] for slot, count in enumerate(counts) if count == most}
+        many = min(max(counts), 3)  # a result alternates between two addresses if the last one is still held
+        moving = {slot: self._sizes[slot] for slot, count in enumerate(counts) if count >= many}
         sizes = [size for size in moving.values() if size is not None]
         price = len(sizes) + sum(sizes) / _COPY_BYTES
         self._recent.clear()
