@@ -121,6 +121,7 @@ def _put(x: Value, values: Value, *indices: Value, how: str | None = None) -> li
 
 
 # An array with a list of values written at lists of indices, or combined with it there by the ufunc named `how`.
+# Of values written at one place, a GPU keeps any.
 put = _OnLists("put", _put, lambda x, *_, how=None: [x])
 put.total = True
 
