@@ -138,15 +138,8 @@ def _multiply_sparse(product: SparseProduct, operands: Sequence[Memory], entries
                 return described("DnVec", "DnVec", [max(shape)], values, _type(dtype))
             return described("DnMat", "DnMat", [*shape, shape[1]], values, _type(dtype), c_int(_ROW_ORDER))
 
-        indexing = map(c_int, (_INDEX_64, _INDEX_64, 0))
-        a = described(
-            "Csr",
-            "SpMat",
-            [*(rows, inner)[:: -1 if product.transposed else 1], entries],
-            *matrix,
-            *indexing,
-            _type(dtype),
-        )
+        shape, indexing = (inner, rows) if product.transposed else (rows, inner), map(c_int, (_INDEX_64, _INDEX_64, 0))
+        a = described("Csr", "SpMat", [*shape, entries], *matrix, *indexing, _type(dtype))
         b = dense(table, (inner, width)[:: -1 if product.by_columns else 1], dtype)
         name, flips = ("SpMV", []) if width == 1 else ("SpMM", [c_int(product.by_columns)])
         arguments = (
