@@ -40,7 +40,11 @@ def compiled_on_device(request):
     """The back ends' own tests choose their devices themselves."""
     device = request.config.getoption("device")
     with ExitStack() as stack:
-        if device != "cpu" and "backends" not in request.path.parts[-3:]:
+        if (
+            device != "cpu"
+            and "backends" not in request.path.parts[-3:]
+            and not request.node.get_closest_marker("on_cpu")
+        ):
             patch = stack.enter_context(pytest.MonkeyPatch.context())
             patch.setattr("pullback.backends.cpu.executable.compile_program", compile_for_gpu)
             if device == "emulated":

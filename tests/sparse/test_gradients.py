@@ -41,6 +41,7 @@ def test_a_gradient_has_the_storage_asked_for(holes, transform):
         np.testing.assert_allclose(gradients, [other] * 12)
 
 
+@pytest.mark.on_cpu
 @pytest.mark.parametrize("compiled", ["nothing", "the step", "the loss"])
 @pytest.mark.parametrize("stype", ["default", "row_sparse"])
 def test_gradients_cost_the_rows_touched(stype, compiled):

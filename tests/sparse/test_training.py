@@ -54,6 +54,7 @@ def test_optimisers_update_only_the_rows_touched(holes, stype, rule, transform):
     assert {x.stype for x in optimiser.state_dict().values() if x.ndim} == {w.stype} == {stype}
 
 
+@pytest.mark.on_cpu
 @pytest.mark.parametrize("update", ["by hand", "Adam"])
 def test_a_step_allocates_no_table_and_changes_no_snapshot(update, transform):
     layer = nn.Embedding(300_000, 4, padding_idx=0, sparse=True).astype(pb.float16)

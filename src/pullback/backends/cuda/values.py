@@ -21,7 +21,7 @@ from pullback.core.staging import stage_closed
 from pullback.core.storage import DEFERRED, TABLE
 from pullback.core.trace import Trace, thread
 from pullback.core.types import DENSE, INDEX, DType, Shape, Type, Value, stype_of, type_of
-from pullback.primitives.elementwise import add, convert, multiply, stop_gradient
+from pullback.primitives.elementwise import add, multiply, stop_gradient
 from pullback.primitives.indexing import gather
 from pullback.primitives.placement import transfer
 from pullback.primitives.shape import broadcast_to, iota, reshape, reshape_to, take_window
@@ -153,7 +153,7 @@ _GPU.level = -math.inf
 def exported(x: Resident, copy: bool | None = None, **options: Any) -> Any:
     """A DLPack capsule. CuPy has the consumer's stream wait for ours, but copies only to the CPU."""
     if copy:
-        x = _apply(convert, [x], {"dtype": x.dtype})
+        x = OnGpu(driver.duplicate(x.memory, type_of(x).size * x.dtype.itemsize), x.shape, x.dtype)
     elif copy is False:
         options["copy"] = False
     with driver.turn():
