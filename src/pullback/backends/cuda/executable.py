@@ -26,7 +26,7 @@ from pullback.backends.cuda.launches import build_routine, on_host
 from pullback.backends.cuda.replay import Replay
 from pullback.backends.cuda.rules import Product
 from pullback.backends.cuda.schedule import Grid
-from pullback.compiler.ir import Access, Axis, Buffer, Call, Commit, Expr, If, Repeat, Statement
+from pullback.compiler.ir import Access, Axis, Buffer, Call, Commit, Expr, Grow, If, Repeat, Statement, walk
 from pullback.core.devices import Resident
 from pullback.core.program import Program
 from pullback.core.types import BOOL, INDEX, DType, Shape
@@ -78,6 +78,7 @@ class Executable:
         self.status_words = _STATUS_WORDS + len(emitted.stacks)
         commit = next((n for n, step in enumerate(routine.body) if type(step) is Commit), len(routine.body))
         before, after = routine.body[:commit], routine.body[commit:]
+        assert not any(isinstance(statement, Grow) for statement in walk(after))
         self.phases = (before, after) if self.waits else (routine.body, [])  # on either side of the wait
 
         # The arena holds the status, the temporaries, the scratch space, the room for cuBLAS and the replay's places.
@@ -206,7 +207,7 @@ class _Call:
 
     def _stop_if_asked(self) -> None:
         """After a stop, what the host or a library would read may never have been written."""
-        if self.executable.waits and self._status():
+        if self.executable.waits and not self.committed and self._status():
             raise _Stopped
 
     def _read(self, statement: Repeat | If) -> int:
