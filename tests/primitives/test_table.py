@@ -76,6 +76,7 @@ def test_every_primitive_has_a_case():
     assert not missing, "add these to a file in tests/primitives/cases"
 
 
+@pytest.mark.on_cpu  # a GPU needs no stack_length where each lane has a thread
 @each(case for case in CASES if case.through)
 def test_a_case_reaches_its_primitive(case, monkeypatch):
     kind, called = type(case.primitive), []
