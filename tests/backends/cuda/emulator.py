@@ -270,7 +270,8 @@ def emulating():
 
     def both(source, architecture):
         assert compile_source(source, architecture).startswith(b"\x7fELF")
-        return build_kernels(source, OPTIMISATION)
+        long_loop = re.search(r"< \d{6,};", source)
+        return build_kernels(source, "-O1" if long_loop else OPTIMISATION)
 
     def borrow_spoilt(size):
         _, memory = borrowed = borrow(size)
