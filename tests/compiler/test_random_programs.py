@@ -162,7 +162,10 @@ def test_random_program(seed):
     check_transforms(program)
 
 
-@pytest.mark.parametrize("name", list(PRIMITIVES))
+# A GPU needs no stack_length where each lane has a thread.
+@pytest.mark.parametrize(
+    "name", [pytest.param(x, marks=[pytest.mark.on_cpu] * (x == "stack_length")) for x in PRIMITIVES]
+)
 def test_every_primitive_in_a_random_program(name, monkeypatch):
     program, called, call = generate(name, featured=name), set(), Primitive.__call__
     print(program)
