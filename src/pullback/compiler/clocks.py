@@ -14,11 +14,12 @@ from pullback.compiler.ir import cost_of
 from pullback.core.primitive import Params
 from pullback.core.program import Atom, Constant, Op, Program, Var
 from pullback.core.types import BOOL, is_float
+from pullback.primitives.elementwise import Elementwise
 from pullback.transforms.loop import COUNT, Loop, loop
 from pullback.transforms.residuals import pick
 
 _CLOCK = 4  # elements in one of its arrays, at most
-_WIDE = 1024  # elements in some array of the rest, at least
+_WIDE = 1024  # elements in some array that the rest carries, and in some that it computes elementwise, at least
 _COSTLY = 20  # simple operations on each trip that every lane would otherwise repeat
 
 
@@ -28,7 +29,8 @@ def _split(op: Op) -> list[Op]:
     index, invariant_vars, carry_vars, x_vars = spec.operands(body.inputs)
     again, following, entries = spec.results(body.outputs)
     computed = [var for step in body.ops for var in step.outputs]
-    if body.collectives or all(var.type.size < _WIDE for var in carry_vars):
+    lanes = [step.outputs[0] for step in body.walk() if isinstance(step.primitive, Elementwise)]
+    if body.collectives or any(all(x.type.size < _WIDE for x in arrays) for arrays in (carry_vars, lanes)):
         return [op]
 
     rest: set[Atom] = {x for x in (*carry_vars, *computed, *entries) if x.type.stacked or x.type.size > _CLOCK}
