@@ -36,7 +36,7 @@ def _shared_out(loop: Repeat, users: dict[Buffer, set[Statement]], nested: bool)
     accesses = [access for statement in inner for access in statement.accesses]
     plain = all(isinstance(s, Assign | For | If) or _is_counted(s) for s in inner)
     by_blocks = any(isinstance(s, Nest) and s.extent >= _ROW for s in inner)
-    short = sum(s.work for s in loop.body) <= (GRID_WORK if by_blocks else _TRIP_WORK)
+    short = sum(s.work for s in loop.body) <= (10 * GRID_WORK if by_blocks else _TRIP_WORK)
     if not (isinstance(loop, Independent) or (plain and short and (not nested or any(map(_computed, accesses))))):
         return None
     private, sums, inside = [], [], set(inner)
