@@ -213,7 +213,15 @@ def test_a_zero_cotangent_hides_an_infinite_partial_derivative():
     roots = np.sqrt(2 * x)
     expected = roots.sum(), np.divide(1, roots, np.zeros_like(x), where=x > 0), roots.sum() / 4
     assert_close(on_gpu(f, x, 2.0), expected)
-    assert "Unguarded" in source(f, x, 2.0)
+    assert "Attempt" in source(f, x, 2.0)
+
+
+def test_random_numbers_in_a_body_that_may_run_twice():
+    f, x = pb.grad(lambda x: (pb.nn.dropout(pb.tanh(x), 0.5, True) ** 2).sum()), normal(64, 512)
+    assert "Attempt" in source(f, x)
+    (gradient,), y = on_gpu(f, x), np.tanh(x)
+    assert 0.48 < (gradient == 0).mean() < 0.52
+    assert_close([gradient], np.where(gradient, 8 * y * (1 - y * y), 0))
 
 
 def test_many_short_rows_take_a_warp_each():

@@ -26,11 +26,7 @@ from pullback.core.types import DType, Shape
 
 Memory: TypeAlias = Any  # a `cupy.cuda.MemoryPointer`: its `ptr` is the address, and it keeps the allocation alive
 
-_OPTIONS = (
-    "--std=c++17",
-    "--fmad=false",  # the emitter fuses a product and a sum where the CPU's does
-    "--device-as-default-execution-space",  # NVRTC 13.0 takes a generic lambda for host code
-)
+_OPTIONS = ("--std=c++17", "--fmad=false")  # the emitter fuses a product and a sum where the CPU's does
 _INSTALL = 'Install it with: pip install "pullback[cuda]"'
 _NOT_READY, _PER_THREAD = 600, 2  # cudaErrorNotReady and cudaStreamPerThread
 _SPIN_SECONDS = 1e-3  # even the shortest sleep takes 50 microseconds

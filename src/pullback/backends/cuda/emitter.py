@@ -327,16 +327,14 @@ class _Kernel:
         code, names = self.code, [self.storage[buffer].name for buffer in totals]
         for name in names:
             code.line(f"const auto {name}_before = copy_of({name});")
-        with code.braces("const auto attempt = [&](auto&& scale)", ";"):
+        with code.loop(2, pragma="unroll") as attempt:  # NVRTC takes exponential time over some generic lambdas
+            code.line(f"Attempt scale{{{attempt.text} > 0}};")
             code.scale = "scale"
             yield
             code.scale = "op::scale"
-        code.line("Unguarded first;")
-        code.line("attempt(first);")
-        with code.braces("if (first.spoiled)"):
+            code.line("if (!scale.spoiled) break;")
             for name in names:
                 code.line(f"restore({name}, {name}_before);")
-            code.line("attempt([](auto a, auto b) { return op::scale(a, b); });")
 
     def _bind_levels(self, loop: Spread, position: Variable) -> Variable:
         """Takes a position apart. Returns that in the innermost level."""

@@ -121,10 +121,11 @@ template <class To, class From> INLINE To truncated(From x) {
 }
 }  // namespace op
 
-// Differs from `op::scale` only where it gives NaN, and takes a third of the instructions.
-struct Unguarded {
-    bool spoiled = false;
+// Unless guarded, differs from `op::scale` only where it gives NaN, and takes a third of the instructions.
+struct Attempt {
+    bool guarded, spoiled = false;
     template <class T> INLINE T operator()(T a, T b) {
+        if (guarded) return op::scale(a, b);
         const T product = a * b;
         spoiled |= product != product;
         return product;
