@@ -21,6 +21,7 @@ from pullback.core.staging import stage
 from pullback.core.trace import Scope
 from pullback.core.types import Value
 from pullback.primitives.shape import reshape_to
+from pullback.transforms.closures import Closure
 from pullback.transforms.control import require_functions
 from pullback.transforms.forward import or_zeros
 from pullback.transforms.loop import Loop, Values, loop, run_loop
@@ -88,7 +89,9 @@ def checkpoint(
                 traced.append((structure, [y._weak for y in outs], [handle for handle, _ in written]))
                 return [*(y._read() for y in outs), *(value for _, value in written)]
 
-        program, captured = stage(flat, [], "checkpoint")
+        with Closure() as closure:
+            program, captured = stage(flat, [], "checkpoint")
+        closure.refuse_mixing(captured)
         ((structure, weak, handles),) = traced
         rows = _run_once(program, [reshape_to(x, (1, *x.shape)) for x in captured])
         outs, written = partition([reshape_to(y, y.shape[1:]) for y in rows], len(weak))

@@ -220,6 +220,25 @@ def test_an_array_that_is_moved_or_reduced_or_an_index_is_no_mixing():
     assert here.grad.device == pb.autograd.grad(total, here).device == "cpu"
 
 
+@pytest.mark.parametrize(
+    "staged",
+    [
+        lambda f, x: pb.fori_loop(0, 1, lambda _, y: f(y), x),
+        lambda f, x: pb.while_loop(lambda y: (y == x).all(), f, x),
+        lambda f, x: pb.scan(lambda y, _: (pb.cond(y[0] == y[0], f, pb.sin, y), None), x, length=1)[0],
+        lambda f, x: pb.cond(True, f, pb.sin, x),
+        lambda f, x: pb.checkpoint(f)(x),
+    ],
+)
+def test_what_a_staged_function_closes_over_is_refused_unless_it_is_a_scalar_or_an_index(staged):
+    x = normal(3)
+    here, there, index, scalar = pb.asarray(x), to_gpu(x), pb.asarray([2, 0, 1]), pb.asarray(x[0])
+    for run in (lambda f: f, pb.jit, pb.grad):
+        with pytest.raises(ValueError, match=MIXED):
+            run(lambda y: staged(lambda z: z + here, y).sum())(there)
+    assert_close(from_gpu(staged(lambda z: z[index] * scalar, there)), x[[2, 0, 1]] * x[0])
+
+
 def test_compiled_state_on_the_cpu_is_refused():
     counts, there = pb.zeros(3, int), to_gpu(normal(3))
     for f in (lambda x: x * counts, lambda x: (counts.__iadd__(1), x + 1)[1]):

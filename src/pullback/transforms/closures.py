@@ -1,0 +1,27 @@
+"""Staging makes constants of the CPU's arrays that a function closes over, and those would go to the GPU unasked."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+
+from pullback.core.array import Array
+from pullback.core.devices import CPU, CUDA, device_of, mixed
+from pullback.core.trace import Scope
+from pullback.core.types import Type, Value, is_float, type_of
+
+
+class Closure(Scope):
+    """Notes such an array, unless it is a scalar or could be an index."""
+
+    _on_cpu: Type | None = None
+
+    def read(self, handle: Array) -> Value:
+        value = super().read(handle)
+        if value.shape and is_float(value.dtype) and device_of(value) == CPU:
+            self._on_cpu = type_of(value)
+        return value
+
+    def refuse_mixing(self, values: Iterable[Value]) -> None:
+        """`values` are operands or results of the staged function."""
+        if self._on_cpu and CUDA in map(device_of, values):
+            raise mixed(f"a {self._on_cpu}")
