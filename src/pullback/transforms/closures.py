@@ -4,19 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 
-from pullback.core.array import Array
 from pullback.core.devices import CPU, CUDA, device_of, mixed
-from pullback.core.trace import Scope
 from pullback.core.types import Type, Value, is_float, type_of
 
 
-class Closure(Scope):
-    """Notes such an array, unless it is a scalar or could be an index."""
-
+class Closure:
     _on_cpu: Type | None = None
 
-    def read(self, handle: Array) -> Value:
-        value = super().read(handle)
+    def note(self, value: Value) -> Value:
+        """For each value read from outside. Scalars, and what could be an index, may be on the CPU."""
         if value.shape and is_float(value.dtype) and device_of(value) == CPU:
             self._on_cpu = type_of(value)
         return value

@@ -16,7 +16,6 @@ from pullback.core.types import BOOL, INDEX, Value, type_of
 from pullback.primitives.elementwise import add, cast, maximum, not_equal, subtract
 from pullback.transforms.branch import run_branch
 from pullback.transforms.checkpoints import Checkpoints
-from pullback.transforms.closures import Closure
 from pullback.transforms.loop import Values, run_loop
 from pullback.transforms.streams import Split
 
@@ -119,13 +118,13 @@ class LoopState:
 
 
 def until_settled(split: Split, attempt: Callable[[], Any]) -> Any:
-    with split, Closure() as closure:
+    with split:
         while True:  # each failure moves a weak type up a finite ladder
             try:
                 result = attempt()
             except _RetraceError:
                 continue
-            closure.refuse_mixing(x._value if isinstance(x, Array) else x for x in tree.flatten(result)[0])
+            split.closure.refuse_mixing(x._value if isinstance(x, Array) else x for x in tree.flatten(result)[0])
             return result
 
 

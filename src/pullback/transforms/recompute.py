@@ -55,12 +55,13 @@ def _run_once(function: Callable[..., Values], rows: Values) -> Values:
 class _Writes(Scope):
     """Holds back writes to outside handles, the random state among them, so that they become results."""
 
-    def __init__(self) -> None:
+    def __init__(self, closure: Closure) -> None:
         super().__init__()
+        self.closure = closure
         self.written: dict[int, tuple[Array, Value]] = {}
 
     def read(self, handle: Array) -> Value:
-        return self.written[id(handle)][1] if id(handle) in self.written else super().read(handle)
+        return self.written[id(handle)][1] if id(handle) in self.written else self.closure.note(super().read(handle))
 
     def write(self, handle: Array, value: Value) -> None:
         self.written[id(handle)] = handle, value
@@ -81,16 +82,16 @@ def checkpoint(
     @functools.wraps(f)
     def recomputed(*args: Any, **kwargs: Any) -> Any:
         traced: list[tuple[tree.Structure, list[bool], list[Array]]] = []
+        closure = Closure()
 
         def flat() -> Values:
-            with _Writes() as scope:
+            with _Writes(closure) as scope:
                 outs, structure = tree.flatten_arrays(f(*args, **kwargs), "checkpoint", "result")
                 written = scope.written.values()
                 traced.append((structure, [y._weak for y in outs], [handle for handle, _ in written]))
                 return [*(y._read() for y in outs), *(value for _, value in written)]
 
-        with Closure() as closure:
-            program, captured = stage(flat, [], "checkpoint")
+        program, captured = stage(flat, [], "checkpoint")
         closure.refuse_mixing(captured)
         ((structure, weak, handles),) = traced
         rows = _run_once(program, [reshape_to(x, (1, *x.shape)) for x in captured])

@@ -25,6 +25,7 @@ from pullback.primitives.placement import counting
 from pullback.primitives.shape import reshape_to, sized, slice_axis
 from pullback.primitives.threefry import UINT64, threefry
 from pullback.transforms.batching import BatchTracer
+from pullback.transforms.closures import Closure
 
 _IS_KEY = np.array([True, False])
 
@@ -97,6 +98,7 @@ class Split:
 
     def __init__(self, name: str, remedy: str) -> None:
         self.name, self.remedy, self.drew = name, remedy, False
+        self.closure = Closure()
 
     def __enter__(self) -> Split:
         return self
@@ -118,7 +120,7 @@ class _Substream(ReadOnlyScope):
 
     def read(self, handle: Array) -> Value:
         if handle is not state:
-            return super().read(handle)
+            return self._split.closure.note(super().read(handle))
         if self._state is not None:
             return self._state
         # Not kept: the first read may come from an inner loop, whose values end with it.
