@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from pullback.backends.cuda import driver
-from pullback.backends.cuda.values import OnGpu, loaded
+from pullback.backends.cuda.values import OnGpu, copied, loaded
 from pullback.core.array import Array
 from pullback.core.types import Value, stype_of
 from pullback.jitted.tracing import Traced
@@ -18,11 +18,7 @@ from pullback.jitted.tracing import Traced
 def _private(handle: Array) -> Value:
     """Its value, or a copy if anything else holds that."""
     alone, x = sys.getrefcount(handle._value) == 2, handle._value  # the count includes the argument's own
-    if not isinstance(x, OnGpu):
-        return OnGpu(driver.upload(np.asarray(x)), x.shape, x.dtype)
-    if alone and driver.is_private(x):
-        return x
-    return OnGpu(driver.duplicate(x.memory, handle.size * x.dtype.itemsize), x.shape, x.dtype)
+    return x if isinstance(x, OnGpu) and alone and driver.is_private(x) else copied(x)
 
 
 def _is_dense(handle: Array) -> bool:

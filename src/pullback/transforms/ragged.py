@@ -70,8 +70,10 @@ def _survey_of(primitive: Primitive, batched: Sequence[bool], params: Params, re
 def _for_lanes(program: Program, args: Sequence[Value], batched: Sequence[bool]) -> tuple[Values, list[bool]]:
     """As `batch_flat`. What is the same in all lanes is computed apart, once."""
     own, ragged, _ = _survey(program, batched)
+    if not ragged or not any(own):
+        return batch_flat(program, args, batched)
     common = program.extract(program.inputs, pick(program.outputs, [not flag for flag in own]))
-    if not ragged or not any(own) or not common.used.isdisjoint(pick(program.inputs, batched)):
+    if not common.used.isdisjoint(pick(program.inputs, batched)):
         return batch_flat(program, args, batched)
     body = program.extract(program.inputs, pick(program.outputs, own))
     results, others = iter(each_lane(*args, body=body, batched=tuple(batched))), iter(common(*args))

@@ -42,3 +42,17 @@ def agrees(f, *args, slack=1):
 
 def normal(*shape, dtype=np.float32, seed=0):
     return np.random.default_rng([seed, *shape]).standard_normal(shape).astype(dtype)
+
+
+def training_step(model, lr):
+    optimiser = pb.optim.Adam(model.parameters(), lr=lr)
+
+    @pb.jit
+    def step(x, labels):
+        with pb.autograd.record():
+            loss = pb.nn.cross_entropy(model(x), labels)
+        loss.backward()
+        optimiser.step()
+        return loss
+
+    return step

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import pullback as pb
-from backends.cuda.comparing import assert_close, from_gpu, normal, to_gpu
+from backends.cuda.comparing import assert_close, from_gpu, normal, to_gpu, training_step
 from pullback.backends.cuda import driver
 
 X = np.array([[0.5, -1.0, 2.0], [1.5, 0.0, 3.0]])
@@ -115,16 +115,7 @@ def test_training_matches_the_cpu():
     def train(device):
         pb.random.seed(0)
         model = pb.nn.Sequential(pb.nn.Linear(3, 4), pb.nn.BatchNorm1d(4), pb.nn.Dropout(0.3)).to_device(device)
-        optimiser = pb.optim.Adam(model.parameters(), lr=0.1)
-
-        @pb.jit
-        def step(x, labels):
-            with pb.autograd.record():
-                loss = pb.nn.cross_entropy(model(x), labels)
-            loss.backward()
-            optimiser.step()
-            return loss
-
+        step = training_step(model, 0.1)
         batch = pb.asarray(normal(8, 3), device=device), pb.asarray(np.arange(8) % 4, device=device)
         losses = [step(*batch) for _ in range(3)]
         model.load_state_dict({name: x.numpy() for name, x in model.state_dict().items()})

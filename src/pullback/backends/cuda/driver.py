@@ -27,7 +27,7 @@ from pullback.core.types import DType, Shape
 Memory: TypeAlias = Any  # a `cupy.cuda.MemoryPointer`: its `ptr` is the address, and it keeps the allocation alive
 
 _OPTIONS = ("--std=c++17", "--fmad=false")  # the emitter fuses a product and a sum where the CPU's does
-_INSTALL = 'Install it with: pip install "pullback[cuda]"'
+INSTALL = 'Install it with: pip install "pullback[cuda]"'
 _NOT_READY, _PER_THREAD = 600, 2  # cudaErrorNotReady and cudaStreamPerThread
 _SPIN_SECONDS = 1e-3  # even the shortest sleep takes 50 microseconds
 
@@ -43,7 +43,7 @@ def cupy() -> Any:
     try:
         module = importlib.import_module("cupy")
     except ImportError as failure:
-        raise error(ImportError, 'the device "cuda" needs CuPy, which cannot be imported', _INSTALL) from failure
+        raise error(ImportError, 'the device "cuda" needs CuPy, which cannot be imported', INSTALL) from failure
     try:
         module.cuda.runtime.getDeviceCount()
     except module.cuda.runtime.CUDARuntimeError as failure:
@@ -207,7 +207,7 @@ def compile_source(source: str, architecture: str) -> bytes:
     try:
         version = nvrtc.getVersion()
     except importlib.import_module("cuda.pathfinder").DynamicLibNotFoundError as failure:
-        raise error(ImportError, "NVIDIA's compiler NVRTC cannot be found", _INSTALL) from failure
+        raise error(ImportError, "NVIDIA's compiler NVRTC cannot be found", INSTALL) from failure
 
     def build(sources: Sequence[str]) -> list[bytes]:
         program = nvrtc.createProgram(source, "pullback.cu", [], [])

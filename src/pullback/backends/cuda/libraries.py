@@ -64,8 +64,7 @@ def load_library(name: str) -> Any:
     try:
         return ctypes.CDLL(pathfinder.load_nvidia_dynamic_lib(name).abs_path)
     except pathfinder.DynamicLibNotFoundError as failure:
-        remedy = 'Install it with: pip install "pullback[cuda]"'
-        raise error(ImportError, f"NVIDIA's library {name} cannot be found", remedy) from failure
+        raise error(ImportError, f"NVIDIA's library {name} cannot be found", driver.INSTALL) from failure
 
 
 def _prefix(function: str) -> str:
@@ -87,9 +86,15 @@ def _create(function: str, *args: Any) -> c_void_p:
 _shared = functools.cache(_create)  # one of each serves, as `driver.turn` keeps all work in order
 
 
+@functools.cache
+def _cublas() -> c_void_p:
+    handle = _create("cublasCreate_v2")
+    _call("cublasSetMathMode", handle, c_int(_NO_REDUCED_PRECISION))
+    return handle
+
+
 def _handle(prefix: str) -> c_void_p:
-    version = "_v2" * (prefix == "cublas")
-    handle = _shared(f"{prefix}Create{version}")
+    handle, version = (_cublas(), "_v2") if prefix == "cublas" else (_shared(f"{prefix}Create"), "")
     _call(f"{prefix}SetStream{version}", handle, c_void_p(driver.stream().ptr))
     return handle
 
@@ -113,7 +118,6 @@ def multiply(product: Product, operands: Sequence[Memory], workspace: Memory) ->
     )
     sizes = map(c_int, (product.a.transposed, product.b.transposed, product.m, product.n, product.k))
     choices = map(c_int, (product.batch, _COMPUTE_64F if dtype.itemsize == 8 else _COMPUTE_32F, _DEFAULT_ALGORITHM))
-    _call("cublasSetMathMode", handle, c_int(_NO_REDUCED_PRECISION))
     _call("cublasSetWorkspace_v2", handle, c_void_p(workspace.ptr), c_size_t(WORKSPACE_BYTES))  # the stream resets it
     _call("cublasGemmStridedBatchedEx", handle, *sizes, _number(1, dtype), *a, *b, _number(0, dtype), *c, *choices)
 

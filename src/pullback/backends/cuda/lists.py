@@ -64,7 +64,7 @@ def at_once(writer: Writer, count: Expr | None, shape: Shape = ()) -> Iterator[I
     writer.statements.append(Independent(counter, e("multiply", count or 1, math.prod(shape)), body))
 
 
-def _count(x: Tensor) -> Expr | None:
+def count_of(x: Tensor) -> Expr | None:
     return length_of(x) if x.length else None
 
 
@@ -101,7 +101,7 @@ def _join(writer: Writer, op: Op, *parts: Tensor) -> Sequence[Tensor]:
 
 def _pick(writer: Writer, op: Op, x: Tensor, positions: Tensor) -> Sequence[Tensor]:
     result = new_list(writer, op.outputs[0].type, length_of(positions if positions.length else x))
-    with at_once(writer, _count(positions), result.shape) as at:
+    with at_once(writer, count_of(positions), result.shape) as at:
         rank = len(positions.shape) + positions.type.stacked
         position, value = positions.at(at[:rank]), writer.copy(filled((), 0, x.dtype))
         with _provided(writer, e("bitwise_and", e("less_equal", 0, position), e("less", position, length_of(x)))):
@@ -112,7 +112,7 @@ def _pick(writer: Writer, op: Op, x: Tensor, positions: Tensor) -> Sequence[Tens
 
 def _search(writer: Writer, op: Op, x: Tensor, keys: Tensor) -> Sequence[Tensor]:
     result = new_list(writer, keys.type, length_of(keys if keys.length else x))
-    with at_once(writer, _count(keys), keys.shape) as at:
+    with at_once(writer, count_of(keys), keys.shape) as at:
         store(writer, result, at, _bisect(writer, length_of(x), lambda k: e("less", _item(x, k), keys.at(at))))
     return [result]
 

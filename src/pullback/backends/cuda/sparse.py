@@ -6,7 +6,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from pullback.backends.cuda.lists import at_once, store
+from pullback.backends.cuda.lists import at_once, count_of, store
 from pullback.compiler.ir import Access, Axis, Call, Expr, Index, Statement, constant, walk
 from pullback.compiler.lists import length_of, new_list, repeat
 from pullback.compiler.sorting import expression as e
@@ -70,8 +70,8 @@ def _first(writer: Writer, x: Tensor, dtype: DType = INDEX) -> Access:
     """The first element of `x` or, if cuSPARSE cannot read that, of a copy."""
     if x.dtype == dtype and (access := _in_place(x)):
         return access
-    copy = new_list(writer, x.type._replace(dtype=dtype), length_of(x) if x.length else constant(0, INDEX))
-    with at_once(writer, length_of(x) if x.length else None, x.shape) as at:
+    copy = new_list(writer, x.type._replace(dtype=dtype), count_of(x) or constant(0, INDEX))
+    with at_once(writer, count_of(x), x.shape) as at:
         store(writer, copy, at, Expr("convert", (x.at(at),), dtype))
     return _first(writer, copy, dtype)
 

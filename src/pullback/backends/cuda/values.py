@@ -47,6 +47,13 @@ def _dense(x: Value) -> Dense:
     return Dense(x.memory if isinstance(x, OnGpu) else driver.upload(np.asarray(x)), x.shape, x.dtype)
 
 
+def copied(x: Value) -> OnGpu:
+    """In memory of its own, from either device."""
+    if isinstance(x, OnGpu):
+        return OnGpu(driver.duplicate(x.memory, type_of(x).size * x.dtype.itemsize), x.shape, x.dtype)
+    return OnGpu(*_dense(x))
+
+
 def marker() -> OnGpu:
     return OnGpu(driver.upload(np.array(False)), (), np.dtype(bool))
 
@@ -153,7 +160,7 @@ _GPU.level = -math.inf
 def exported(x: Resident, copy: bool | None = None, **options: Any) -> Any:
     """A DLPack capsule. CuPy has the consumer's stream wait for ours, but copies only to the CPU."""
     if copy:
-        x = OnGpu(driver.duplicate(x.memory, type_of(x).size * x.dtype.itemsize), x.shape, x.dtype)
+        x = copied(x)
     elif copy is False:
         options["copy"] = False
     with driver.turn():
@@ -164,6 +171,6 @@ def imported(source: Any, copy: bool | None) -> tuple[OnGpu, bool]:
     """Another library's array, and whether it was copied, as it is unless row-major and aligned."""
     with driver.turn():
         array = driver.cupy().from_dlpack(source)
-        copied = copy or not array.flags.c_contiguous or array.data.ptr % 16 != 0
-        array = array.copy(order="C") if copied else array
-    return OnGpu(array.data, array.shape, array.dtype), copied
+        copies = copy or not array.flags.c_contiguous or array.data.ptr % 16 != 0
+        array = array.copy(order="C") if copies else array
+    return OnGpu(array.data, array.shape, array.dtype), copies
