@@ -4,6 +4,7 @@ import os
 import subprocess
 import sys
 import sysconfig
+import tempfile
 from pathlib import Path
 
 
@@ -16,3 +17,9 @@ def run_job(ranks, *arguments, **variables):
     result = subprocess.run(command, env=environment, stdin=subprocess.DEVNULL, capture_output=True, text=True)
     assert "timed out" not in result.stdout + result.stderr
     return result
+
+
+def run_tests(ranks, *arguments):
+    """In the usual temporary folder, the ranks would race to remove what earlier runs of pytest have left."""
+    with tempfile.TemporaryDirectory() as folder:
+        return run_job(ranks, "-m", "pytest", "-qx", "-p", "no:cacheprovider", *arguments, PYTEST_DEBUG_TEMPROOT=folder)

@@ -2,13 +2,13 @@ from pathlib import Path
 
 import pytest
 
-from jobs import run_job
+from jobs import run_job, run_tests
 
 
 @pytest.mark.parametrize("ranks", [0, 2], ids=["without mpiexec", "two ranks"])
 def test_collectives(ranks):
     tests = Path(__file__).with_name("on_every_rank.py")
-    result = run_job(ranks, "-m", "pytest", "-qx", "-p", "no:cacheprovider", tests)
+    result = run_tests(ranks, tests)
     assert result.returncode == 0, result.stdout + result.stderr
     assert result.stdout.count(" passed") == max(1, ranks)
     assert ("skipped" in result.stdout) == (not ranks)

@@ -9,8 +9,8 @@ import pytest
 
 import pullback as pb
 from backends.cuda import emulator
-from backends.cuda.comparing import assert_close, from_gpu, normal, to_gpu
-from jobs import run_job
+from backends.cuda.comparing import assert_close, from_gpu, normal, to_gpu, training_step
+from jobs import run_tests
 from pullback.backends.cuda import driver, executable, replay
 from pullback.jitted.function import Jitted
 
@@ -22,17 +22,7 @@ def address(x):
 def trainer(device):
     pb.random.seed(0)
     model = pb.nn.Sequential(pb.nn.Linear(16, 16), pb.nn.Tanh(), pb.nn.Linear(16, 16)).to_device(device)
-    optimiser = pb.optim.Adam(model.parameters(), lr=0.01)
-
-    @pb.jit
-    def step(x, labels):
-        with pb.autograd.record():
-            loss = pb.nn.cross_entropy(model(x), labels)
-        loss.backward()
-        optimiser.step()
-        return loss
-
-    return model, step
+    return model, training_step(model, 0.01)
 
 
 @pytest.mark.usefixtures("as_if_large")
@@ -206,6 +196,6 @@ def test_a_missing_nvrtc_is_named(monkeypatch):
 
 def test_collectives(request):
     tests, device = Path(__file__).with_name("on_every_rank.py"), request.config.getoption("device")
-    result = run_job(2, "-m", "pytest", "-qx", "-p", "no:cacheprovider", "--device", device, tests)
+    result = run_tests(2, "--device", device, tests)
     assert result.returncode == 0, result.stdout + result.stderr
     assert result.stdout.count(" passed") == 2
