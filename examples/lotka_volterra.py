@@ -6,7 +6,6 @@ The integrator chooses its own steps in a `while_loop`, and pullback differentia
 """
 
 import argparse
-import codecs
 import csv
 import importlib.util
 import os
@@ -154,7 +153,10 @@ def find_header(lines):
                         rivals = " or ".join(repr(cells[n]) for n in positions)
                         raise ValueError(f"line {number}: the {name} column could be {rivals}. Rename one.")
                 return number, separator, len(cells), [positions[0] for positions in found]
-    raise ValueError("no line names the three columns. Save it as text under a header such as year,hare,lynx.")
+    raise ValueError(
+        "no line names the three columns, or the file is not UTF-8 text (a spreadsheet's Unicode Text is UTF-16). "
+        "Save it as CSV UTF-8 under a header such as year,hare,lynx."
+    )
 
 
 def to_number(cell, name, separator):
@@ -172,9 +174,8 @@ def to_number(cell, name, separator):
 
 def read_counts(path):
     """The times in order, and a row of hare and lynx for each."""
-    data = Path(os.path.expanduser(path)).read_bytes()  # zsh leaves the tilde in `make demo CSV=~/counts.csv`
-    encoding = "utf-16" if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig"
-    lines = list(enumerate(data.decode(encoding, "replace").splitlines(), 1))
+    path = Path(os.path.expanduser(path))  # zsh leaves the tilde in `make demo CSV=~/counts.csv`
+    lines = list(enumerate(path.read_text("utf-8-sig", "replace").splitlines(), 1))
     header, separator, width, positions = find_header(lines)
     rows = {}
     for number, line in lines[header:]:

@@ -119,7 +119,13 @@ def test_bad_files_get_a_message(text, message, tmp_path):
         demo.main([str(tmp_path / "counts.csv")])
 
 
-def test_a_spreadsheets_unicode_text_in_the_home_folder(tmp_path, monkeypatch):
-    monkeypatch.setenv("HOME", str(tmp_path))
+def test_utf_16_is_named(tmp_path):
     (tmp_path / "counts.txt").write_text(CLEAN.replace(",", "\t"), encoding="utf-16", newline="\r\n")
+    with pytest.raises(SystemExit, match=r"counts\.txt: .*UTF-16.*Save it as CSV UTF-8"):
+        demo.main([str(tmp_path / "counts.txt")])
+
+
+def test_a_windows_file_in_the_home_folder(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    (tmp_path / "counts.txt").write_text("Relevés\n" + CLEAN, encoding="cp1252", newline="\r\n")
     assert demo.read_counts(Path("~/counts.txt"))[1].tolist() == [[30, 4], [47.25, 6], [70, 9.5], [77, 35]]
