@@ -3,7 +3,11 @@
 import importlib as _importlib
 from types import ModuleType as _ModuleType
 
-__all__ = ["linalg", "sparse", "special"]
+__all__ = [
+    "linalg",
+    "sparse",
+    "special",
+]
 
 
 def __getattr__(name: str) -> _ModuleType:
