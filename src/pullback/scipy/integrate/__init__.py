@@ -1,0 +1,3 @@
+"""Differential equations and integrals, as in `scipy.integrate`."""
+
+__all__: list[str] = []
