@@ -19,16 +19,19 @@ _MODULES = {
     "numpy": "pullback.numpy",
     "numpy.fft": "pullback.fft",
     "numpy.linalg": "pullback.linalg",
-    "scipy.special": "pullback.special",
+    "scipy.special": "pullback.scipy.special",
 }
-_SCIPY = ("linalg", "sparse", "sparse.linalg", "special")
+_SCIPY = (
+    "integrate", "interpolate", "linalg", "ndimage", "optimize", "signal", "sparse", "sparse.linalg", "special", "stats"
+)  # fmt: skip
 
 
 def _find(function: Function, modules: dict[str, str]) -> Function | None:
     for theirs, ours in modules.items():
         if getattr(sys.modules.get(theirs), function.__name__, None) is function:
             module = importlib.import_module(ours)
-            return getattr(module, function.__name__) if function.__name__ in module.__all__ else None
+            if function.__name__ in module.__all__:
+                return getattr(module, function.__name__)  # type: ignore[no-any-return]
     return None
 
 

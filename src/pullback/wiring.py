@@ -32,6 +32,12 @@ def _lengths() -> ModuleType:
     return lengths
 
 
+def _scipy_remedy() -> str:
+    from pullback.scipy.advice import remedy
+
+    return remedy()
+
+
 def _remark(variables: Iterable[object]) -> str:
     if "pullback.graph" not in sys.modules:  # so no array has a name
         return ""
@@ -42,7 +48,7 @@ def _remark(variables: Iterable[object]) -> str:
 
 def connect() -> None:
     sparse = kernels.apply, expansion.predict, expansion.compile_sparse, store_like, exchange.from_scipy
-    provide(Services(_cpu, _gpu, _lengths, map_stacks, *sparse))
+    provide(Services(_cpu, _gpu, _lengths, map_stacks, *sparse, _scipy_remedy))
     provide_remark(_remark)
     for name, member in (methods.members() | dispatch.PROTOCOLS).items():
         setattr(Array, name, member)

@@ -162,7 +162,8 @@ class Array(Handle, ArrayMethods):
             raise error(
                 TypeError,
                 f"{use} would drop the derivative that {value.trace.name} is taking of this array",
-                "Use pullback's functions on it, or pb.stop_gradient(x) if it is meant to be a constant.",
+                services().scipy_remedy()
+                or "Use pullback's functions on it, or pb.stop_gradient(x) if it is meant to be a constant.",
             )
         if thread.watch:
             thread.watch.check([value])

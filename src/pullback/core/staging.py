@@ -53,7 +53,7 @@ class StagedTracer(Tracer):
         raise error(
             TypeError,
             f"{use} needs the value of a traced {self.var.type}, which is not known inside {self.trace.name}",
-            f"{_WITHOUT_NUMPY}\n{self.trace.remedy}" if "NumPy" in use else self.trace.remedy,
+            services().scipy_remedy() or f"{_WITHOUT_NUMPY}\n" * ("NumPy" in use) + self.trace.remedy,
         )
 
 

@@ -21,6 +21,7 @@ from pullback.core.trace import Tracer
 from pullback.core.types import INDEX, Type, Value
 from pullback.lengths.padding import Padded, pad
 from pullback.primitives.shape import broadcast_to, zeros_like
+from pullback.scipy.results import Result
 from pullback.scripting import lists, words
 from pullback.scripting.absent import IRRELEVANT, NUMBER, UNSET, Absent, Sometimes
 from pullback.scripting.known import settled
@@ -107,7 +108,7 @@ Form = Fixed | Numeric | Viewed | Nested | Listed | Worded | Optional | Jumping
 
 
 def parts_of(x: Any) -> dict[Any, Any] | None:
-    """By key, if it is a container or a plain object of the user's."""
+    """By key, if it is a container, a solver's result or a plain object of the user's."""
     kind: Any = type(x)
     if isinstance(x, tuple) or kind is list:
         return dict(enumerate(x))
@@ -115,7 +116,7 @@ def parts_of(x: Any) -> dict[Any, Any] | None:
         return x  # type: ignore[no-any-return]
     is_plain = kind.__new__ is object.__new__ and hasattr(x, "__dict__") and not hasattr(x, "__slots__")
     is_users = is_plain and all(is_users_class(base) or base.__module__ in _NEUTRAL for base in kind.__mro__)
-    return vars(x) if is_users or kind is SimpleNamespace else None
+    return vars(x) if is_users or kind is SimpleNamespace or isinstance(x, Result) else None
 
 
 _NEUTRAL = ("builtins", "abc", "typing")

@@ -21,6 +21,7 @@ from pullback.core.trace import Scope
 from pullback.core.types import Value
 from pullback.counterparts import counterpart, fits, scipy_counterpart
 from pullback.functional.callbacks import pure_callback
+from pullback.scipy import adoption
 from pullback.scripting import aliases, lists, matrices, prelude, rearranging, views
 from pullback.scripting.absent import present
 from pullback.scripting.forms import assembled, holder_of, parts_of
@@ -42,12 +43,6 @@ _CONVERSIONS = frozenset([np.array, np.asarray, np.asanyarray, np.copy, np.ascon
 _JOINING = frozenset([np.stack, np.vstack, np.hstack, np.column_stack, np.concatenate])
 _FIRST_PARAMETERS = ("a", "array", "ary", "m", "v", "x")  # what the functions that may return a view call their array
 _PRODUCTS = frozenset(["matmul", "dot", "copy"])  # whose results are laid out by rows whatever their operands are
-_INSTEAD = {
-    **dict.fromkeys(["brentq", "fsolve", "newton", "root"], "Write the iteration as a loop, or see docs/solutions.md."),
-    **dict.fromkeys(["odeint", "quad", "solve_ivp"], "Write the steps as a loop."),
-    **dict.fromkeys(["logpdf", "logpmf", "pdf", "cdf"], "Write out the formula, with NumPy and scipy.special."),
-    **dict.fromkeys(["cho_factor", "cho_solve", "det", "eigh", "inv", "lu_factor", "solve"], "Use np.linalg."),
-}
 
 
 class _Given:
@@ -141,13 +136,18 @@ def _has_arrays(x: Any) -> bool:
     return isinstance(x, Array | PatternedMatrix) or any(map(_has_arrays, (parts_of(x) or {}).values()))
 
 
+def _has_function(args: Any, kwargs: dict[str, Any]) -> bool:
+    """Whether a solver, say, is given one. It may read traced values from around it."""
+    return any(callable(x) and not isinstance(x, type) for x in (*args[:1], *kwargs.values()))
+
+
 def _implementation(function: Any, args: Any, kwargs: dict[str, Any]) -> Callable[..., Any]:
     """On constants, NumPy's own function serves, with all its options."""
     if not hasattr(function, "__name__") or isinstance(function, MethodType):
-        return function  # type: ignore[no-any-return]
+        return (_has_arrays((args, kwargs)) and adoption.adopted(function)) or function  # type: ignore[no-any-return]
     if of_matrices := matrices.counterpart(function, _has_arrays((args, kwargs))):
         return of_matrices
-    if function not in _CREATORS and not _has_arrays((args, kwargs)) and not any(map(callable, args[:1])):
+    if function not in _CREATORS and not _has_arrays((args, kwargs)) and not _has_function(args, kwargs):
         return function  # type: ignore[no-any-return]
     dtype = kwargs.get("dtype", args[1] if function in (np.zeros, np.ones, np.empty) and args[1:] else None)
     ours = scipy_counterpart(function) or counterpart(function)
@@ -174,7 +174,7 @@ def _attempt(function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
             raise
     name = getattr(function, "__name__", type(function).__name__)
     cause = f"{name} is given a traced value, and pullback has no version of it, at least for these arguments"
-    raise refusal(cause, _INSTEAD.get(name, "Write it with the functions that docs/numpy.md lists."))
+    raise refusal(cause, "Write it with the functions that docs/numpy.md and docs/scipy.md list.")
 
 
 def _is_ours(function: Any) -> bool:

@@ -8,6 +8,7 @@ from typing import Any
 from pullback.core.errors import error
 from pullback.core.primitive import Params, Primitive
 from pullback.core.program import Program
+from pullback.core.services import services
 from pullback.core.sparse import DEFERRED
 from pullback.core.staging import StagingTrace
 from pullback.core.trace import Trace, Tracer, unwinding
@@ -39,7 +40,8 @@ class BatchTracer(Tracer):
         raise error(
             TypeError,
             f"{use} needs the value of a traced array, which differs from lane to lane inside vmap",
-            "Branch with pb.cond or pb.where, and loop with pb.while_loop or pb.fori_loop.",
+            services().scipy_remedy()
+            or "Branch with pb.cond or pb.where, and loop with pb.while_loop or pb.fori_loop.",
         )
 
 

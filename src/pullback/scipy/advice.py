@@ -1,0 +1,45 @@
+"""Tells users what to call instead, when SciPy's own code has been handed a traced value."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Iterator
+from types import FrameType
+from typing import Any
+
+from pullback.core.errors import is_ours
+from pullback.counterparts import scipy_counterpart
+from pullback.scipy.adoption import distribution_name
+
+
+def _scipys_frames() -> Iterator[FrameType]:
+    """From the innermost outwards, as far as the transform that made the traced value."""
+    frame: FrameType | None = sys._getframe()
+    while frame and is_ours(frame.f_code.co_filename):
+        frame = frame.f_back
+    while frame and not is_ours(frame.f_code.co_filename):
+        if frame.f_globals.get("__name__", "").startswith("scipy."):
+            yield frame
+        frame = frame.f_back
+
+
+def _our_name(frame: FrameType) -> str | None:
+    """For the function, or the class of the method, that is running in it."""
+    owner = frame.f_locals.get("self")
+    if name := distribution_name(owner):
+        return f"stats.{name}"
+    function: Any = frame.f_globals.get(frame.f_code.co_name) if owner is None else type(owner)
+    if not hasattr(function, "__name__") or scipy_counterpart(function) is None:
+        return None
+    package = frame.f_globals["__name__"].partition("._")[0].removeprefix("scipy.")
+    return f"{package}.{function.__name__}"
+
+
+def remedy() -> str:
+    """It is empty unless SciPy is running."""
+    frames = list(_scipys_frames())
+    if name := next(filter(None, map(_our_name, reversed(frames))), None):
+        return (
+            f"SciPy cannot take traced values. Call pb.scipy.{name}, or put @pb.script on the function that calls it."
+        )
+    return "SciPy cannot take traced values, and pb.scipy lacks this function: see docs/scipy.md." if frames else ""
