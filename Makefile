@@ -53,10 +53,12 @@ lint: $(INSTALLED)
 # Adds PyTorch and transformers. Until then, `make test` skips the comparisons with them.
 peers: $(VENV)/.peers
 
-# `make bench ARGS=names` runs only those rows. First calls are timed, so the bytecode must be there already.
+# `make bench ARGS=names` runs only those rows; with an option among them, only race.py runs.
+# First calls are timed, so the bytecode must be there already.
+RACES := race $(if $(filter -%,$(ARGS)),,integrators)
 bench: $(VENV)/.bench
 	$(BIN)/python -m compileall -q src
-	$(BIN)/python benchmarks/race.py $(ARGS)
+	status=0; for race in $(RACES); do $(BIN)/python benchmarks/$$race.py $(ARGS) || status=1; done; exit $$status
 
 # Times programs at two sizes, and fails if a time grows faster than its work. `ARGS=names` runs only those.
 growth: $(INSTALLED)
