@@ -26,6 +26,7 @@ if _TYPE_CHECKING:
     from pullback.fitting import minimize
     from pullback.inspection import inspect
     from pullback.jitted.function import jit
+    from pullback.profiling import profile
     from pullback.saving import load, save
     from pullback.scripting.function import script
     from pullback.sparsity.derivatives import sparse_hessian, sparse_jacobian
@@ -60,6 +61,7 @@ __all__ = [
     "linearize",
     "load",
     "minimize",
+    "profile",
     "pure_callback",
     "save",
     "scan",
@@ -95,6 +97,7 @@ _DEFERRED = {
     "jit": "jitted.function",
     "load": "saving",
     "minimize": "fitting",
+    "profile": "profiling",
     "save": "saving",
     "script": "scripting.function",
     "sparse_hessian": "sparsity.derivatives",

@@ -9,7 +9,7 @@ from typing import Any
 from pullback.core.errors import Place, error
 from pullback.core.program import Program
 from pullback.core.types import DENSE
-from pullback.jitted.function import traced_call
+from pullback.jitted.function import prepared_call
 from pullback.scripting.function import Script
 from pullback.sparse_kernels.expansion import expand
 from pullback.sparse_kernels.fixed import without_fixed_patterns
@@ -54,7 +54,7 @@ def inspect(f: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Inspection:
 
     The function is traced, but nothing is computed and no array is written.
     """
-    traced = f.traced(args, kwargs) if isinstance(f, Script) else traced_call(f, args, kwargs)
+    traced, _ = f.prepared(args, kwargs) if isinstance(f, Script) else prepared_call(f, args, kwargs)
     inspection = Inspection(traced.program, dict(traced.on_cpu.pairs), traced.unrolled)
     print(inspection)
     return inspection

@@ -165,7 +165,7 @@ def test_numbers_compile_again_only_for_a_shape():
     calls = [(1.0 + n / 10, n, 2) for n in range(2, 7)]
     for args in [*calls, (2.0, 3, 4)]:
         np.testing.assert_allclose(scripted(*args), grow(*args))
-    assert len({id(scripted.traced(args, {})) for args in calls}) == 1
+    assert len({id(scripted.prepared(args, {})[0]) for args in calls}) == 1
 
 
 def test_a_changed_constant_is_seen():
@@ -185,7 +185,7 @@ def test_compile_time_does_not_depend_on_the_trips():
             history.append(x)
         return np.array(history).sum()
 
-    short, long = (str(pb.script(decay).traced((X, trips), {}).program) for trips in (500, 50_000))
+    short, long = (str(pb.script(decay).prepared((X, trips), {})[0].program) for trips in (500, 50_000))
     assert short.count("\n") == long.count("\n")
 
 

@@ -13,7 +13,7 @@ X = np.array([0.3, -1.2, 0.8, 2.1])
 
 def corner(f):
     def test():
-        reasons = pb.script(f).traced((X.copy(),), {}).unrolled.values()
+        reasons = pb.script(f).prepared((X.copy(),), {})[0].unrolled.values()
         assert [reason for reason in reasons if not reason.startswith("it goes over")] == []
         for x in (X, -X):
             assert_as_python(f, x)

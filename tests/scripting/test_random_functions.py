@@ -177,7 +177,7 @@ def check_vmap(subject):
 def check_loops(subject):
     """Only a loop over Python's objects may be unrolled."""
     for case in subject.smooth[:1]:
-        for reason in subject.script.traced(copy.deepcopy(case.args), {}).unrolled.values():
+        for reason in subject.script.prepared(copy.deepcopy(case.args), {})[0].unrolled.values():
             assert reason.startswith("it goes over"), f"unrolled: {reason}"
 
 

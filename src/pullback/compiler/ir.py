@@ -444,6 +444,7 @@ class Call(Statement):
     symbol: str
     pointers: list[Access]
     price: int
+    place: Place | None = field(default=None, kw_only=True)
 
     @property
     def operands(self) -> Sequence[Expr]:
@@ -504,6 +505,17 @@ class Commit(Statement):
     @property
     def stores(self) -> Sequence[Access]:
         return self.inputs
+
+
+@dataclass(eq=False)
+class Lap(Statement):
+    """In code that is profiled, counts the time from here to the next one towards this `stretch`."""
+
+    stretch: int
+
+    @property
+    def work(self) -> int:
+        return 0
 
 
 @dataclass(eq=False)

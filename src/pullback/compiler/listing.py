@@ -18,7 +18,8 @@ _INFIX = {"add": "+", "add_terms": "+", "subtract": "-", "multiply": "*", "divid
 def _lines_of(statement: Statement) -> str:
     """Such as "fit.py, lines 3, 4"."""
     assigns = [s for s in walk([statement]) if isinstance(s, ir.Assign)]
-    places = {s.place for s in assigns} | {e.detail for s in assigns for e in s.expressions if type(e.detail) is Place}
+    details = (e.detail for s in assigns for e in s.expressions)
+    places = {s.place for s in assigns} | {detail for detail in details if isinstance(detail, Place)}
     files: dict[str, list[int]] = {}
     for file, line in sorted(filter(None, places)):
         files.setdefault(os.path.basename(file), []).append(line)

@@ -28,6 +28,15 @@ class Place(NamedTuple):
         return f"{os.path.basename(self.file)}, line {self.line}"
 
 
+class Backward(Place):
+    """The line whose derivative reverse mode is computing."""
+
+
+def within(outer: Place | None, place: Place) -> Place:
+    """For an operation in the program that another one runs. On the way back, all of that is backward."""
+    return Backward(*place) if type(outer) is Backward and type(place) is Place else place
+
+
 def is_ours(file: str) -> bool:
     return file.startswith(_PACKAGE)
 

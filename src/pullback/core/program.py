@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 from pullback.core.caching import cached_property
+from pullback.core.errors import within
 from pullback.core.primitive import Atom, Constant, Op, Params, Primitive, Var
 from pullback.core.trace import Operand, thread
 from pullback.core.types import FlatFunction, Type, Value, is_float
@@ -48,7 +49,7 @@ class Program:
         place = thread.place
         try:
             for op, dying in zip(self.ops, self.last_uses, strict=True):
-                thread.place = op.place
+                thread.place = within(place, op.place)
                 result = op.primitive(*[x.value if type(x) is Constant else values[x] for x in op.inputs], **op.params)
                 values.update(zip(op.outputs, op.primitive.listed(result), strict=True))
                 for var in dying:

@@ -41,7 +41,7 @@ class NamingTrace(StagingTrace):
             named.names = ", ".join(used[place])
         ops = []
         for op in program.ops:
-            params = {key: places.get(x, x) if type(x) is Place else x for key, x in op.params.items()}
+            params = {key: places.get(x, x) if isinstance(x, Place) else x for key, x in op.params.items()}
             ops.append(Op(op.primitive, op.inputs, op.outputs, params, places.get(op.place, op.place)))
         return Program(program.inputs, ops, program.outputs)
 

@@ -125,6 +125,9 @@ class Jitted(Shortcuts):
             return on_gpu(handles)
         return traced.deliver(functools.partial(compiled_call, program=traced.program), values, handles, traced.written)
 
+    def _prepared(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Traced, list[Array]]:
+        return self._lookup(Call(self._function, args, kwargs, self._positions, self._names))
+
     def _lookup(self, call: Call) -> tuple[Traced, list[Array]]:
         versions = self.__cache.get(call.signature, [])
         for traced in versions:
@@ -181,35 +184,48 @@ class OfScript(Jitted):
         self.__held: dict[Hashable, frozenset[int]] = {}
 
     def _call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        return self._with_settings(super()._call, lambda flat: self.__joined(*flat), args, kwargs)
+
+    def _prepared(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        return self._with_settings(super()._prepared, lambda flat: self.__joined._prepared(flat, {}), args, kwargs)
+
+    def _with_settings(
+        self,
+        as_given: Callable[..., Any],
+        as_split: Callable[[Any], Any],
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+    ) -> Any:
         split = functools.partial(Split, args, kwargs, self._positions | self._names)
         if not self.__held or split().kind not in self.__held:
             try:
-                return super()._call(args, kwargs)
+                return as_given(args, kwargs)
             except (TypeError, RecursionError):
                 if not (failure := _failure_to_trace(self, args, kwargs)):  # so it is the compiled code's
                     raise
             trial = lambda flat: _failure_to_trace(Jitted(self.__joined._function, [0], ()), flat, {})
             self.__held[split().kind] = split().search(trial, failure)
         parts = split()
-        return self.__joined(*parts.flat(self.__held[parts.kind]))
+        return as_split(parts.flat(self.__held[parts.kind]))
 
 
 def _failure_to_trace(f: Jitted, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Exception | None:
     try:
-        traced_call(f, args, kwargs)
+        Jitted._prepared(f, args, kwargs)
     except Exception as failure:
         return failure
     return None
 
 
-def traced_call(f: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Traced:
-    """What `jit(f)(*args, **kwargs)` would compile. Nothing is run or written."""
-    jitted = f if isinstance(f, Jitted) else Jitted(f, (), ())
-    return jitted._lookup(Call(jitted._function, tuple(args), kwargs, jitted._positions, jitted._names))[0]
+def prepared_call(f: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[Traced, list[Array]]:
+    """What `jit(f)(*args, **kwargs)` would compile, and the handles that it would run on. Nothing is run or written."""
+    jitted: Any = f if isinstance(f, Jitted) else jit(f)
+    prepared: tuple[Traced, list[Array]] = jitted._prepared(tuple(args), kwargs)
+    return prepared
 
 
 def traced_program(f: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Program:
-    return traced_call(f, args, kwargs).program
+    return prepared_call(f, args, kwargs)[0].program
 
 
 def jit(

@@ -15,7 +15,7 @@ from pullback.core.array import Array, to_array
 from pullback.core.errors import error, is_ours
 from pullback.core.sparse import is_transformed
 from pullback.core.trace import DerivativeTracer, TapeTracer, thread
-from pullback.jitted.function import Jitted, traced_call
+from pullback.jitted.function import Jitted, prepared_call
 from pullback.jitted.objects import Wrapper
 from pullback.jitted.settings import TakesSettings
 from pullback.jitted.signature import Call
@@ -211,9 +211,9 @@ class Script(Wrapper, TakesSettings):
         returned = self._first_that_traces(call, self.__compiled)
         return call.finish(returned, is_ours(sys._getframe(1).f_code.co_filename))
 
-    def traced(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Traced:
-        """What a call would compile."""
-        attempt = lambda *flat: traced_call(self.__compiled, flat, {})
+    def prepared(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Traced, list[Array]]:
+        """What a call would compile, and the handles that it would run on."""
+        attempt = lambda *flat: prepared_call(self.__compiled, flat, {})
         return self._first_that_traces(_Call(self.__wrapped__, args, kwargs), attempt)  # type: ignore[no-any-return]
 
 

@@ -15,6 +15,7 @@ symbols: dict[str, int]
 - `void pb_callback(Context*, i64 number, void *table)` calls `callbacks[number](table)` with the GIL, and sets the
   status if that raises. A task must not call it.
 - `void pb_commit(Context*)` makes later polls do nothing.
+- `void pb_lap(i64 stretch)` does what `count_laps` has asked for on this thread, if anything.
 - `void pb_fail(Context*, i64 site, i64 value)` sets the status. The lowest site's first value is reported.
 - `void *pb_reserve(Context*, i64 number, i64 bytes)` grows a loop stack, keeping its contents, and returns its
   64-byte-aligned base, or sets the status and returns null. A task must not call it.
@@ -22,6 +23,9 @@ symbols: dict[str, int]
 
 def threads() -> int:
     """How many threads run a parallel loop, the caller included. `PULLBACK_NUM_THREADS` is read on first use."""
+
+def count_laps(address: int, stretches: int, /) -> None:
+    """Has `pb_lap` on this thread add to a table of `i64` nanoseconds and visits, by stretch. Zeros stop it."""
 
 @final
 class Executable:

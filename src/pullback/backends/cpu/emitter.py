@@ -115,6 +115,8 @@ class _Body:
                 self._repeat(statement) if statement.width == 1 else self._repeat_in_vectors(statement)
             elif isinstance(statement, ir.If):
                 self._branch(statement)
+            elif isinstance(statement, ir.Lap):
+                self.f.call("pb_lap", "void", 1, [self.f.constant("i64", statement.stretch)])
             else:
                 self.other(statement)
 

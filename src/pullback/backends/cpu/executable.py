@@ -13,7 +13,7 @@ import numpy as np
 from pullback.backends import cache
 from pullback.backends.cpu import _runtime, callbacks, library, llvm
 from pullback.backends.cpu.emitter import ENTRY, Emitted
-from pullback.compiler.ir import Machine
+from pullback.compiler.ir import Machine, Routine
 from pullback.compiler.pipeline import build_routine
 from pullback.core.program import Program
 from pullback.core.types import DType, Shape, Type, Value
@@ -37,14 +37,17 @@ def _passed(type: Type) -> tuple[Shape, DType]:
     return (-1,) * type.stacked + type.shape, type.dtype
 
 
+def routine_for(program: Program, target: llvm.Target, donated: Mapping[int, int]) -> Routine:
+    return build_routine(program, Machine(target.vector_bytes, target.registers, _runtime.threads()), donated)
+
+
 def emit(program: Program, target: llvm.Target, donated: Mapping[int, int] | None = None) -> Emitted:
-    machine = Machine(target.vector_bytes, target.registers, _runtime.threads())
     collecting = gc.isenabled()
     try:
         if collecting:  # the passes keep nearly all that they make, so collections only cost a third of their time
             _pausing.add(threading.get_ident())
             gc.disable()
-        return Emitted(build_routine(program, machine, donated or {}), target.native_half)
+        return Emitted(routine_for(program, target, donated or {}), target.native_half)
     finally:
         if collecting:
             gc.enable()
@@ -56,10 +59,12 @@ def compile_program(program: Program, donated: Mapping[int, int] | None = None) 
 
     A donated input must be an aligned row-major NumPy array that shares no memory with another input.
     """
-    donated = donated or {}
+    return load(program, emit(program, llvm.host_target(), donated), donated or {})
+
+
+def load(program: Program, emitted: Emitted, donated: Mapping[int, int]) -> Callable[..., Sequence[Value]]:
     returned = [type for position, type in enumerate(program.output_types) if position not in donated.values()]
     target = llvm.host_target()
-    emitted = emit(program, target, donated)
     build = functools.partial(llvm.compile_objects, target=target)
     objects = cache.cached(f"{llvm.VERSION} {target}", emitted.module.units(_UNIT_LINES), build)
     address, owner = llvm.load(objects, ENTRY, {name: library.address(name) for name in emitted.routines})

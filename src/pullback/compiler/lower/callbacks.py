@@ -27,5 +27,6 @@ def _call_python(writer: Writer, op: Op, *args: Tensor) -> list[Tensor]:
     operands = [buffer for x in args for buffer in _copied(writer, x)]
     results = [Buffer(y.type.shape, y.type.dtype) for y in op.outputs]
     pointers = [Access(b, (Index(),) * len(b.shape)) for b in (*operands, *results, _TURN)]
-    writer.statements.append(Callback("python", pointers, _PRICE, op.params["function"], len(operands)))
+    call = Callback("python", pointers, _PRICE, op.params["function"], len(operands), place=writer.place)
+    writer.statements.append(call)
     return list(map(stored, results))

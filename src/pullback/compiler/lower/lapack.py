@@ -148,7 +148,7 @@ def _call_each(writer: Writer, op: Op, routine: str, arguments: Sequence[Argumen
 
     with writer.for_each(a.shape[:-2]) as at:
         with writer.block([]) as call:
-            call.append(Call(symbol, [*(_pointer(x, at) for x in arguments), info], price))
+            call.append(Call(symbol, [*(_pointer(x, at) for x in arguments), info], price, place=writer.place))
             succeeded = expression("equal", info.load(), constant(0, INTEGER))
             if is_lenient(op):
                 call.append(If(succeeded, [], spoiled(at)))

@@ -76,7 +76,7 @@ def _checked_index(op: Op, index: Expr) -> Expr:
 def lower_elementwise(writer: Writer, op: Op, *args: Tensor) -> Tensor:
     primitive = op.primitive
     assert isinstance(primitive, ew.Elementwise), f"{primitive} has no lowering"
-    name, type, place = primitive.name, op.outputs[0].type, op.place
+    name, type, place = primitive.name, op.outputs[0].type, writer.place
 
     def element(indices: Indices) -> Expr:
         operands = [x.broadcast_at(indices) for x in args]

@@ -13,6 +13,7 @@ from pullback.compiler.lower.operations import lower_elementwise
 from pullback.compiler.lower.shelves import shelves_of
 from pullback.compiler.lower.sums import OpenSums
 from pullback.compiler.lower.tensors import Tensor, Writer, filled, known
+from pullback.core.errors import within
 from pullback.core.program import Atom, Constant, Op, Program
 
 
@@ -24,9 +25,10 @@ def lower_program(
     tensors: dict[Atom, Tensor] = {x: known(x.value) for x in dict.fromkeys(atoms) if isinstance(x, Constant)}
     tensors.update(zip(program.inputs, given, strict=True))
     sums, materialiser = OpenSums(writer, program, tensors, totals), Materialiser(program, in_branch)
+    outer = writer.place
     with shelves_of(writer, program):
         for op in program.ops:
-            writer.place, out = op.place, op.outputs[0]
+            writer.place, out = within(outer, op.place), op.outputs[0]
             materialiser.before(writer, op, tensors)
             if sums.take(op):
                 materialiser.after(op, tensors)
@@ -39,4 +41,5 @@ def lower_program(
             else:
                 tensors[out] = materialiser.settled(writer, op, rule(writer, op, *args))
             materialiser.after(op, tensors)
+    writer.place = outer or writer.place
     return [tensors[x] for x in program.outputs]

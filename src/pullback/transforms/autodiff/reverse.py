@@ -11,7 +11,7 @@ import numpy as np
 
 from pullback.core._native import connect_steps, walk_back
 from pullback.core.accumulator import Accumulator, is_eager
-from pullback.core.errors import error
+from pullback.core.errors import Backward, error, user_place
 from pullback.core.primitive import Params, Primitive, Pullback, Work
 from pullback.core.trace import ReverseTracer, Trace, thread
 from pullback.core.types import (
@@ -59,6 +59,17 @@ Source = tuple[Node, int]  # a step and which of its results
 connect_steps(ReverseTracer, Step, _steps, scale)
 
 
+def at_this_line(pullback: Pullback) -> Pullback:
+    """What it stages is put down to the line of the operation that is being recorded, for errors and profiles."""
+    place = Backward(*(thread.place or user_place()))
+
+    def placed(cotangent: Any) -> Sequence[Value]:
+        thread.place = place  # for the sums of its results too; `backpropagate` restores it
+        return pullback(cotangent)
+
+    return placed
+
+
 class ReverseTrace(Trace):
     met_programs = False  # whether it has recorded a loop, a branch or a call, where a custom rule could be
 
@@ -83,6 +94,8 @@ class ReverseTrace(Trace):
         out, pullback = recorded
         if pullback is None:
             return out
+        if thread.staging:
+            pullback = at_this_line(pullback)
         if not primitive.multiple:
             return self.join(out, (Node(sources, pullback), 0))
         node = Node(sources, pullback, len(out))
@@ -137,8 +150,12 @@ def backpropagate(
             terms[0].owned = True
         return terms
 
-    with np.errstate(all="ignore"):
-        walk_back(sources, cotangents, visit, _add, heappush, heappop)
+    place = thread.place
+    try:
+        with np.errstate(all="ignore"):
+            walk_back(sources, cotangents, visit, _add, heappush, heappop)
+    finally:
+        thread.place = place
     return reached
 
 

@@ -29,7 +29,7 @@ from pullback.core.types import DENSE, Derivative, Type, Value, is_float, stype_
 from pullback.primitives.elementwise import stop_gradient, where
 from pullback.primitives.shape import zeros_like
 from pullback.primitives.sparse import store
-from pullback.transforms.autodiff.reverse import Node, Source, Step, vjp_flat
+from pullback.transforms.autodiff.reverse import Node, Source, Step, at_this_line, vjp_flat
 from pullback.transforms.tape.leaks import Leak, Leaks, is_differentiable, reentered, upstream
 
 
@@ -63,6 +63,8 @@ class Tape(Trace):
             primals.append(x.primal if source else x)
             active.append(source[0].active if source else False)
         out, pullback = derive(primitive, primals, active, params)
+        if pullback and thread.staging:
+            pullback = at_this_line(pullback)
         step = Step(sources, pullback or _nothing, len(out) if primitive.multiple else None)
         step.primitive, step.params, step.active, step.operands = primitive, params, pullback is not None, primals
         if primitive.linear or pullback is None:

@@ -53,6 +53,23 @@ void pb_callback(Context *context, int64_t number, void *table) {
 
 void pb_commit(Context *context) { context->committed = true; }
 
+static _Thread_local struct {
+    int64_t (*table)[2]; /* the nanoseconds and the visits of each stretch */
+    int64_t stretches, current, since;
+} laps;
+
+void laps_count_into(int64_t (*table)[2], int64_t stretches) {
+    laps.table = table, laps.stretches = stretches, laps.current = 0, laps.since = now_ns();
+}
+
+void pb_lap(int64_t stretch) {
+    if (stretch >= laps.stretches) return; /* as on a worker */
+    int64_t now = now_ns();
+    laps.table[laps.current][0] += now - laps.since;
+    laps.table[stretch][1]++;
+    laps.current = stretch, laps.since = now;
+}
+
 void pb_fail(Context *context, int64_t site, int64_t value) {
     while (atomic_flag_test_and_set(&context->failure_lock)) sched_yield();
     if (site < context->failure_site) {

@@ -367,6 +367,13 @@ static PyType_Spec executable_spec = {
 
 /* The module */
 
+static PyObject *count_laps(PyObject *Py_UNUSED(module), PyObject *args) {
+    Py_ssize_t address, stretches;
+    if (!PyArg_ParseTuple(args, "nn", &address, &stretches)) return NULL;
+    laps_count_into((void *)address, stretches);
+    Py_RETURN_NONE;
+}
+
 static PyObject *threads(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(arguments)) {
     int count = threads_count();
     return count < 0 ? NULL : PyLong_FromLong(count);
@@ -378,6 +385,7 @@ static PyModuleDef definition = {
     .m_doc = "The native runtime of compiled programs.",
     .m_size = -1,
     .m_methods = (PyMethodDef[]){
+        {"count_laps", count_laps, METH_VARARGS, "Has pb_lap on this thread add to the table at an address."},
         {"threads", threads, METH_NOARGS, "How many threads run a parallel loop, the caller included."},
         {NULL, NULL, 0, NULL},
     },
@@ -392,8 +400,8 @@ static int add_to_module(PyObject *module, const char *name, PyObject *value) {
 
 static PyObject *new_symbols(void) {
 #define SYMBOL(function) #function, (Py_ssize_t)function
-    return Py_BuildValue("{snsnsnsnsnsn}", SYMBOL(pb_parallel), SYMBOL(pb_poll), SYMBOL(pb_commit), SYMBOL(pb_fail),
-                         SYMBOL(pb_reserve), SYMBOL(pb_callback));
+    return Py_BuildValue("{snsnsnsnsnsnsn}", SYMBOL(pb_parallel), SYMBOL(pb_poll), SYMBOL(pb_commit), SYMBOL(pb_fail),
+                         SYMBOL(pb_reserve), SYMBOL(pb_callback), SYMBOL(pb_lap));
 }
 
 PyMODINIT_FUNC PyInit__runtime(void) {

@@ -2,7 +2,7 @@
  *
  * Reading order:
  *   module.c   the Executable type: checks inputs, allocates outputs, calls generated code
- *   context.c  the state of one call: failures, signals and loop stacks
+ *   context.c  the state of one call: failures, signals, loop stacks and the profiler's clock
  *   threads.c  the thread pool
  *   buffers.c  the buffer pool
  *
@@ -63,6 +63,8 @@ void context_release_stacks(Context *context);
 void pb_poll(Context *context);
 void pb_callback(Context *context, int64_t number, void *table);
 void pb_commit(Context *context);
+void laps_count_into(int64_t (*table)[2], int64_t stretches);
+void pb_lap(int64_t stretch);
 void pb_fail(Context *context, int64_t site, int64_t value);
 void *pb_reserve(Context *context, int64_t number, int64_t bytes);
 
