@@ -130,8 +130,8 @@ def _at(ufunc: np.ufunc, ours: Function | None, a: Any, key: Any, *operands: Any
 
 def _array_ufunc(self: Array, ufunc: np.ufunc, method: str, *args: Any, **kwargs: Any) -> Any:
     ours = counterpart(ufunc)
-    if ours and method == "__call__" and not kwargs:
-        other = args[-1] if args[0] is self else args[0]  # no ufunc of ours has three operands
+    if ours and method == "__call__" and not kwargs and len(args) < 3:
+        other = args[-1] if args[0] is self else args[0]
         if type(other) in _PLAIN or (type(other) in _NUMPY and other.dtype in DTYPES):
             return ours(*args)
     if any(hasattr(x, "__array_ufunc__") and not isinstance(x, Array | np.ndarray) for x in args):

@@ -82,7 +82,7 @@ def by_copyto(x):
 
 def by_out(x):
     buffer = np.zeros(2)
-    scipy.special.dawsn(x, out=buffer)  # here
+    scipy.special.spence(x, out=buffer)  # here
     return x * buffer
 
 
@@ -278,7 +278,7 @@ LEAKS = [
     lambda x: x * np.array([x[0], x[1]]),
     lambda x: x * np.from_dlpack(x),
     lambda x: x * np.unwrap(x),
-    lambda x: x * scipy.special.jv(1, x),
+    lambda x: x * scipy.special.agm(1, x),
     lambda x: x + scipy.special.logsumexp(x),
     lambda x: scipy.linalg.expm(pb.diag(x)) @ x,
     lambda x: x * statistics.fmean(x),
@@ -489,9 +489,9 @@ def test_a_baseline_from_earlier_steps_and_a_head_gradient_are_constants(variabl
     assert w.grad == 10
 
 
-@pytest.mark.parametrize("outside", [math.exp, cmath.exp, scipy.special.jv, scipy.linalg.norm, np.unwrap, np.asarray])
+@pytest.mark.parametrize("outside", [math.exp, cmath.exp, scipy.special.agm, scipy.linalg.norm, np.unwrap, np.asarray])
 def test_transforms_and_graphs_refuse_the_same_calls(outside):
-    f = lambda x: (x * (outside(1, x) if outside is scipy.special.jv else outside(x))).sum()
+    f = lambda x: (x * (outside(1, x) if outside is scipy.special.agm else outside(x))).sum()
     x = np.ones(1)
     for run in pb.grad(f), lambda x: pb.jvp(f, x, x), pb.jit(f), lambda x: f(pb.graph.Graph().input(x)):
         with pytest.raises(TypeError, match=r"would drop the derivative|needs the value"):

@@ -15,6 +15,7 @@ import scipy.special
 import pullback as pb
 from pullback.core.primitive import PRIMITIVES
 from pullback.core.types import DTYPES, bfloat16, finfo, is_float
+from pullback.primitives.borrowed import Borrowed
 from pullback.primitives.elementwise import Elementwise
 
 ANY = "biuf"
@@ -96,12 +97,17 @@ def automatic(primitive):
         return [case for case in cases if np.isfinite(reference(*case.arguments("float64"))).all()]
 
 
+def borrowed():
+    """These take only float64 and run only on the CPU. `tests/scipy/test_special_functions.py` checks them all."""
+    return [p for p in PRIMITIVES.values() if isinstance(p, Borrowed)]
+
+
 def load():
     """All the cases, and then the elementwise primitives whose cases are automatic."""
     for module in pkgutil.walk_packages(pb.__path__, "pullback."):
         importlib.import_module(module.name)
     files = sorted(Path(__file__).with_name("cases").glob("*.py"))
     written = [case for file in files for case in importlib.import_module(f"primitives.cases.{file.stem}").CASES]
-    covered = {case.primitive for case in written}
+    covered = {case.primitive for case in written} | set(borrowed())
     plain = [p for p in PRIMITIVES.values() if isinstance(p, Elementwise) and p not in covered]
     return [*written, *itertools.chain.from_iterable(map(automatic, plain))], plain

@@ -12,7 +12,7 @@ import pytest
 import scipy.special
 
 import pullback as pb
-from primitives.table import arity, edge_values, listed, load
+from primitives.table import arity, borrowed, edge_values, listed, load
 from pullback.backends.cpu import llvm
 from pullback.backends.cpu.executable import emit
 from pullback.compiler.lower.lapack import complex_call
@@ -80,7 +80,7 @@ def assert_close(results, references):
 
 
 def test_every_primitive_has_a_case():
-    covered = {case.primitive for case in CASES} | set(ONLY_COMPILED)
+    covered = {case.primitive for case in CASES} | set(ONLY_COMPILED) | set(borrowed())
     assert not [p for p in REGISTERED if p not in covered], "add these to a file in tests/primitives/cases"
 
 

@@ -38,8 +38,8 @@ def test_names_and_the_order_of_optional_arguments_are_scipys(name):
 def test_what_is_lacking_is_refused_by_name():
     with pytest.raises(AttributeError, match="odr"):
         _ = pb.scipy.odr
-    with pytest.raises(TypeError, match="'b'"):
-        pb.scipy.special.logsumexp([1.0, 2.0], b=[1.0, 3.0])
+    with pytest.raises(NotImplementedError, match="`out`"):
+        pb.scipy.special.zeta(2.0, out=np.ones(()))
 
 
 def test_logsumexp():

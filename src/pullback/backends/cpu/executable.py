@@ -67,7 +67,8 @@ def load(program: Program, emitted: Emitted, donated: Mapping[int, int]) -> Call
     target = llvm.host_target()
     build = functools.partial(llvm.compile_objects, target=target)
     objects = cache.cached(f"{llvm.VERSION} {target}", emitted.module.units(_UNIT_LINES), build)
-    address, owner = llvm.load(objects, ENTRY, {name: library.address(name) for name in emitted.routines})
+    routines = [*emitted.routines, *(name for name in emitted.module.symbols if name.startswith(library.SPECIAL))]
+    address, owner = llvm.load(objects, ENTRY, {name: library.address(name) for name in routines})
     failures = emitted.failures
     executable = _runtime.Executable(
         address,

@@ -13,10 +13,12 @@ from pullback.backends.cpu.addressing import Memory, Position, position_of
 from pullback.backends.cpu.arithmetic import float_divmod, instructions_for
 from pullback.backends.cpu.builder import Register
 from pullback.backends.cpu.formats import register_kind
+from pullback.backends.cpu.maths import libm
 from pullback.backends.cpu.speculation import KEEPS_NAN, Suspects
 from pullback.compiler.ir import Access, Assign, Axis, Buffer, Expr, Failure, Index, MultiplyAdd, primitive_of
 from pullback.compiler.loops.vectorise import step
 from pullback.core.types import FLOAT64, INDEX, DType, is_float
+from pullback.primitives.borrowed import Borrowed
 
 _INLINED_CALLS = 16  # per function; past this, maths functions are called, to bound the compile time
 
@@ -152,6 +154,8 @@ class Evaluator:
             return self._followed(args, result, unguarded) if op in KEEPS_NAN else result
         if op in ("floor_divide", "remainder"):
             return formats.rounded(float_divmod(args[0], args[1], self._maths("fmod", args))[op == "remainder"], dtype)
+        if isinstance(primitive, Borrowed):
+            return libm.from_scipy(primitive, args)
         assert primitive.libm, f"{op} needs a name in libm, an `expand` or instructions"
         return formats.rounded(self._maths(primitive.libm, args), dtype)
 

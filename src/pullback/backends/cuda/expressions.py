@@ -13,7 +13,9 @@ import numpy as np
 
 from pullback.backends.cuda.schedule import ATOMIC
 from pullback.compiler.ir import Access, Assign, Axis, Buffer, Expr, Failure, Index, primitive_of
+from pullback.core.errors import error
 from pullback.core.types import BOOL, FLOAT32, FLOAT64, INDEX, DType, accumulator, is_float
+from pullback.primitives.borrowed import Borrowed
 from pullback.primitives.threefry import encrypt
 
 NARROW = 2**30  # below this, an address or a position plus a stride fits 32 bits
@@ -55,6 +57,9 @@ def apply(op: str, args: Sequence[str], source: DType, dtype: DType) -> str:
     args = [_widened(x, source) for x in args]
     if op != "convert":
         primitive = primitive_of(op)  # one that takes integers too is a template in the prelude
+        if isinstance(primitive, Borrowed):
+            cause = f"scipy.special.{primitive.routine} runs only on the CPU, since its values come from SciPy"
+            raise error(NotImplementedError, cause, "Compute this part on the CPU.")
         name = primitive.libm + "f" * (source != FLOAT64) if primitive.libm and primitive.kinds == "f" else f"op::{op}"
         value = f"{name}({', '.join(args)})"
         return value if accumulator(dtype) == dtype else f"{dtype}({value})"
