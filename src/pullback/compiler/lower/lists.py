@@ -13,6 +13,7 @@ from pullback.compiler.lower.tensors import Tensor, Writer, domain, filled, scal
 from pullback.core.program import Op
 from pullback.core.types import INDEX, LONG_SUM, VERY_LONG_SUM, DType, Type, accumulator
 from pullback.primitives import lists
+from pullback.transforms.control_flow.stacks import add_entries, read_entries
 
 _DIGIT_BITS = 11  # the counters of a pass of the radix sort stay in the first cache
 _ZERO = filled((), 0, INDEX)
@@ -218,4 +219,22 @@ def _put(writer: Writer, op: Op, x: Tensor, values: Tensor, *indices: Tensor) ->
     result = writer.copy(x)
     with writer.repeat(length_of(values)) as k:
         set_entry(writer, result, [_number(index, k) for index in indices], values.entry(k), op.params.get("how"))
+    return [result]
+
+
+@lowers(read_entries)
+def _read_entries(writer: Writer, op: Op, stack: Tensor, positions: Tensor) -> Sequence[Tensor]:
+    lanes, rank = op.params["lanes"], len(positions.shape)
+    element = lambda at: stack.at((_number(positions, *at[:rank]), *at[:lanes], *at[rank:]))
+    return [writer.copy(Tensor(op.outputs[0].type, element))]
+
+
+@lowers(add_entries)
+def _add_entries(writer: Writer, op: Op, length: Tensor, entries: Tensor, positions: Tensor) -> Sequence[Tensor]:
+    result, lanes = new_list(writer, op.outputs[0].type, length.at(())), op.params["lanes"]
+    with writer.repeat(length_of(result)) as k:
+        set_entry(writer, result, [k], filled(result.shape, 0, result.dtype))
+    with writer.for_each(positions.shape) as at:
+        entry = entries.view(entries.shape[len(at) :], lambda rest: (*at, *rest))
+        set_entry(writer, result, [_number(positions, *at), *at[:lanes]], entry, "add")
     return [result]

@@ -8,7 +8,7 @@ from __future__ import annotations
 import functools
 import hashlib
 import math
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -68,10 +68,11 @@ def trips_to_interpret(body: Program) -> float:
     return body.derive("trips to interpret", estimate)
 
 
-def with_data_as_inputs(body: Program) -> tuple[Program, list[Value]]:
+def with_data_as_inputs(body: Program, among: Callable[[Value], bool] | None = None) -> tuple[Program, list[Value]]:
     """A body that takes, after its index, the constants that may differ from call to call; and their values."""
     atoms = dict.fromkeys(x for op in body.ops for x in op.inputs)
     data = [x for x in atoms if isinstance(x, Constant) and (x.type.shape or x.value not in _SPECIAL)]
+    data = [x for x in data if among is None or among(x.value)]
     variables: dict[Any, Var] = {x: Var(x.type) for x in data}
     ops = [
         Op(op.primitive, [variables.get(x, x) for x in op.inputs], op.outputs, op.params, op.place) for op in body.ops
@@ -80,7 +81,7 @@ def with_data_as_inputs(body: Program) -> tuple[Program, list[Value]]:
     return Program(inputs, ops, body.outputs), [x.value for x in data]
 
 
-def _structure(program: Program) -> Hashable:
+def structure(program: Program) -> Hashable:
     """Equal for programs that compute the same, and blame the same lines."""
     numbers: dict[Atom, int] = {var: n for n, var in enumerate(program.inputs)}
 
@@ -92,7 +93,7 @@ def _structure(program: Program) -> Hashable:
         return x.type, hashlib.blake2b(np.asarray(x.value).tobytes()).digest()
 
     def parameter(value: Any) -> Hashable:
-        return _structure(value) if isinstance(value, Program) else exact_key(value)
+        return structure(value) if isinstance(value, Program) else exact_key(value)
 
     steps = []
     for op in program.ops:
@@ -122,4 +123,4 @@ def can_compile(args: Sequence[Value]) -> bool:
 
 def run_compiled(program: Program, args: Sequence[Value]) -> list[Value]:
     """Runs it by the code of the first program that had its structure, since each call traces its loops anew."""
-    return run_native(_first_seen(_Alike(_structure(program), program)), args)
+    return run_native(_first_seen(_Alike(structure(program), program)), args)
