@@ -6,6 +6,8 @@ from types import ModuleType as _ModuleType
 __all__ = [
     "integrate",
     "linalg",
+    "ndimage",
+    "signal",
     "sparse",
     "special",
 ]
