@@ -5,6 +5,7 @@ from types import ModuleType as _ModuleType
 
 __all__ = [
     "integrate",
+    "interpolate",
     "linalg",
     "ndimage",
     "signal",
