@@ -7,9 +7,16 @@ SciPy's interface.
 """
 
 from pullback.scipy.integrate.ivp import OdeSolution, odeint, solve_ivp
+from pullback.scipy.integrate.quadrature import cumulative_trapezoid, dblquad, fixed_quad, quad, simpson, trapezoid
 
 __all__ = [
     "OdeSolution",
+    "cumulative_trapezoid",
+    "dblquad",
+    "fixed_quad",
     "odeint",
+    "quad",
+    "simpson",
     "solve_ivp",
+    "trapezoid",
 ]

@@ -42,7 +42,7 @@ def splev(x: ArrayLike, tck: Any, der: int = 0, ext: int = 0) -> Any:
     """
     if hasattr(tck, "tck"):
         check_option("ext", ext, 0)
-        return BSpline.construct_fast(*tck.tck, axis=tck.axis)(x, der)
+        return BSpline.construct_fast(tck.t, tck.c, tck.k, axis=tck.axis)(x, der)
     t, c, k = tck
     if is_sequence(c[0]):
         return [splev(x, (t, own, k), der, ext) for own in c]

@@ -121,7 +121,7 @@ class RegularGridInterpolator:
         return found
 
     def __call__(self, xi: Any, method: str | None = None, *, nu: Sequence[int] | None = None) -> Array:
-        """The values at `xi`: points along its last axis, or a tuple of coordinates. `nu` has an order for each axis."""
+        """The values at `xi`: points along its last axis, or a tuple of coordinates. `nu` has an order per axis."""
         method = method or self.method
         degree, at = _degree(method), self._coordinates(xi)
         orders = (0,) * len(at) if nu is None else integers(nu, "the order of a derivative")
