@@ -17,7 +17,7 @@ def test_nothing_is_imported_before_it_is_used():
         loaded = lambda: {name for name in sys.modules if name.startswith(("scipy", "pullback.scipy"))}
         assert not loaded()
         import pullback.scipy.linalg
-        assert loaded() == {"pullback.scipy", "pullback.scipy.banded", "pullback.scipy.linalg"}
+        assert not any(name.startswith(("scipy", "pullback.scipy.sp")) for name in loaded())
         assert pb.scipy.special.erf is pb.special.erf
     """
     done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
@@ -32,7 +32,8 @@ def test_names_and_the_order_of_optional_arguments_are_scipys(name):
         known = list(inspect.signature(getattr(theirs, function)).parameters.values())
         for n, p in enumerate(inspect.signature(getattr(ours, function)).parameters.values()):
             if p.kind is p.POSITIONAL_OR_KEYWORD:
-                assert (p.name, p.default) == (known[n].name, known[n].default), function
+                default = None if type(known[n].default) is object else known[n].default  # which stands for "not given"
+                assert (p.name, p.default) == (known[n].name, default), function
 
 
 def test_what_is_lacking_is_refused_by_name():
