@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from pullback.compiler.rewrite.definitions import definition, key_of, known_number, unbroadcast
+from pullback.compiler.rewrite.powers import cheaper_power
 from pullback.compiler.rewrite.updates import (
     added_part,
     added_to_row,
@@ -21,7 +22,6 @@ from pullback.core.trace import Tracer
 from pullback.core.types import Value, is_float, type_of
 from pullback.primitives import elementwise as ew
 from pullback.primitives import shape as sh
-from pullback.primitives.elementary import sqrt
 from pullback.primitives.indexing import scatter_add, scatter_set
 from pullback.primitives.reduction import argmax, argmin, reduce_max, reduce_min
 
@@ -99,13 +99,6 @@ def _divide(x: Value, y: Value) -> Value:
     return ew.multiply(x, 1 / number) if exact else None
 
 
-def _power(x: Value, y: Value) -> Value:
-    number = known_number(y)
-    if number == 0.5 and not y.shape:
-        return sqrt(x)  # as NumPy does, which shows at -inf and -0.0
-    return x if number == 1 else ew.multiply(x, x) if number == 2 else None
-
-
 def _negative(x: Value) -> Value:
     primitive, args, _ = definition(x)
     return args[0] if primitive is ew.negative else None
@@ -118,7 +111,7 @@ _ALGEBRA: dict[Primitive, Callable[..., Value]] = {
     ew.add_terms: _either_order(_add_terms),
     ew.add: _either_order(lambda x, y: x if known_number(y) == 0 and not is_float(x.dtype) else None),
     ew.divide: _divide,
-    ew.power: _power,
+    ew.power: cheaper_power,
     ew.negative: _negative,
     ew.where: lambda c, x, y: None if known_number(c) is None else x if known_number(c) else y,
 }
