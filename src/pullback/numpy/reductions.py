@@ -20,7 +20,7 @@ from pullback.numpy.promotion import widened
 from pullback.primitives import elementary, reduction
 from pullback.primitives import elementwise as ops
 from pullback.primitives.activations import less_peak
-from pullback.primitives.complex_numbers import magnitude, real_part, require_real, squared_magnitude
+from pullback.primitives.complex_numbers import real_part, require_real, squared_magnitude
 from pullback.primitives.corners import stirred, with_corner_at_zero
 from pullback.primitives.kinds import Rule
 from pullback.primitives.placement import beside
@@ -115,11 +115,13 @@ def root_of_squares(x: Value, axes: Axes, divisor: float = 1) -> Value:
     """`sqrt(sum(x**2) / divisor)`. Very large or small `x` is scaled by a power of two first, which rounds nothing."""
     if _count(x, axes) == 0:
         return ops.divide(_over(reduce_sum, real_part(x), axes), divisor)
-    largest, bits = _over(reduction.reduce_max, magnitude(ops.stop_gradient(x)), axes), np.finfo(x.dtype).maxexp
-    limit, step = 2.0 ** (2 * bits // 5), largest.dtype.type(2.0 ** (3 * bits // 5))
-    factor = ops.where(ops.less(limit, largest), 1 / step, ops.where(ops.less(largest, 1 / limit), step, 1))
+    trial, bits = _over(reduce_sum, squared_magnitude(ops.stop_gradient(x)), axes), np.finfo(x.dtype).maxexp
+    limit, step = 2.0 ** (4 * bits // 5), trial.dtype.type(2.0 ** (3 * bits // 5))
+    huge = ops.less(limit, trial)
+    extreme = ops.bitwise_or(huge, ops.less(trial, 1 / limit))
+    factor, unit = (ops.seldom(extreme, ops.where(huge, 1 / k, k), 1) for k in (step, 1 / step))
     scaled = ops.multiply(x, ops.cast(reshape_to(factor, kept(x.shape, axes)), x.dtype))
-    root = ops.divide(elementary.sqrt(ops.divide(_over(reduce_sum, squared_magnitude(scaled), axes), divisor)), factor)
+    root = ops.multiply(elementary.sqrt(ops.divide(_over(reduce_sum, squared_magnitude(scaled), axes), divisor)), unit)
     return with_corner_at_zero(root, lambda: stirred(x, axes))
 
 

@@ -229,6 +229,9 @@ not_equal = Elementwise("not_equal", np.not_equal, kinds=_ANY, result=BOOL, cost
 less: Elementwise = Elementwise("less", np.less, kinds=_ANY, result=BOOL, cost=1)
 less_equal = Elementwise("less_equal", np.less_equal, kinds=_ANY, result=BOOL, cost=1)
 
+# As `where`, with no derivative, for a condition that hardly ever holds. A CPU goes on before it knows the condition.
+seldom = Elementwise("seldom", np.where, cost=1)
+
 bitwise_and = Elementwise("bitwise_and", np.bitwise_and, kinds=_BITS, cost=1)
 bitwise_or = Elementwise("bitwise_or", np.bitwise_or, kinds=_BITS, cost=1)
 bitwise_xor = Elementwise("bitwise_xor", np.bitwise_xor, kinds=_BITS, cost=1)

@@ -4,7 +4,7 @@ import numpy as np
 
 from primitives.table import ANY, REAL_DTYPES, Case
 from pullback.core.errors import Place
-from pullback.primitives.elementwise import convert, where
+from pullback.primitives.elementwise import convert, seldom, where
 from pullback.primitives.indexing import check_index, proven_index, stand_in
 
 # NumPy leaves undefined the conversion of a float that no integer of the dtype is near.
@@ -16,6 +16,7 @@ CASES = [
 ]
 CASES += [
     Case(where, [np.arange(19) % 3 == 0, (2, 19), ()], np.where, kinds=ANY),
+    Case(seldom, [np.arange(19) == 3, (2, 19), ()], np.where, order=0),
     Case(where, [np.array(False), (3,), (2, 1)], np.where, kinds=ANY),
     Case(stand_in, [np.array([0, 0, 2]), np.arange(3)], lambda source, own: source),
     Case(proven_index, [np.array([0, 4, 2])], lambda i: i, {"size": 5}),

@@ -14,6 +14,7 @@ from pullback.backends.cpu.arithmetic import float_divmod, instructions_for
 from pullback.backends.cpu.builder import Register
 from pullback.backends.cpu.formats import register_kind
 from pullback.backends.cpu.maths import libm
+from pullback.backends.cpu.maths.floats import replace_rare
 from pullback.backends.cpu.speculation import KEEPS_NAN, Suspects
 from pullback.compiler.ir import Access, Assign, Axis, Buffer, Expr, Failure, Index, MultiplyAdd, primitive_of
 from pullback.compiler.loops.vectorise import step
@@ -115,6 +116,8 @@ class Evaluator:
             return self._require(args[0], args[1], expr.detail, dtype)
         if op == "where":
             return self.f.select(*args)
+        if op == "seldom":
+            return replace_rare(args[0], [self.f.splat(args[2], max(x.width for x in args))], lambda: [args[1]])[0]
         return self._apply(op, args, expr.args[0].dtype, dtype)
 
     def _fused(self, fused: MultiplyAdd, op: str) -> Register | None:

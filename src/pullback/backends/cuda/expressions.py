@@ -189,7 +189,7 @@ class Code:
             self._failures.append(expr.detail)
             self.line(f"if (!{holds}) fail(status, {len(self._failures)}, {INDEX}({value}));")
             return f"{holds} ? {value} : 0"
-        if expr.op == "where":
+        if expr.op in ("where", "seldom"):
             return "{} ? {} : {}".format(*map(self._value, expr.args))
         if expr.op == "scale" and expr.dtype in (FLOAT32, FLOAT64):
             return "{}({}, {})".format(self.scale, *map(self._value, expr.args))
