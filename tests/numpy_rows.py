@@ -38,6 +38,15 @@ xp.real(m), xp.imag(m), xp.conj(m), xp.conjugate(i), xp.degrees(m), xp.radians(m
 xp.polyfit(v, w[:4], 2), xp.polyfit(u, m, 1, w=w[:3]), xp.partition(m, 1)[:, 1], xp.argpartition(w, [0, -1])[[0, -1]]
 xp.isin(i * 1j, j * 1j), m[:2] @ xp.eye(4, 3, 2**63)
 xp.angle(m - 0.5j), xp.angle(-f, True), m * xp.finfo(xp.float32).nmant, j - xp.iinfo(xp.int8).max
+xp.r_[0, u, s, 1:4], xp.r_[f[0], 2.0], xp.r_["0,2", v, m], xp.r_["1,2,0", u, m], xp.c_[u, m, 0:1:3j], xp.c_[1, s]
+m[xp.ix_(j % 3, [0, 2])], m[xp.diag_indices(3)], xp.unravel_index(j, (2, 3), "F"), xp.ravel_multi_index((j, 1), (4, 2))
+xp.unwrap(20 * m), xp.unwrap(9 * w, 3, period=2 + s), xp.unwrap(i, axis=0, period=4), xp.dsplit(t, 2), xp.rollaxis(t, 2)
+xp.polyder(w, 2), xp.polyder(j), xp.polyint(u, 2, [s, 1]), xp.polyint(j), xp.nanargmax(gaps, 0), xp.nanargmin(gaps)
+xp.piecewise(w, [w < 0.3, w > 0.6], [lambda x: x - x.sum(), 2, xp.sin]), xp.apply_along_axis(xp.diag, 1, t)
+xp.vectorize(xp.hypot)(m, v), xp.vectorize(xp.dot, signature="(n),(n)->()")(m, v), xp.iscomplex(s + 1j), xp.isreal(v)
+m.sum(0, initial=s, where=b), xp.prod(m, 1, where=v > 0.5), m.mean(1, where=b), m.max(1, initial=0.5, where=b)
+m.var(where=b), xp.std(m, 1, keepdims=True, where=b), xp.min(z, 0, initial=s), i.any(0, where=b), i.all(1, where=b)
+xp.nansum(gaps, 1, initial=2, where=b), xp.nanmin(gaps, 1, initial=s), xp.nanstd(gaps, where=b), i.max(initial=9)
 """.strip().splitlines()
 
 SHAPED_BY_DATA = """

@@ -8,7 +8,7 @@ import pytest
 import pullback as pb
 from pullback import linalg
 from pullback.linalg import eigvalsh, norm, svdvals
-from pullback.numpy.roots import ROOTS
+from pullback.numpy.squares import ROOTS
 
 EYE, SWAP = np.eye(2), np.array([[0.0, 1], [1, 0]])
 

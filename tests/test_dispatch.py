@@ -44,7 +44,7 @@ def test_what_we_lack_is_numpys_unless_a_derivative_would_be_lost():
     for function in (
         np.sort_complex,
         np.spacing,
-        lambda x: np.sum(x, initial=1),
+        lambda x: np.median(x, overwrite_input=False),
         lambda x: np.multiply(x, np.array(2, object)),
     ):
         np.testing.assert_array_equal(function(pb.asarray(X)), function(X))

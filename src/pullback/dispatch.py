@@ -30,6 +30,7 @@ from pullback.transforms.tape.leaks import could_have_derivative
 _PLAIN = frozenset([Array, float, int, complex])
 _NUMPY = frozenset([np.ndarray, *(dtype.type for dtype in DTYPES)])
 _CONVERSIONS = frozenset([np.atleast_1d, np.atleast_2d, np.atleast_3d, np.broadcast_arrays])
+_JOINING = frozenset([np.concatenate, np.hstack, np.stack, np.vstack])
 _BY_METHOD: dict[tuple[np.ufunc, str], Function] = {
     (np.add, "reduce"): xp.sum,
     (np.multiply, "reduce"): xp.prod,
@@ -80,6 +81,8 @@ def _array_function(self: Array, function: Function, types: Any, args: Any, kwar
     if function in _CONVERSIONS and is_host(sys._getframe(1)) and not any(map(_is_traced, args)):
         # The caller goes on to write to the result or hand it to C, so it must be a NumPy array of its own.
         return function(*(np.array(x) if isinstance(x, Array) else x for x in args), **kwargs)
+    if kwargs.get("casting") == "same_kind" and function in _JOINING:  # their default, which `row_stack` spells out
+        kwargs = {key: x for key, x in kwargs.items() if key != "casting"}
     ours = counterpart(function)
     if ours is None or kwargs.get("out") is not None or not fits(ours, args, kwargs):
         return _by_numpy(function, function.__name__, args, kwargs)

@@ -277,7 +277,7 @@ LEAKS = [
     lambda x: x * np.asarray(x),
     lambda x: x * np.array([x[0], x[1]]),
     lambda x: x * np.from_dlpack(x),
-    lambda x: x * np.unwrap(x),
+    lambda x: x * np.i0(x),
     lambda x: x * scipy.special.agm(1, x),
     lambda x: x + scipy.special.logsumexp(x),
     lambda x: scipy.linalg.expm(pb.diag(x)) @ x,
@@ -489,7 +489,7 @@ def test_a_baseline_from_earlier_steps_and_a_head_gradient_are_constants(variabl
     assert w.grad == 10
 
 
-@pytest.mark.parametrize("outside", [math.exp, cmath.exp, scipy.special.agm, scipy.linalg.norm, np.unwrap, np.asarray])
+@pytest.mark.parametrize("outside", [math.exp, cmath.exp, scipy.special.agm, scipy.linalg.norm, np.i0, np.asarray])
 def test_transforms_and_graphs_refuse_the_same_calls(outside):
     f = lambda x: (x * (outside(1, x) if outside is scipy.special.agm else outside(x))).sum()
     x = np.ones(1)

@@ -107,6 +107,7 @@ uint32 uint64"""
 CONSTANTS += " complex64 complex128"
 TESTED_APART = """
 result_type broadcast_shapes can_cast isdtype from_dlpack __array_api_version__ __array_namespace_info__
+fill_diagonal put_along_axis roots iscomplexobj isrealobj real_if_close
 """
 REFERENCE = types.SimpleNamespace(**vars(np), logsumexp=scipy.special.logsumexp)
 

@@ -38,7 +38,7 @@ def hands_a_matrix_to_numpy(x):
 
 @refused("has no version of it")
 def hands_a_traced_value_to_a_library(x):
-    return np.roots(x)  # here
+    return np.poly(x)  # here
 
 
 @refused("from outside")

@@ -15,8 +15,8 @@ from pullback.lengths.padding import pad as padded
 from pullback.lengths.positions import argsort, argwhere, flatnonzero, isin, nonzero, searchsorted, sort, unique
 from pullback.lengths.products import dot, einsum, inner, matmul, outer, tensordot, vdot, vecdot
 from pullback.lengths.reductions import (
-    all, any, argmax, argmin, cumprod, cumsum, log_softmax, logsumexp, max, mean, min, prod, softmax, std, sum, var,
-    vector_norm,
+    all, any, argmax, argmin, cumprod, cumsum, euclidean_norm, extreme_or_bound, log_softmax, logsumexp, max, mean, min,
+    prod, softmax, std, sum, var, vector_norm,
 )
 from pullback.lengths.repeating import kron, pad, repeat, tile
 from pullback.lengths.shapes import (

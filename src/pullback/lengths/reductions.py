@@ -163,6 +163,18 @@ def _count(x: Value, axes: Axes) -> Value:
     return as_value(size_of([lift(x).lengths[axis] for axis in axes]))
 
 
+def _unmasked(function: Rule) -> Rule:
+    """With `initial` or `where`, its namesake is composed from plain reductions, and does not come here."""
+
+    def plain(*args: Any, initial: Any = None, where: Any = True, **kwargs: Any) -> Any:
+        if initial is not None or where is not True:
+            raise needs_fixed_shape()
+        return function(*args, **kwargs)
+
+    return plain
+
+
+@_unmasked
 def sum(a: Any, axis: Any = None, dtype: Any = None, out: None = None, keepdims: bool = False) -> Array:
     x, axes = _begin(a, axis, out)
     result = total(summable(x, dtype), axes)
@@ -171,6 +183,7 @@ def sum(a: Any, axis: Any = None, dtype: Any = None, out: None = None, keepdims:
     return finish(result, axes, keepdims)
 
 
+@_unmasked
 def prod(a: Any, axis: Any = None, dtype: Any = None, out: None = None, keepdims: bool = False) -> Array:
     x, axes = _begin(a, axis, out)
     x = summable(x, dtype)
@@ -181,6 +194,7 @@ def _mean(x: Value, axes: Axes) -> Value:
     return ops.divide(total(x, axes), ops.cast(_count(x, axes), x.dtype))
 
 
+@_unmasked
 def mean(a: Any, axis: Any = None, dtype: Any = None, out: None = None, keepdims: bool = False) -> Array:
     x, axes = _begin(a, axis, out)
     x, result = fractional(x, dtype)
@@ -215,7 +229,7 @@ def _spread(root: bool) -> Rule:
             spread = ops.divide(total(squared_magnitude(_wide(centred)), axes), freedom)
         return finish(ops.cast(spread, real_dtype(result)), axes, keepdims)
 
-    return function
+    return _unmasked(function)
 
 
 var, std = _spread(root=False), _spread(root=True)
@@ -249,14 +263,22 @@ def _extreme(monoid: _Monoid, x: Value, axes: Axes) -> Value:
     return ops.cast(ops.subtract(centre, ops.divide(shortfall, count)), x.dtype)
 
 
+@_unmasked
 def max(a: Any, axis: Any = None, out: None = None, keepdims: bool = False) -> Array:
     x, axes = _begin(a, axis, out)
     return finish(_extreme(_MAX, _nonempty("max", x, axes), axes), axes, keepdims)
 
 
+@_unmasked
 def min(a: Any, axis: Any = None, out: None = None, keepdims: bool = False) -> Array:
     x, axes = _begin(a, axis, out)
     return finish(_extreme(_MIN, _nonempty("min", x, axes), axes), axes, keepdims)
+
+
+def extreme_or_bound(a: Array, axes: Axes, keepdims: bool, largest: bool) -> Array:
+    x, monoid = read(a), _MAX if largest else _MIN
+    bound = x.dtype.type(_start(monoid, x.dtype))
+    return finish(ops.where(ops.less(0, _count(x, axes)), _extreme(monoid, x, axes), bound), axes, keepdims)
 
 
 def _position(who: str, monoid: _Monoid, a: Any, axis: Any, out: None, keepdims: bool) -> Array:
@@ -275,11 +297,13 @@ def argmin(a: Any, axis: Any = None, out: None = None, *, keepdims: bool = False
     return _position("argmin", _MIN, a, axis, out, keepdims)
 
 
+@_unmasked
 def any(a: Any, axis: Any = None, out: None = None, keepdims: bool = False) -> Array:
     x, axes = _begin(a, axis, out)
     return finish(_fold(_MAX, ops.cast(x, BOOL), axes), axes, keepdims)
 
 
+@_unmasked
 def all(a: Any, axis: Any = None, out: None = None, keepdims: bool = False) -> Array:
     x, axes = _begin(a, axis, out)
     return finish(_fold(_MIN, ops.cast(x, BOOL), axes), axes, keepdims)
@@ -325,6 +349,9 @@ def vector_norm(x: Any, /, *, axis: Any = None, keepdims: bool = False, ord: flo
             powers = ops.power(ops.divide(_wide(value) if smooth else sizes, unit), p)
             result = ops.multiply(ops.power(total(powers, axes), 1 / p), unit)
     return finish(ops.cast(result, real_dtype(value.dtype)), axes, keepdims)
+
+
+euclidean_norm = vector_norm
 
 
 def _running(monoid: _Monoid, whole: Rule, a: Any, axis: Any, dtype: Any, out: None) -> Array:

@@ -14,7 +14,7 @@ from pullback.core.lengths import any_length
 from pullback.core.types import Value, accumulator, is_complex, real_dtype
 from pullback.linalg.factorisations import svdvals
 from pullback.linalg.operands import check_matrices, matrices
-from pullback.numpy import roots
+from pullback.numpy import squares
 from pullback.numpy.arguments import Integers, check_option, to_axes, untraced
 from pullback.numpy.promotion import floating
 from pullback.numpy.reductions import as_root_of_squares, root_of_squares
@@ -54,10 +54,10 @@ def vector_norm(x: ArrayLike, /, *, axis: Integers | None = None, keepdims: bool
         raise error(ValueError, f"ord={ord!r} is not a norm of vectors", "Pass a number, or two axes for matrices.")
     value = floating(x, or_complex=True)[0]
     axes = tuple(sorted(to_axes(axis, value.ndim)))
-    wide, p = roots.cast(value, accumulator(value.dtype)), float(untraced(ord, "ord"))
+    wide, p = squares.cast(value, accumulator(value.dtype)), float(untraced(ord, "ord"))
     result = _p_norm(wide, axes, p)
     result = ops.cast(reshape_to(result, kept(value.shape, axes)) if keepdims else result, real_dtype(value.dtype))
-    return as_root_of_squares(result, wide, axes, 1, roots.Origin("norm", [value])) if p == 2 else Array(result)
+    return as_root_of_squares(result, wide, axes, 1, squares.Origin("norm", [value])) if p == 2 else Array(result)
 
 
 def matrix_norm(x: ArrayLike, /, *, keepdims: bool = False, ord: float | str = "fro") -> Array:

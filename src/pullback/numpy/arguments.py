@@ -16,6 +16,8 @@ from pullback.core.lengths import UnknownLengthError, needs_fixed_shape
 from pullback.core.sparse import Stored
 from pullback.core.trace import DerivativeTracer, Tracer, alive, unstaged
 from pullback.core.types import DType, Shape, Value, bfloat16
+from pullback.primitives.checks import Refusal, require
+from pullback.primitives.elementwise import where
 from pullback.primitives.reduction import reduce_max, reduce_min
 from pullback.sparse_kernels.kernels import fall_back
 
@@ -49,6 +51,12 @@ def settled(value: Value, who: str, remedy: str) -> Value:
         cause = f"{who} of a traced array would have a shape that depends on its values"
         raise error(UnknownLengthError, cause, remedy)
     return found
+
+
+def required(x: Value, holds: Value, cause: str, remedy: str) -> Value:
+    """`x`, or a ValueError unless the boolean `holds`, in compiled code too."""
+    (passed,) = require(holds, refusal=Refusal(ValueError, cause, remedy))
+    return where(passed, x, x.dtype.type(0))
 
 
 def is_traced(x: object) -> bool:

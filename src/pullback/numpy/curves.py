@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any, SupportsIndex
 
 from numpy.typing import ArrayLike
@@ -14,7 +15,7 @@ from pullback.core.types import FLOAT64, INDEX, accumulator
 from pullback.numpy.arguments import Integers, check_ndim, check_option, extremes, integer, to_axes, to_axis
 from pullback.numpy.conversion import asarray, in_common, read
 from pullback.numpy.creation import arange, ones, zeros
-from pullback.numpy.elementwise import absolute, clip
+from pullback.numpy.elementwise import absolute, ceil, clip, sign
 from pullback.numpy.joining import concatenate, diff
 from pullback.numpy.logic import isnan, where
 from pullback.numpy.promotion import floating, operand, result_type
@@ -126,6 +127,20 @@ def gradient(f: ArrayLike, *varargs: ArrayLike, axis: Integers | None = None, ed
     slopes = [_slope(moveaxis(wide, n, -1), spacing, edge_order) for n, spacing in zip(axes, spacings, strict=True)]
     results = tuple(moveaxis(slope, -1, n).astype(x.dtype) for n, slope in zip(axes, slopes, strict=True))
     return results[0] if len(results) == 1 else results
+
+
+@combines("p", "discont", "period")
+def unwrap(
+    p: ArrayLike, discont: ArrayLike | None = None, axis: SupportsIndex = -1, *, period: ArrayLike = 2 * math.pi
+) -> Array:
+    """Angles, with whole periods added so that no step along the axis is over half a period, or over `discont`."""
+    x = asarray(p)
+    x, half = x.astype(result_type(x, period)), operand(period) / 2
+    before = (slice(None),) * to_axis(axis, x.ndim)
+    steps = diff(x, axis=axis)
+    turns = sign(steps) * ceil((absolute(steps) - half) / period)
+    turns = where(absolute(steps) < (half if discont is None else discont), 0, turns)
+    return concatenate([x[*before, :1], x[*before, 1:] - (period * turns.cumsum(axis)).astype(x.dtype)], axis)
 
 
 @combines("p", "x")

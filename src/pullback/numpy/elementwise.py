@@ -13,7 +13,7 @@ from pullback.core.array import Array
 from pullback.core.errors import error
 from pullback.core.mixing import refuse_mixing
 from pullback.core.types import FLOAT64, Value, accumulator, finfo, is_complex, is_float
-from pullback.numpy import kinks, roots
+from pullback.numpy import kinks, squares
 from pullback.numpy.arguments import integer, refuse_out
 from pullback.numpy.conversion import read, scalar
 from pullback.numpy.promotion import binary, category, floating, is_weak, loop_dtype, operand, promoted, unary, widened
@@ -91,13 +91,13 @@ def _sinc(x: Value) -> Value:
 
 add = binary(np.add, ops.add, "`x1 + x2`.")
 subtract = binary(np.subtract, ops.subtract, "`x1 - x2`.")
-multiply = binary(np.multiply, ops.multiply, "`x1 * x2`.", on_roots=roots.multiply)
-divide = binary(np.divide, ops.divide, "`x1 / x2`, as floats.", on_roots=roots.divide)
+multiply = binary(np.multiply, ops.multiply, "`x1 * x2`.", on_roots=squares.multiply)
+divide = binary(np.divide, ops.divide, "`x1 / x2`, as floats.", on_roots=squares.divide)
 floor_divide = binary(np.floor_divide, ops.floor_divide, "`x1 // x2`: the quotient, rounded down.")
 remainder = binary(np.remainder, ops.remainder, "`x1 % x2`, which has the sign of `x2`.")
 maximum = binary(np.maximum, ops.maximum, "The larger of each pair, or NaN. A tie shares the gradient equally.")
 minimum = binary(np.minimum, ops.minimum, "The smaller of each pair, or NaN. A tie shares the gradient equally.")
-hypot = binary(np.hypot, roots.hypot, "`sqrt(x1**2 + x2**2)`, without overflow on the way.")
+hypot = binary(np.hypot, squares.hypot, "`sqrt(x1**2 + x2**2)`, without overflow on the way.")
 arctan2 = binary(np.arctan2, elementary.atan2, "The angle of the point (x2, x1), from -pi to pi.")
 logaddexp = binary(np.logaddexp, widened(_logaddexp), "`log(exp(x1) + exp(x2))`, without overflow on the way.")
 logaddexp2 = binary(np.logaddexp2, widened(_logaddexp2), "`log2(2**x1 + 2**x2)`, without overflow on the way.")
@@ -108,7 +108,7 @@ copysign = binary(np.copysign, elementary.copysign, "The size of `x1` with the s
 nextafter = binary(np.nextafter, _nextafter, "The float next to `x1` on the side of `x2`.")
 heaviside = binary(np.heaviside, _heaviside, "0 where `x1` is below 0, 1 where it is above, and else `x2`.")
 float_power = binary(np.float_power, ops.power, "`x1 ** x2` in float64.")
-_power = binary(np.power, ops.power, "", on_roots=roots.power)
+_power = binary(np.power, ops.power, "", on_roots=squares.power)
 
 negative = unary(np.negative, ops.negative, "`-x`.")
 positive = unary(np.positive, lambda x: x, "`+x`.")
@@ -116,14 +116,14 @@ conjugate = unary(np.conjugate, conjugated, "The complex conjugate.")
 absolute = unary(np.absolute, kinks.absolute, "The absolute value. Its derivative at 0 is 0.")
 fabs = unary(np.fabs, kinks.absolute, "The absolute value, as a float.")
 sign = unary(np.sign, phase, "`x / abs(x)`, or 0 for 0.")
-square = unary(np.square, lambda x: roots.multiply(x, x), "`x * x`.")
+square = unary(np.square, lambda x: squares.multiply(x, x), "`x * x`.")
 reciprocal = unary(np.reciprocal, _reciprocal, "`1 / x`, rounded towards 0 for integers.")
 floor = unary(np.floor, _on_floats(ops.floor), "The largest whole number that is not above `x`.")
 ceil = unary(np.ceil, _on_floats(ops.ceil), "The smallest whole number that is not below `x`.")
 trunc = unary(np.trunc, _on_floats(ops.trunc), "`x` rounded towards 0.")
 rint = unary(np.rint, ops.rint, "The nearest whole number, as a float. Halves go to the even one.")
 
-sqrt = unary(np.sqrt, roots.sqrt, "The square root.")
+sqrt = unary(np.sqrt, squares.sqrt, "The square root.")
 cbrt = unary(np.cbrt, elementary.cbrt, "The cube root.")
 exp = unary(np.exp, elementary.exp, "`e ** x`.")
 exp2 = unary(np.exp2, elementary.exp2, "`2 ** x`.")
@@ -181,12 +181,12 @@ def _by_squaring(x: Value, n: int) -> Value:
     if n == 1:
         return x
     half = _by_squaring(x, n // 2)
-    even = roots.multiply(half, half)
+    even = squares.multiply(half, half)
     return ops.multiply(even, x) if n % 2 else even
 
 
 def _whole_power(n: int, base: Value) -> Value:
-    x = roots.cast(base, accumulator(base.dtype))
+    x = squares.cast(base, accumulator(base.dtype))
     # Inverting first overflows and underflows only where the result does.
     return ops.cast(_by_squaring(x if n > 0 else ops.divide(1, x), abs(n)), base.dtype)
 
@@ -200,7 +200,7 @@ def power(x1: ArrayLike, x2: ArrayLike, /, out: None = None) -> Array:
     exponent = float(x2) if x2 < 0 and is_weak(base) else x2  # as Python's `2 ** -1` is a float
     dtype = loop_dtype(np.power, category(base), type(exponent))
     if exponent == 0.5:
-        return Array(roots.sqrt(read(base, dtype)), is_weak(base))
+        return Array(squares.sqrt(read(base, dtype)), is_weak(base))
     if exponent not in _MULTIPLIED_EXPONENTS or (exponent < 0 and not is_float(dtype)):
         return _power(base, exponent)
     return Array(kinks.apply(functools.partial(_whole_power, int(exponent)), read(base, dtype)), is_weak(base))

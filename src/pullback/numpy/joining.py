@@ -140,6 +140,12 @@ def hsplit(ary: ArrayLike, indices_or_sections: Integers) -> list[Array]:
     return split(x, indices_or_sections, int(x.ndim > 1))
 
 
+def dsplit(ary: ArrayLike, indices_or_sections: Integers) -> list[Array]:
+    """`split` along the third axis."""
+    check_ndim("dsplit", x := asarray(ary), 3)
+    return split(x, indices_or_sections, 2)
+
+
 def vsplit(ary: ArrayLike, indices_or_sections: Integers) -> list[Array]:
     """`split` of a matrix along its first axis."""
     x = asarray(ary)

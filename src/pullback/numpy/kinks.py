@@ -15,7 +15,7 @@ from typing import NamedTuple
 
 from pullback.core.trace import thread
 from pullback.core.types import Value, is_complex, is_float
-from pullback.numpy import roots
+from pullback.numpy import squares
 from pullback.primitives import contraction
 from pullback.primitives import elementwise as ops
 from pullback.primitives.corners import may_have_zeros, may_vary
@@ -48,7 +48,7 @@ def _is_real_variable(x: Value) -> bool:
 
 
 def absolute(x: Value) -> Value:
-    length = roots.absolute(x)
+    length = squares.absolute(x)
     if thread.scope and thread.scope.order > 1 and _is_real_variable(x) and may_have_zeros(x):
         at_join = ops.equal(x, 0)
         right, left = (ops.where(at_join, side, length) for side in (ops.add(x, 0), ops.subtract(0, x)))  # not -0.0
@@ -103,4 +103,4 @@ def apply(rule: Rule, *args: Value) -> Value:
     at_join = functools.reduce(ops.bitwise_and, [sides.at_join for sides in known if sides], finite)
     joined = ops.where(at_join, ops.add(ops.multiply(right, 0.5), ops.multiply(left, 0.5)), plain)
     _remember(joined, _Sides(first.operand, at_join, right, left, 1 + max(sides.steps for sides in known if sides)))
-    return roots.like(joined, plain)
+    return squares.like(joined, plain)

@@ -14,7 +14,8 @@ from pullback.core.lengths import any_length
 from pullback.core.mixing import combines, refuse_mixing
 from pullback.core.types import BOOL, Value, is_complex, is_float
 from pullback.numpy import kinks
-from pullback.numpy.conversion import read
+from pullback.numpy.arguments import is_traced
+from pullback.numpy.conversion import asarray, read
 from pullback.numpy.positions import nonzero
 from pullback.numpy.promotion import Binary, binary, comparison, floating, is_weak, operand, promoted, unary
 from pullback.numpy.reductions import all
@@ -80,6 +81,38 @@ def isposinf(x: ArrayLike) -> Array:
 def isneginf(x: ArrayLike) -> Array:
     """Whether `x` is `-inf`."""
     return equal(x, -math.inf)
+
+
+def iscomplexobj(x: ArrayLike) -> bool:
+    """Whether the dtype is complex, whatever the elements are."""
+    return is_complex(x.dtype if isinstance(x, Array) else read(x).dtype)
+
+
+def isrealobj(x: ArrayLike) -> bool:
+    """Whether the dtype is not complex."""
+    return not iscomplexobj(x)
+
+
+def iscomplex(x: ArrayLike) -> Array:
+    """Whether each element has an imaginary part other than 0."""
+    return not_equal(Array(read(x)).imag, 0)
+
+
+def isreal(x: ArrayLike) -> Array:
+    """Whether each element has the imaginary part 0."""
+    return ~iscomplex(x)
+
+
+@combines("a")
+def real_if_close(a: ArrayLike, tol: float = 100) -> Array:
+    """The real part if every imaginary one is below `tol` (if over 1, in machine epsilons), and else `a`."""
+    if not iscomplexobj(x := asarray(a)):
+        return x
+    close = all(abs(x.imag) < (tol * np.finfo(x.dtype).eps if tol > 1 else tol))
+    if is_traced(close):
+        cause = "real_if_close of a traced array would have a dtype that depends on its values"
+        raise error(TypeError, cause, "Take .real, or keep it complex.")
+    return x.real if close else x
 
 
 @overload

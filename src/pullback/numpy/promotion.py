@@ -23,7 +23,7 @@ from pullback.numpy import kinks
 from pullback.numpy.arguments import refuse_out, to_dtype
 from pullback.numpy.conversion import HALF_MAX, by_float16, read
 from pullback.numpy.kinks import SIDES
-from pullback.numpy.roots import ROOTS
+from pullback.numpy.squares import ROOTS
 from pullback.primitives.complex_numbers import require_real
 from pullback.primitives.elementwise import cast, less, where
 from pullback.primitives.kinds import Rule

@@ -1,8 +1,13 @@
-"""Reductions over any axes, and running sums and products. `all`, `any`, `max`, `min` and `sum` here are ours."""
+"""Reductions over any axes, and running sums and products. `all`, `any`, `max`, `min` and `sum` here are ours.
+
+With `where` or `initial`, a reduction is composed from plain ones, and so serves run-time lengths as they do.
+"""
 
 from __future__ import annotations
 
 import math
+import operator
+from collections.abc import Callable
 from typing import SupportsIndex
 
 import numpy as np
@@ -12,11 +17,25 @@ from pullback.core.accumulator import is_eager
 from pullback.core.array import Array
 from pullback.core.errors import error
 from pullback.core.lengths import any_length
-from pullback.core.types import BOOL, FLOAT64, INDEX, DType, Value, accumulator, is_float, real_dtype, type_of
-from pullback.numpy import roots
-from pullback.numpy.arguments import Integers, refuse_out, to_axes, to_axis, to_dtype
+from pullback.core.mixing import refuse_mixing
+from pullback.core.types import (
+    BOOL,
+    FLOAT64,
+    INDEX,
+    DType,
+    Value,
+    accumulator,
+    is_float,
+    real_dtype,
+    type_of,
+    value_range,
+)
+from pullback.numpy import squares
+from pullback.numpy.arguments import Integers, check_ndim, refuse_out, to_axes, to_axis, to_dtype
 from pullback.numpy.conversion import join, read
+from pullback.numpy.elementwise import maximum, minimum
 from pullback.numpy.promotion import widened
+from pullback.numpy.shapes import broadcast_to
 from pullback.primitives import elementary, reduction
 from pullback.primitives import elementwise as ops
 from pullback.primitives.activations import less_peak
@@ -69,12 +88,36 @@ def _check_extreme(who: str, x: Value, axes: Axes) -> None:
         raise error(ValueError, f"{who} of {type_of(x)} runs over an empty axis", "Check .size first.")
 
 
+def mask_of(x: Value, where: ArrayLike) -> Array:
+    """`where`, in the shape of `x`."""
+    refuse_mixing(Array(x), where)
+    mask = read(where, BOOL if not hasattr(where, "dtype") else None)
+    if mask.dtype != BOOL:
+        raise error(TypeError, f"where= must be boolean, not {mask.dtype}", "Compare it with 0.")
+    return broadcast_to(Array(mask), Array(x).shape)
+
+
+def _masked(x: Value, where: ArrayLike, fill: float) -> Array:
+    return Array(x if where is True else ops.where(read(mask_of(x, where)), x, x.dtype.type(fill)))
+
+
+def _starting_from(initial: ArrayLike | None, pair: Callable[[Array, Array], Array], result: Array) -> Array:
+    if initial is None:
+        return result
+    check_ndim("initial=", start := read(initial, result.dtype), 0, 0)
+    return pair(Array(start), result)
+
+
 @any_length
 def sum(
-    a: ArrayLike, axis: Integers | None = None, dtype: DTypeLike | None = None, out: None = None, keepdims: bool = False
-) -> Array:
-    """The sum over the axes, by default all of them."""
+    a: ArrayLike, axis: Integers | None = None, dtype: DTypeLike | None = None, out: None = None,
+    keepdims: bool = False, initial: ArrayLike | None = None, where: ArrayLike = True,
+) -> Array:  # fmt: skip
+    """The sum over the axes, by default all of them, of `initial` and the elements for which `where` holds."""
     x, axes = _begin(a, axis, out)
+    if where is not True or initial is not None:
+        total = sum(_masked(x, where, 0), axes, dtype, keepdims=keepdims)
+        return _starting_from(initial, operator.add, total)
     if dtype is None and not is_float(x.dtype) and is_eager(x):  # widening first takes up to eight times its memory
         return _finish(np.add.reduce(x, axes), x, axes, keepdims)
     return _finish(_over(reduce_sum, summable(x, dtype), axes), x, axes, keepdims)
@@ -82,10 +125,13 @@ def sum(
 
 @any_length
 def prod(
-    a: ArrayLike, axis: Integers | None = None, dtype: DTypeLike | None = None, out: None = None, keepdims: bool = False
-) -> Array:
+    a: ArrayLike, axis: Integers | None = None, dtype: DTypeLike | None = None, out: None = None,
+    keepdims: bool = False, initial: ArrayLike | None = None, where: ArrayLike = True,
+) -> Array:  # fmt: skip
     """The product over the axes. Its derivatives are right at zeros too."""
     x, axes = _begin(a, axis, out)
+    if where is not True or initial is not None:
+        return _starting_from(initial, operator.mul, prod(_masked(x, where, 1), axes, dtype, keepdims=keepdims))
     return _finish(widened(lambda x: _over(reduction.reduce_prod, x, axes))(summable(x, dtype)), x, axes, keepdims)
 
 
@@ -95,20 +141,38 @@ def _mean(x: Value, axes: Axes) -> Value:
 
 @any_length
 def mean(
-    a: ArrayLike, axis: Integers | None = None, dtype: DTypeLike | None = None, out: None = None, keepdims: bool = False
-) -> Array:
+    a: ArrayLike, axis: Integers | None = None, dtype: DTypeLike | None = None, out: None = None,
+    keepdims: bool = False, *, where: ArrayLike = True,
+) -> Array:  # fmt: skip
     """The arithmetic mean over the axes."""
     x, axes = _begin(a, axis, out)
     x, result = fractional(x, dtype)
+    if where is not True:
+        return (sum(Array(x), axes, keepdims=keepdims, where=where) / _freedom(x, axes, where, keepdims)).astype(result)
     return _finish(ops.cast(_mean(x, axes), result), x, axes, keepdims)
 
 
-def _deviations(x: Value, axes: Axes, ddof: float, correction: float | None) -> tuple[Value, float]:
-    """The differences from the mean, and their degrees of freedom."""
+def _ddof(ddof: float, correction: float | None) -> float:
     if ddof and correction is not None:
         raise error(ValueError, "ddof and correction are two names for one argument", "Pass only one.")
-    freedom = float(_count(x, axes) - (correction or ddof))
-    return ops.subtract(x, reshape_to(_mean(x, axes), kept(x.shape, axes))), freedom if freedom > 0 else 0.0
+    return correction or ddof
+
+
+def _freedom(x: Value, axes: Axes, where: ArrayLike, keepdims: bool, ddof: float = 0) -> Array:
+    """How many elements count, less `ddof`."""
+    count = sum(mask_of(x, where), axes, keepdims=keepdims)
+    return maximum(count - ddof, 0).astype(real_dtype(x.dtype))
+
+
+def _deviations(x: Value, axes: Axes, ddof: float) -> tuple[Value, float]:
+    """The differences from the mean, and their degrees of freedom. That of a lone element is 0 and has no corner."""
+    count, centred = _count(x, axes), ops.subtract(x, reshape_to(_mean(x, axes), kept(x.shape, axes)))
+    return ops.stop_gradient(centred) if count == 1 else centred, float(count - ddof) if count > ddof else 0.0
+
+
+def _masked_deviations(x: Value, axes: Axes, where: ArrayLike) -> Value:
+    centred = read(_masked(ops.subtract(x, read(mean(Array(x), axes, keepdims=True, where=where))), where, 0))
+    return ops.where(read(_freedom(x, axes, where, True) > 1), centred, ops.stop_gradient(centred))
 
 
 def root_of_squares(x: Value, axes: Axes, divisor: float = 1) -> Value:
@@ -125,65 +189,99 @@ def root_of_squares(x: Value, axes: Axes, divisor: float = 1) -> Value:
     return with_corner_at_zero(root, lambda: stirred(x, axes))
 
 
-def as_root_of_squares(root: Value, x: Value, axes: Axes, divisor: float, origin: roots.Origin) -> Array:
+def as_root_of_squares(root: Value, x: Value, axes: Axes, divisor: float, origin: squares.Origin) -> Array:
     """The result of `root_of_squares`, in its final shape and dtype, such that its square is smooth."""
 
     def square() -> Value:
-        return reshape_to(ops.divide(_over(reduce_sum, roots.squared(x), axes), divisor), root.shape)
+        return reshape_to(ops.divide(_over(reduce_sum, squares.squared(x), axes), divisor), root.shape)
 
-    return Array(roots.as_root(root, origin._replace(settings=(axes, divisor, root.shape)), square))
+    return Array(squares.as_root(root, origin._replace(settings=(axes, divisor, root.shape)), square))
+
+
+@any_length
+def euclidean_norm(a: Array, *, axis: Axes, keepdims: bool) -> Array:
+    x = read(a)
+    root = read(_finish(root_of_squares(x, axis), x, axis, keepdims))
+    return as_root_of_squares(root, x, axis, 1, squares.Origin("norm", [x]))
 
 
 @any_length
 def var(
-    a: ArrayLike,
-    axis: Integers | None = None,
-    dtype: DTypeLike | None = None,
-    out: None = None,
-    ddof: float = 0,
-    keepdims: bool = False,
-    *,
-    correction: float | None = None,
-) -> Array:
+    a: ArrayLike, axis: Integers | None = None, dtype: DTypeLike | None = None, out: None = None, ddof: float = 0,
+    keepdims: bool = False, *, where: ArrayLike = True, correction: float | None = None,
+) -> Array:  # fmt: skip
     """The sum of squared deviations from the mean, divided by their number less `ddof` (or `correction`)."""
     x, axes = _begin(a, axis, out)
     x, result = fractional(x, dtype)
-    centred, freedom = _deviations(x, axes, ddof, correction)
+    ddof = _ddof(ddof, correction)
+    if where is not True:
+        total = sum(Array(squared_magnitude(_masked_deviations(x, axes, where))), axes, keepdims=keepdims)
+        return (total / _freedom(x, axes, where, keepdims, ddof)).astype(real_dtype(result))
+    centred, freedom = _deviations(x, axes, ddof)
     variance = ops.divide(_over(reduce_sum, squared_magnitude(centred), axes), freedom)
     return _finish(ops.cast(variance, real_dtype(result)), x, axes, keepdims)
 
 
 @any_length
 def std(
-    a: ArrayLike,
-    axis: Integers | None = None,
-    dtype: DTypeLike | None = None,
-    out: None = None,
-    ddof: float = 0,
-    keepdims: bool = False,
-    *,
-    correction: float | None = None,
-) -> Array:
+    a: ArrayLike, axis: Integers | None = None, dtype: DTypeLike | None = None, out: None = None, ddof: float = 0,
+    keepdims: bool = False, *, where: ArrayLike = True, correction: float | None = None,
+) -> Array:  # fmt: skip
     """The square root of `var`. Where the entries are all equal its gradient is 0."""
     given, axes = _begin(a, axis, out)
     x, result = fractional(given, dtype)
-    centred, freedom = _deviations(x, axes, ddof, correction)
+    ddof = _ddof(ddof, correction)
+    if where is not True:
+        length = euclidean_norm(Array(_masked_deviations(x, axes, where)), axis=axes, keepdims=keepdims)
+        return (length / _freedom(x, axes, where, keepdims, ddof) ** 0.5).astype(real_dtype(result))
+    centred, freedom = _deviations(x, axes, ddof)
     root = _finish(ops.cast(root_of_squares(centred, axes, freedom), real_dtype(result)), x, axes, keepdims)
-    return as_root_of_squares(root._read(), centred, axes, freedom, roots.Origin("std", [given]))
+    return as_root_of_squares(root._read(), centred, axes, freedom, squares.Origin("std", [given]))
 
 
 @any_length
-def max(a: ArrayLike, axis: Integers | None = None, out: None = None, keepdims: bool = False) -> Array:
-    """The largest element over the axes, or NaN. Ties share the gradient equally."""
+def extreme_or_bound(a: Array, axes: Axes, keepdims: bool, largest: bool) -> Array:
+    """`max` or `min`, which of no elements is the other end of the dtype's range."""
+    x = read(a)
+    if _count(x, axes) == 0:
+        return _finish(full(reduced(x, axes).shape, value_range(x.dtype)[not largest], x.dtype), x, axes, keepdims)
+    return (max if largest else min)(a, axes, keepdims=keepdims)
+
+
+def _extreme_from(
+    initial: ArrayLike | None, x: Value, axes: Axes, keepdims: bool, where: ArrayLike, largest: bool
+) -> Array:
+    who = "max" if largest else "min"
+    if initial is None:
+        raise error(ValueError, f"{who} with where= may have no element to choose", "Pass initial= too.")
+    candidates = _masked(require_real(x, who), where, value_range(x.dtype)[not largest])
+    return _starting_from(
+        initial, maximum if largest else minimum, extreme_or_bound(candidates, axes, keepdims, largest)
+    )
+
+
+@any_length
+def max(
+    a: ArrayLike, axis: Integers | None = None, out: None = None, keepdims: bool = False,
+    initial: ArrayLike | None = None, where: ArrayLike = True,
+) -> Array:  # fmt: skip
+    """The largest element over the axes, or NaN. Ties share the gradient equally. `where` needs an `initial`."""
     x, axes = _begin(a, axis, out)
+    if where is not True or initial is not None:
+        return _extreme_from(initial, x, axes, keepdims, where, largest=True)
     _check_extreme("max", x, axes)
     return _finish(_over(reduction.reduce_max, x, axes), x, axes, keepdims)
 
 
 @any_length
-def min(a: ArrayLike, axis: Integers | None = None, out: None = None, keepdims: bool = False) -> Array:
-    """The smallest element over the axes, or NaN. Ties share the gradient equally."""
+def min(
+    a: ArrayLike, axis: Integers | None = None, out: None = None, keepdims: bool = False,
+    initial: ArrayLike | None = None, where: ArrayLike = True,
+) -> Array:  # fmt: skip
+    """The smallest element over the axes, or NaN. Ties share the gradient equally. `where` needs an `initial`."""
     x, axes = _begin(a, axis, out)
+    if where is not True or initial is not None:
+        return _extreme_from(initial, x, axes, keepdims, where, largest=False)
     _check_extreme("min", x, axes)
     return _finish(_over(reduction.reduce_min, x, axes), x, axes, keepdims)
 
@@ -195,16 +293,24 @@ def _quantify(primitive: Rule, x: Value, axes: Axes, if_empty: bool) -> Value:
 
 
 @any_length
-def any(a: ArrayLike, axis: Integers | None = None, out: None = None, keepdims: bool = False) -> Array:
+def any(
+    a: ArrayLike, axis: Integers | None = None, out: None = None, keepdims: bool = False, *, where: ArrayLike = True,
+) -> Array:  # fmt: skip
     """Whether some element over the axes is nonzero."""
     x, axes = _begin(a, axis, out)
+    if where is not True:
+        return any(_masked(x, where, False), axes, keepdims=keepdims)
     return _finish(_quantify(reduction.reduce_max, x, axes, False), x, axes, keepdims)
 
 
 @any_length
-def all(a: ArrayLike, axis: Integers | None = None, out: None = None, keepdims: bool = False) -> Array:
+def all(
+    a: ArrayLike, axis: Integers | None = None, out: None = None, keepdims: bool = False, *, where: ArrayLike = True,
+) -> Array:  # fmt: skip
     """Whether every element over the axes is nonzero."""
     x, axes = _begin(a, axis, out)
+    if where is not True:
+        return all(_masked(x, where, True), axes, keepdims=keepdims)
     return _finish(_quantify(reduction.reduce_min, x, axes, True), x, axes, keepdims)
 
 

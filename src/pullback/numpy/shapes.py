@@ -127,6 +127,13 @@ def moveaxis(a: ArrayLike, source: Integers, destination: Integers) -> Array:
     return view(_permuted(x, order), a, np.transpose, order)
 
 
+def rollaxis(a: ArrayLike, axis: SupportsIndex, start: SupportsIndex = 0) -> Array:
+    """`a` with one axis moved to just before the axis `start`."""
+    count = ndim(a)
+    source, before = to_axis(axis, count), count if integer(start, "start") == count else to_axis(start, count)
+    return moveaxis(a, source, before - (source < before))
+
+
 @any_length
 def squeeze(a: ArrayLike, axis: Integers | None = None) -> Array:
     """`a` without the given axes of length 1, by default all of them."""

@@ -1,4 +1,4 @@
-"""Quantiles, weighted means, covariances and counts, and the reductions that pass over NaN."""
+"""Quantiles, weighted means, covariances and counts."""
 
 from __future__ import annotations
 
@@ -22,7 +22,6 @@ from pullback.numpy.arguments import (
     extremes,
     is_sequence,
     known,
-    refuse_out,
     settled,
     to_axes,
     to_shape,
@@ -30,6 +29,7 @@ from pullback.numpy.arguments import (
 from pullback.numpy.conversion import asarray, read
 from pullback.numpy.creation import linspace, ones, zeros
 from pullback.numpy.elementwise import ceil, clip, floor, maximum, rint, sqrt
+from pullback.numpy.gaps import nanmax, nanmean, nanmin, nanprod, nanstd, nansum, nanvar  # noqa: F401  (as pickled)
 from pullback.numpy.joining import concatenate, diff
 from pullback.numpy.logic import equal, isnan, where
 from pullback.numpy.matrices import diagonal
@@ -37,7 +37,6 @@ from pullback.numpy.promotion import floating, promoted, result_type
 from pullback.numpy.shapes import atleast_2d, moveaxis, ravel, reshape, squeeze
 from pullback.numpy.sorting import searchsorted, sort
 from pullback.numpy.updates import scatter_add
-from pullback.primitives.complex_numbers import squared_magnitude
 from pullback.primitives.elementwise import scale, stop_gradient
 from pullback.primitives.placement import beside, gpu_of
 from pullback.primitives.shape import kept
@@ -134,72 +133,6 @@ def nanmedian(a: ArrayLike, axis: Integers | None = None, *, keepdims: bool = Fa
 def ptp(a: ArrayLike, axis: Integers | None = None, out: None = None, keepdims: bool = False) -> Array:
     """The largest element less the smallest."""
     return reductions.max(a, axis, out, keepdims) - reductions.min(a, axis, out, keepdims)
-
-
-def _without_nan(a: ArrayLike, replacement: float) -> Array:
-    x = asarray(a)
-    return where(isnan(x), replacement, x) if is_float(x.dtype) else x
-
-
-def nansum(
-    a: ArrayLike, axis: Integers | None = None, dtype: DTypeLike | None = None, out: None = None, keepdims: bool = False
-) -> Array:
-    """`sum` of the elements that are not NaN."""
-    return reductions.sum(_without_nan(a, 0), axis, dtype, out, keepdims)
-
-
-def nanprod(
-    a: ArrayLike, axis: Integers | None = None, dtype: DTypeLike | None = None, out: None = None, keepdims: bool = False
-) -> Array:
-    """`prod` of the elements that are not NaN."""
-    return reductions.prod(_without_nan(a, 1), axis, dtype, out, keepdims)
-
-
-def _unless_all_nan(result: Array, a: ArrayLike, axis: Integers | None, keepdims: bool) -> Array:
-    if not is_float(result.dtype):
-        return result
-    return where(reductions.all(isnan(a), axis, keepdims=keepdims), math.nan, result)
-
-
-def nanmax(a: ArrayLike, axis: Integers | None = None, out: None = None, keepdims: bool = False) -> Array:
-    """`max` of the elements that are not NaN, or NaN if there are none."""
-    return _unless_all_nan(reductions.max(_without_nan(a, -math.inf), axis, out, keepdims), a, axis, keepdims)
-
-
-def nanmin(a: ArrayLike, axis: Integers | None = None, out: None = None, keepdims: bool = False) -> Array:
-    """`min` of the elements that are not NaN, or NaN if there are none."""
-    return _unless_all_nan(reductions.min(_without_nan(a, math.inf), axis, out, keepdims), a, axis, keepdims)
-
-
-def _mean_of(x: Array, present: Array, axis: Integers | None, keepdims: bool, ddof: float = 0) -> Array:
-    count = reductions.sum(present, axis, keepdims=keepdims).astype(x.dtype) - ddof
-    return reductions.sum(where(present, x, 0), axis, keepdims=keepdims) / where(count.real > 0, count, math.nan)
-
-
-def nanmean(
-    a: ArrayLike, axis: Integers | None = None, dtype: DTypeLike | None = None, out: None = None, keepdims: bool = False
-) -> Array:
-    """`mean` of the elements that are not NaN."""
-    refuse_out(out)
-    x, result = reductions.fractional(read(a), dtype)
-    return _mean_of(Array(x), ~isnan(Array(x)), axis, keepdims).astype(result)
-
-
-def _nan_variance(value: Any, axis: Integers | None, ddof: float, keepdims: bool) -> Array:
-    x, present = Array(value), ~isnan(Array(value))
-    return _mean_of(Array(squared_magnitude(read(x - _mean_of(x, present, axis, True)))), present, axis, keepdims, ddof)
-
-
-def nanvar(a: ArrayLike, axis: Integers | None = None, *, ddof: float = 0, keepdims: bool = False) -> Array:
-    """`var` of the elements that are not NaN."""
-    x, result = reductions.fractional(read(a))
-    return _nan_variance(x, axis, ddof, keepdims).astype(real_dtype(result))
-
-
-def nanstd(a: ArrayLike, axis: Integers | None = None, *, ddof: float = 0, keepdims: bool = False) -> Array:
-    """`std` of the elements that are not NaN."""
-    x, result = reductions.fractional(read(a))
-    return sqrt(_nan_variance(x, axis, ddof, keepdims)).astype(real_dtype(result))
 
 
 @combines("a", "weights")

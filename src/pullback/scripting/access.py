@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 
+import pullback.numpy as xp
 from pullback.core.array import Array
 from pullback.core.errors import error
 from pullback.scripting import iteration, library, lists, matrices, methods, prelude, rearranging, views, words
@@ -177,8 +178,7 @@ def getitem(x: Any, key: Any) -> Any:
     if x is np.mgrid or x is np.ogrid:
         return library.grid(x is np.ogrid, key)
     if (x is np.r_ or x is np.c_) and holds_traced(key):
-        parts = [np.r_[part] if type(part) is slice else part for part in (key if type(key) is tuple else (key,))]
-        return library.call(np.hstack if x is np.r_ else np.column_stack, parts)
+        x = xp.r_ if x is np.r_ else xp.c_
     return (
         library.plain_call(type(x).__getitem__, x, key)
         if hasattr(x, "__getitem__") and not isinstance(x, type)

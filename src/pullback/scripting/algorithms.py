@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import bisect
 import heapq
-import math
 from collections.abc import Callable
 from typing import Any
 
@@ -76,27 +75,6 @@ def insort(a: list[Any], x: Any) -> None:
     a.insert(bisect_right(a, x), x)
 
 
-def unravel_index(indices: Any, shape: Any, order: str = "C") -> tuple[Any, ...]:
-    lengths: list[Any] = [shape] if np.isscalar(shape) else list(shape)
-    if np.any(indices < 0) or np.any(indices >= math.prod(lengths)):
-        raise ValueError("unravel_index: an index is out of bounds")
-    return tuple(
-        [
-            indices // math.prod(lengths[axis + 1 :] if order == "C" else lengths[:axis]) % length
-            for axis, length in enumerate(lengths)
-        ]
-    )
-
-
-def ix_(*lines: Any) -> tuple[Any, ...]:
-    result = []
-    for axis, line in enumerate(lines):
-        indices = np.asarray(line)
-        indices = np.flatnonzero(indices) if indices.dtype == bool else indices
-        result.append(indices[(None,) * axis + (slice(None),) + (None,) * (len(lines) - axis - 1)])
-    return tuple(result)
-
-
 def fromiter(iterable: Any, /, dtype: Any, count: int = -1) -> Any:
     items = list(iterable)
     if len(items) < count:
@@ -134,4 +112,4 @@ WRITTEN: dict[Any, Function] = {
     bisect.insort: insort,
     np.fromiter: fromiter,
 }
-FOR_TRACED: dict[Any, Function] = {np.apply_along_axis: apply_along_axis, np.ix_: ix_, np.unravel_index: unravel_index}
+FOR_TRACED: dict[Any, Function] = {np.apply_along_axis: apply_along_axis}

@@ -17,6 +17,7 @@ import numpy as np
 from pullback.core.errors import error, is_ours
 from pullback.core.trace import thread
 from pullback.jitted.objects import Wrapper
+from pullback.numpy.applying import call_vectorized, vectorize
 from pullback.scripting import access, algorithms, iteration, library, lists, methods, text, views
 from pullback.scripting.absent import present
 from pullback.scripting.access import Native
@@ -123,10 +124,11 @@ def _random(function: Any, /, *args: Any, **kwargs: Any) -> Any:
 
 
 def _vectorized(function: Any, /, *args: Any, **kwargs: Any) -> Any:
-    """What NumPy's or Numba's `vectorize` has made."""
-    if isinstance(function, np.vectorize):
+    """What NumPy's, Numba's or our `vectorize` has made."""
+    if isinstance(function, np.vectorize | vectorize):
         if function.signature or function.excluded or len(function.otypes or "") > 1:
-            raise refusal("np.vectorize is supported only for a function from numbers to a number", "Write the loop.")
+            settings = function.otypes, tuple(function.excluded), function.signature
+            return library.plain_call(call_vectorized, function.pyfunc, *settings, *args, **kwargs)
         return run(algorithms.elementwise, function.pyfunc, function.otypes and function.otypes[0], args, kwargs)
     arrays, dtype = [library.call(np.asarray, x) for x in args], None
     if function._frozen:  # it was given signatures, of which the first that fits is taken
@@ -183,9 +185,10 @@ def _foreign(function: Any, /, *args: Any, **kwargs: Any) -> Any:
         return made
     if package == "numba" and name == "prange":
         return iteration.traced_range(*args)
-    if function is np.vectorize:
+    if function is np.vectorize or function is vectorize:
         return function(*args, **kwargs)
-    if type(function).__name__ == "DUFunc" or (isinstance(function, np.vectorize) and holds_traced((args, kwargs))):
+    is_numpys = isinstance(function, np.vectorize) and holds_traced((args, kwargs))
+    if is_numpys or isinstance(function, vectorize) or type(function).__name__ == "DUFunc":
         return _vectorized(function, *args, **kwargs)
     if (package == "logging" and name in _LOGS) or (module.startswith("numpy.testing") and name.startswith("assert_")):
         return text.reported(function, *args, **kwargs)

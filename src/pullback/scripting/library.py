@@ -21,6 +21,7 @@ from pullback.core.trace import Scope
 from pullback.core.types import Value
 from pullback.counterparts import counterpart, fits, scipy_counterpart
 from pullback.functional.callbacks import pure_callback
+from pullback.numpy import coordinates
 from pullback.scipy import adoption
 from pullback.scripting import aliases, lists, matrices, prelude, rearranging, views
 from pullback.scripting.absent import present
@@ -319,12 +320,10 @@ def _copy_to(dst: Any, src: Any, casting: str = "same_kind", where: Any = True) 
     _into(dst, np.positive if to_array(_Given().loaded(src)).dtype != bool else np.absolute, [src], {"where": where})
 
 
-def _fill_diagonal(a: Any, val: Any) -> None:
-    shape, values = load(a).shape, call(np.ravel, call(np.array, val))
-    if len(shape) < 2 or (len(shape) > 2 and len(set(shape)) > 1):
-        raise error(ValueError, "fill_diagonal needs a matrix, or an array whose lengths are all equal")
-    positions = np.arange(min(shape))
-    views.setitem(a, (positions,) * len(shape), load(values)[positions % load(values).size])
+def _assign(entries: Callable[..., coordinates.Entries], a: Any, /, *args: Any, **kwargs: Any) -> None:
+    """`fill_diagonal` and `put_along_axis`."""
+    args, kwargs = _Given().loaded((args, kwargs))
+    views.setitem(a, *entries(load(a).shape, *args, **kwargs))
 
 
 def _at(ufunc: np.ufunc, a: Any, *args: Any) -> None:
@@ -386,10 +385,9 @@ SPECIAL: dict[Any, Callable[..., Any]] = {
     np.ndarray: lambda shape, dtype=float: call(np.empty, shape, dtype),
     np.asfortranarray: lambda x, dtype=None: rearranging.perhaps_shared(call(np.array, x, dtype, order="F"), x),
     np.isscalar: lambda x: np.isscalar(x) or (isinstance(x, Array) and not is_changeable(x)),
-    np.iscomplexobj: lambda x: to_array(load(call(np.asarray, x))).dtype.kind == "c",
-    np.isrealobj: lambda x: to_array(load(call(np.asarray, x))).dtype.kind != "c",
     pure_callback: _call_python,
     np.copyto: _copy_to,
-    np.fill_diagonal: _fill_diagonal,
+    **{module.fill_diagonal: functools.partial(_assign, coordinates.diagonal_entries) for module in (np, xp)},
+    **{module.put_along_axis: functools.partial(_assign, coordinates.entries_along) for module in (np, xp)},
     np.nan_to_num: _nan_to_num,
 }

@@ -36,7 +36,7 @@ def holds_traced(x: Any) -> bool:
     """Whether Python's own `==` or `hash` could not be trusted with it."""
     if isinstance(x, Array | View | Sometimes | Items | Generator | Computed | words.Word | lists.Packed | lists.Row):
         return True
-    return any(map(holds_traced, (parts_of(x) or {}).values()))
+    return any(map(holds_traced, (x.start, x.stop, x.step) if type(x) is slice else (parts_of(x) or {}).values()))
 
 
 def operand(x: Any) -> Any:

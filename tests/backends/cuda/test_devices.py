@@ -108,7 +108,7 @@ def test_mixing_devices_raises():
         with pytest.raises(ValueError, match=r'"cuda" meets .* on "cpu" \(test_devices\.py.*\n.*to_device'):
             attempt()
     with pytest.raises(TypeError, match="NumPy cannot run on a GPU"):
-        np.unwrap(there)
+        np.i0(there)
 
 
 def test_training_matches_the_cpu():
