@@ -126,7 +126,7 @@ def call_vectorized(
     arrays = {key: asarray(x) for key, x in given.items() if key not in excluded}
     if not arrays:
         return function(*args, **kwargs)
-    cores, result_cores = _core_axes(signature) if signature else ([[]] * len(arrays), [])
+    cores, result_cores = _core_axes(signature) if signature else [[[]] * len(arrays), []]
     if len(cores) != len(arrays):
         raise error(TypeError, f"vectorize: the signature {signature!r} does not fit {len(arrays)} arguments")
     lengths: dict[str, int] = {}

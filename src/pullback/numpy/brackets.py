@@ -19,7 +19,7 @@ def _spelt_out(span: slice) -> Array:
     """An imaginary step is a count of points, which then include the stop."""
     start = 0 if span.start is None else span.start
     if isinstance(span.step, complex | np.complexfloating):
-        return linspace(start, span.stop, int(abs(span.step)))
+        return asarray(linspace(start, span.stop, int(abs(complex(span.step)))))
     step = 1 if span.step is None else span.step
     return arange(0, start, step) if span.stop is None else arange(start, span.stop, step)
 

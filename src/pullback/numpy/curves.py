@@ -140,7 +140,7 @@ def unwrap(
     steps = diff(x, axis=axis)
     turns = sign(steps) * ceil((absolute(steps) - half) / period)
     turns = where(absolute(steps) < (half if discont is None else discont), 0, turns)
-    return concatenate([x[*before, :1], x[*before, 1:] - (period * turns.cumsum(axis)).astype(x.dtype)], axis)
+    return concatenate([x[*before, :1], x[*before, 1:] - (turns.cumsum(axis) * period).astype(x.dtype)], axis)
 
 
 @combines("p", "x")
