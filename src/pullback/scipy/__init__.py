@@ -12,6 +12,7 @@ __all__ = [
     "signal",
     "sparse",
     "special",
+    "stats",
 ]
 
 
