@@ -74,7 +74,9 @@ def log_populations(theta, times):
 
 
 def sum_of_squares(theta, times, counts):
-    return np.sum((log_populations(theta, times) - np.log(counts)) ** 2)
+    """A count that is missing is NaN, and adds nothing."""
+    misfits = log_populations(theta, times) - np.log(counts)
+    return np.sum(np.where(np.isnan(counts), 0, misfits) ** 2)
 
 
 value_and_gradient = pb.jit(pb.value_and_grad(sum_of_squares))
@@ -86,11 +88,12 @@ def guesses(times, counts):
 
     Populations average c/d and a/b. In small cycles the frequency is sqrt(a c), and their swings are as sqrt(a/c).
     """
-    (hare, lynx), swings = counts.mean(axis=0), np.log(counts).std(axis=0) + 1e-9
+    (hare, lynx), swings = np.nanmean(counts, axis=0), np.nanstd(np.log(counts), axis=0) + 1e-9
+    earliest = [column[~np.isnan(column)][0] for column in counts.T]
     for cycles in np.arange(0.25, min(len(times) / 2, 100), 0.25):
         frequency = 2 * np.pi * cycles / np.ptp(times)
         a, c = frequency * swings / swings[::-1]
-        yield np.log([a, a / lynx, c, c / hare, *counts[0]])
+        yield np.log([a, a / lynx, c, c / hare, *earliest])
 
 
 def fit(times, counts):
@@ -106,7 +109,7 @@ def fit(times, counts):
     curvature = np.asarray(hessian(best.x, times, counts)) / 2
     if not np.isfinite(curvature).all() or np.linalg.eigvalsh(curvature)[0] <= 1e-9 * curvature.max():
         return best.x, best.fun, np.full(6, np.nan)
-    covariance = best.fun / (counts.size - 6) * np.linalg.inv(curvature)
+    covariance = best.fun / (np.isfinite(counts).sum() - 6) * np.linalg.inv(curvature)
     return best.x, best.fun, np.exp(best.x) * np.sqrt(np.diag(covariance))
 
 
@@ -128,11 +131,17 @@ def plot(theta, times, counts, path):
 # Reading the counts
 
 COLUMNS = {"time": "time|year|month|week|day|hour|t", "hare": "hare|prey", "lynx": "lynx|predator"}
+MISSING = ("", "na", "n/a", "#n/a", "nan")
+
+
+def all_cells(line, separator):
+    line = line.strip() if separator == " " else line
+    return [cell.strip() for cell in next(csv.reader([line], delimiter=separator, skipinitialspace=True))]
 
 
 def split(line, separator):
     """The cells of a line, without the empty ones at its end."""
-    cells = [cell.strip() for cell in next(csv.reader([line], delimiter=separator, skipinitialspace=True))]
+    cells = all_cells(line, separator)
     while cells and not cells[-1]:
         cells.pop()
     return cells
@@ -160,20 +169,24 @@ def find_header(lines):
 
 
 def to_number(cell, name, separator):
-    if not cell:
-        raise ValueError(f"the {name} value is missing. Fill it in or remove the row.")
+    if cell is None:  # the row is short, and any of its cells may be the one that was left out
+        raise ValueError(f"the {name} value is missing, or one before it. Write NA for a count that you lack.")
+    if cell.lower() in MISSING:
+        if name == "time":
+            raise ValueError("the time value is missing. Fill it in or remove the row.")
+        return np.nan
     if re.fullmatch(r"[1-9]\d{0,2}" + ("[.,]" if separator == ";" else ",") + r"\d{3}", cell):
         raise ValueError(f"{cell!r} could be thousands or decimals. Write rows like 1900,30000,4.125.")
     if not re.fullmatch(r"[-+]?(\d+[.,]?\d*|[.,]\d+)([eE][-+]?\d\d?)?", cell):
         raise ValueError(f"the {name} value {cell!r} is not a plain number. Correct it or remove the row.")
     value = float(cell.replace(",", "."))
     if value <= 0 and name != "time":
-        raise ValueError(f"the {name} value is {cell}, but a fit to logarithms needs counts above 0. Remove the row.")
+        raise ValueError(f"the {name} value is {cell}, but a fit to logarithms needs counts above 0. Write NA for it.")
     return value
 
 
 def read_counts(path):
-    """The times in order, and a row of hare and lynx for each."""
+    """The times in order, and a row of hare and lynx for each, with NaN for a count that is missing."""
     path = Path(os.path.expanduser(path))  # zsh leaves the tilde in `make demo CSV=~/counts.csv`
     lines = list(enumerate(path.read_text("utf-8-sig", "replace").splitlines(), 1))
     header, separator, width, positions = find_header(lines)
@@ -187,7 +200,7 @@ def read_counts(path):
                 raise ValueError(
                     f"{len(cells)} values under {width} names. Name every column, and use no commas in numbers."
                 )
-            cells += [""] * width
+            cells = all_cells(line, separator) + [None] * width
             time, *row = (to_number(cells[n], name, separator) for name, n in zip(COLUMNS, positions, strict=True))
             if rows.setdefault(time, row) is not row:
                 raise ValueError(f"the time {cells[positions[0]]} appears twice. Keep one row for it.")
@@ -195,7 +208,18 @@ def read_counts(path):
             raise ValueError(f"line {number}: {problem}") from None
     if len(rows) < 4:
         raise ValueError(f"six parameters need at least 4 rows of counts, and there are {len(rows)}.")
-    return np.array(sorted(rows)), np.array([rows[time] for time in sorted(rows)])
+    counts = np.array([rows[time] for time in sorted(rows)])
+    hare, lynx = np.isfinite(counts).sum(axis=0)
+    if hare + lynx < 7 or min(hare, lynx) < 2:
+        raise ValueError(f"six parameters need 7 counts, with 2 of each animal. There are {hare} hare and {lynx} lynx.")
+    return np.array(sorted(rows)), counts
+
+
+def report_missing(times, counts):
+    gaps = [f"{['hare', 'lynx'][column]} at {times[row]:.15g}" for row, column in np.argwhere(np.isnan(counts))]
+    if gaps:
+        shown = ", ".join(gaps[:5]) + ", ..." * (len(gaps) > 5)
+        print(f"Fitted around {len(gaps)} missing count{'s' * (len(gaps) > 1)}: {shown}")
 
 
 def main(arguments=None):
@@ -210,7 +234,9 @@ def main(arguments=None):
         sys.exit(f"{options.csv}: {getattr(problem, 'strerror', problem)}")
 
     theta, squares, errors = fit(times, counts)
-    print(f"{len(times)} rows from {options.csv.name}\n\n{'':18}{'estimate':>14}{'standard error':>16}")
+    print(f"{len(times)} rows from {options.csv.name}")
+    report_missing(times, counts)
+    print(f"\n{'':18}{'estimate':>14}{'standard error':>16}")
     for name, value, error in zip(NAMES, np.exp(theta), errors, strict=True):
         style = ".4f" if 0.01 <= value < 1e8 else ".4e"
         print(f"{name:18}{value:14{style}}{error:16{style}}")

@@ -6,6 +6,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 from scipy.integrate import solve_ivp
+from scipy.optimize import least_squares
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 demo = SimpleNamespace(**runpy.run_path(EXAMPLES / "lotka_volterra.py"))
@@ -61,6 +62,24 @@ def test_the_integrator_gives_up_on_wild_rates(wild):
     assert float(demo.value_and_gradient(np.array([wild, 0, wild, 0, 1, 2]), TIMES, COUNTS)[0]) == np.inf
 
 
+def test_it_fits_around_missing_counts_and_says_so(tmp_path, monkeypatch, capsys):
+    cells = COUNTS.astype(object)
+    cells[0, 0], cells[3, 1], cells[7], cells[12, 0] = "NA", "", ("NaN", "#N/A"), ""
+    path = tmp_path / "counts.csv"
+    path.write_text("year,hare,lynx\n" + "".join(f"{t},{h},{x}\n" for t, (h, x) in zip(TIMES, cells, strict=True)))
+    seen = np.vectorize(lambda cell: not isinstance(cell, str))(cells)
+    misfits = lambda parameters: np.log(simulate(parameters, TIMES) / COUNTS)[seen]
+    expected = least_squares(misfits, BY_SCIPY, x_scale=BY_SCIPY, xtol=1e-12, ftol=1e-12)
+
+    theta, squares, errors = demo.fit(*demo.read_counts(path))
+    np.testing.assert_allclose([*np.exp(theta), squares], [*expected.x, 2 * expected.cost], rtol=1e-4)
+    curvature = np.asarray(demo.hessian(theta, TIMES, np.where(seen, COUNTS, np.nan))) / 2
+    np.testing.assert_allclose(errors**2, np.exp(2 * theta) * np.diag(np.linalg.inv(curvature)) * squares / (37 - 6))
+    monkeypatch.setitem(sys.modules, "matplotlib", None)
+    demo.main([str(path)])
+    assert "Fitted around 5 missing counts: hare at 1900, lynx at 1903, hare at 1907" in capsys.readouterr().out
+
+
 def test_constant_counts_have_no_standard_errors():
     assert np.isnan(demo.fit(TIMES, np.full_like(COUNTS, 5.0))[2]).all()
 
@@ -101,9 +120,11 @@ def test_files_as_people_save_them(text, tmp_path):
         (CLEAN.replace("lynx", "lynx,lynx_sd"), "line 1: the lynx column could be 'lynx' or 'lynx_sd'"),
         (CLEAN.replace("47.25", "0"), "line 3: the hare value is 0, .* above 0"),
         (CLEAN.replace("9.5", "-9.5"), "line 4: the lynx value is -9.5, .* above 0"),
-        (CLEAN.replace("47.25", ""), "line 3: the hare value is missing"),
+        (CLEAN.replace("2.5", "NA"), "line 4: the time value is missing"),
+        (CLEAN.replace("47.25", "").replace(",", " "), "line 3: the lynx value is missing, or one before it"),
+        (CLEAN.replace("47.25", "").replace("35", ""), "need 7 counts.* There are 3 hare and 3 lynx"),
         (CLEAN.replace(",35", ""), "line 5: the lynx value is missing"),
-        (CLEAN.replace("47.25", "NaN"), "line 3: the hare value 'NaN' is not a plain number"),
+        (CLEAN.replace("47.25", "inf"), "line 3: the hare value 'inf' is not a plain number"),
         (CLEAN.replace("47.25", '"47,250"'), "line 3: '47,250' could be thousands or decimals"),
         (CLEAN.replace("47.25", "47.250").replace(",", ";"), "line 3: '47.250' could be thousands or decimals"),
         (CLEAN.replace("47.25", "47,25"), "line 3: 4 values under 3 names"),
