@@ -20,6 +20,7 @@ from pullback.functional.jacobians import hessian, jacfwd, jacrev
 from pullback.functional.recompute import checkpoint
 from pullback.functional.vmap import vmap
 from pullback.numpy import *  # noqa: F403
+from pullback.numpy.sorting import topk
 
 if _TYPE_CHECKING:
     from pullback.debugging.watch import debug_nans
@@ -70,6 +71,7 @@ __all__ = [
     "sparse_jacobian",
     "stop_gradient",
     "switch",
+    "topk",
     "value_and_grad",
     "vjp",
     "vmap",
@@ -90,6 +92,7 @@ _SUBMODULES = (
     "sparse",
     "special",
     "testing",
+    "tree",
 )
 _DEFERRED = {
     "debug_nans": "debugging.watch",

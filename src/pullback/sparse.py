@@ -13,11 +13,11 @@ from pullback.core.mixing import combines
 from pullback.core.sparse import CSR, ROW_SPARSE, SPARSE, sparse_zeros
 from pullback.numpy.arguments import Integers
 from pullback.numpy.conversion import read
-from pullback.numpy.sparse_parts import checked_shape, in_range, index_vector, rows_of
+from pullback.numpy.sparse_parts import checked_shape, in_range, index_vector, retain, rows_of
 from pullback.primitives.indexing import scatter_add
 from pullback.sparse_kernels.kernels import DenseFallbackWarning
 
-__all__ = ["DenseFallbackWarning", "csr", "parts", "row_sparse"]
+__all__ = ["DenseFallbackWarning", "csr", "parts", "retain", "row_sparse"]
 
 
 @combines("data", indices=["indices", "indptr"])

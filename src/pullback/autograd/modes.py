@@ -5,8 +5,9 @@ from __future__ import annotations
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from pullback.core.errors import error
 from pullback.core.trace import thread
-from pullback.transforms.tape.recording import paused, recording, switched
+from pullback.transforms.tape.recording import paused, recording, switch_recording, switched
 
 
 @contextmanager
@@ -45,3 +46,24 @@ def is_recording() -> bool:
 def is_training() -> bool:
     """Whether this thread's training flag is on."""
     return thread.training
+
+
+def _refuse_in_transform(who: str, blocks: str) -> None:
+    """A transform may run its function once or many times, so a flag that outlasts the function has no meaning."""
+    if thread.trace:
+        raise error(RuntimeError, f"{who} cannot be called inside {thread.trace.name}", f"Use a block: {blocks}.")
+
+
+def set_recording(is_recording: bool) -> bool:
+    """Switches this thread's recording on or off without a block, and returns whether it was on."""
+    _refuse_in_transform("set_recording", "`with autograd.record():` or `with autograd.pause():`")
+    before = bool(thread.tapes)
+    switch_recording(bool(is_recording))
+    return before
+
+
+def set_training(train_mode: bool) -> bool:
+    """Sets this thread's training flag without a block, and returns what it was."""
+    _refuse_in_transform("set_training", "`with autograd.train_mode():` or `with autograd.predict_mode():`")
+    before, thread.training = thread.training, bool(train_mode)
+    return before

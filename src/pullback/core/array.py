@@ -354,8 +354,21 @@ def supported(dtype: Any) -> DType:
     return np.dtype(native.type if native.kind == "V" else native.str)
 
 
+def _is_tensor(x: object) -> bool:
+    """Whether it is another library's array, as PyTorch's and JAX's are. A table with labels has no DLPack."""
+    return hasattr(type(x), "__dlpack__") and hasattr(type(x), "__array__")
+
+
+def _from_tensor(x: Any) -> Array:
+    try:
+        return to_array(np.asarray(x))
+    except (RuntimeError, TypeError) as failure:
+        remedy = "If it requires a gradient, is on a GPU or is bfloat16, pass pb.from_dlpack(x.detach())."
+        raise error(TypeError, f"NumPy cannot read this {type(x).__name__}", remedy) from failure
+
+
 def is_array_like(x: object) -> bool:
-    return isinstance(x, Array | np.ndarray | np.generic | int | float | complex | SciPyMatrix)
+    return isinstance(x, Array | np.ndarray | np.generic | int | float | complex | SciPyMatrix) or _is_tensor(x)
 
 
 def to_array(x: Any) -> Array:
@@ -378,4 +391,6 @@ def to_array(x: Any) -> Array:
         return Array(services().from_scipy(x))
     if isinstance(x, PatternedMatrix):
         return Array(x._stored())
+    if _is_tensor(x):
+        return _from_tensor(x)
     raise error(TypeError, f"expected an array or a number, got {type(x).__name__}")

@@ -111,6 +111,11 @@ def broadcast(x: Any, root: int = 0) -> Any:
     return _like(list(map(Array, results)), arrays, structure)
 
 
+def barrier() -> None:
+    """Waits until every rank has called it."""
+    _exchanged([np.int32(0)], "sum", "barrier")
+
+
 def average_gradients(params: Any, bucket_bytes: int = _BUCKET_BYTES, fill_unused: bool = False) -> None:
     """Replaces each fresh `.grad` of a module, or any nesting of variables, with its mean over the ranks.
 

@@ -14,7 +14,7 @@ from pullback.core.errors import error
 from pullback.core.types import FLOAT32, Shape
 from pullback.nn.lookup import embedding
 from pullback.nn.module import Module
-from pullback.nn.products import conv1d, conv2d, conv_transpose2d, linear
+from pullback.nn.products import conv1d, conv2d, conv3d, conv_transpose2d, linear
 from pullback.nn.spatial import per_axis
 from pullback.numpy.arguments import Integers, to_shape
 
@@ -72,7 +72,7 @@ class _Conv(_Weighted):
         self.stride, self.padding, self.dilation, self.groups = stride, padding, dilation, groups
 
     def forward(self, input: ArrayLike) -> Array:
-        convolve = conv1d if self._rank == 1 else conv2d
+        convolve = {1: conv1d, 2: conv2d, 3: conv3d}[self._rank]
         return convolve(input, self.weight, self.bias, self.stride, self.padding, self.dilation, self.groups)
 
 
@@ -86,6 +86,12 @@ class Conv2d(_Conv):
     """`conv2d`, with a weight of (out_channels, in_channels // groups, *kernel_size)."""
 
     _rank = 2
+
+
+class Conv3d(_Conv):
+    """`conv3d`, with a weight of (out_channels, in_channels // groups, *kernel_size)."""
+
+    _rank = 3
 
 
 class ConvTranspose2d(_Weighted):

@@ -1,4 +1,4 @@
-"""Indices that name a class or a row, and `embedding`."""
+"""Indices that name a class or a row: `embedding` and `one_hot`."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from pullback.core.array import Array
 from pullback.core.errors import error, user_place
 from pullback.core.mixing import combines
 from pullback.core.types import INDEX
-from pullback.numpy.arguments import check_ndim, extremes
+from pullback.numpy.arguments import check_ndim, extremes, integer
 from pullback.primitives.indexing import check_index
 
 
@@ -36,3 +36,18 @@ def embedding(input: ArrayLike, weight: ArrayLike, padding_idx: int | None = Non
     if not -len(table) <= padding_idx < len(table):
         raise error(IndexError, f"embedding: padding_idx={padding_idx} is out of range for {len(table)} rows")
     return xp.where(indices[..., None] == padding_idx % len(table), rows.detach(), rows)
+
+
+@combines("tensor")
+def one_hot(tensor: ArrayLike, num_classes: int = -1) -> Array:
+    """The labels with a new last axis, of int64, that is 1 at each label and 0 elsewhere.
+
+    By default there is one class more than the largest label, which compiled code cannot know in advance.
+    """
+    labels, classes = xp.asarray(tensor), integer(num_classes, "one_hot: num_classes")
+    if classes == -1:
+        found = extremes(labels._read())
+        if found is None or not found.size:
+            raise error(ValueError, "one_hot: traced or empty labels do not tell the classes", "Give num_classes.")
+        classes = int(found.max()) + 1
+    return xp.astype(checked_labels("one_hot", labels, classes)[..., None] == xp.arange(classes), INDEX)

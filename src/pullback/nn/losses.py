@@ -107,3 +107,75 @@ def cross_entropy(
     losses = xp.where(labels[..., None] == xp.arange(classes), surprise, 0).sum(axis=-1)
     total = xp.where(counted, weights[labels], 0).sum()
     return _reduced(xp.where(counted, smoothed(losses), 0), reduction, dtype, total)
+
+
+@combines("input", "target")
+def l1_loss(input: ArrayLike, target: ArrayLike, reduction: str = "mean") -> Array:
+    """The absolute differences: their "mean", their "sum", or with "none" each."""
+    x, dtype = widen(input)
+    return _reduced(abs(x - _beside("l1_loss", x, "target", target)), reduction, dtype)
+
+
+def _huber(difference: Array, delta: float) -> Array:
+    size = abs(difference)
+    return xp.where(size < delta, difference * difference / 2, delta * (size - delta / 2))
+
+
+@combines("input", "target")
+def huber_loss(input: ArrayLike, target: ArrayLike, reduction: str = "mean", delta: float = 1.0) -> Array:
+    """Half the squared difference up to a size of `delta`, and beyond that a straight line of slope `delta`."""
+    if not delta > 0:
+        raise error(ValueError, f"huber_loss: delta={delta} must be positive")
+    x, dtype = widen(input)
+    return _reduced(_huber(x - _beside("huber_loss", x, "target", target), delta), reduction, dtype)
+
+
+@combines("input", "target")
+def smooth_l1_loss(input: ArrayLike, target: ArrayLike, reduction: str = "mean", beta: float = 1.0) -> Array:
+    """`huber_loss` with `delta=beta`, divided by `beta`, so its slope far out is 1. With `beta=0` it is `l1_loss`."""
+    if not beta >= 0:
+        raise error(ValueError, f"smooth_l1_loss: beta={beta} must not be negative")
+    x, dtype = widen(input)
+    difference = x - _beside("smooth_l1_loss", x, "target", target)
+    return _reduced(_huber(difference, beta) / beta if beta else abs(difference), reduction, dtype)
+
+
+@combines("input", "target", "weight", "ignore_index")
+def nll_loss(
+    input: ArrayLike,
+    target: ArrayLike,
+    weight: ArrayLike | None = None,
+    ignore_index: int = -100,
+    reduction: str = "mean",
+) -> Array:
+    """`cross_entropy` with integer labels, for an input that already holds log-probabilities."""
+    (x, dtype), truth = widen(input), xp.asarray(target)
+    check_ndim("nll_loss", x, 1)
+    x = xp.moveaxis(x, min(1, x.ndim - 1), -1)
+    classes = x.shape[-1]
+    if truth.shape != x.shape[:-1]:
+        cause = f"nll_loss: an input of shape {xp.shape(input)} does not fit a target of shape {truth.shape}"
+        raise error(ValueError, cause, "The classes are axis 1; the labels have all the other axes.")
+    weights = xp.ones(classes, x.dtype) if weight is None else xp.asarray(weight, x.dtype)
+    if weights.shape != (classes,):
+        raise error(ValueError, f"nll_loss: the weight is {weights.shape}, for {classes} classes")
+    counted = truth != ignore_index
+    labels = checked_labels("nll_loss", truth * counted, classes)
+    shares = xp.where(counted, weights[labels], 0)
+    surprise = -xp.take_along_axis(x, labels[..., None], -1)[..., 0]
+    return _reduced(_weighted(shares, surprise), reduction, dtype, shares.sum())
+
+
+@combines("input", "target")
+def kl_div(input: ArrayLike, target: ArrayLike, reduction: str = "mean", log_target: bool = False) -> Array:
+    """`target * (log(target) - input)`, where `input` holds log-probabilities, as `target` does with `log_target`.
+
+    The Kullback-Leibler divergence per example is `reduction="batchmean"`: "mean" divides by the classes too.
+    """
+    check_option("reduction", reduction, "mean", "batchmean", "sum", "none")
+    x, dtype = widen(input)
+    given = _beside("kl_div", x, "target", target)
+    losses = _weighted(xp.exp(given), given - x) if log_target else _weighted(given, xp.log(given) - x)
+    if reduction == "batchmean":
+        return _reduced(losses / (len(x) if x.ndim else 1), "sum", dtype)
+    return _reduced(losses, reduction, dtype)

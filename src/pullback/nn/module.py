@@ -12,7 +12,7 @@ import dataclasses
 import inspect
 from abc import ABCMeta
 from collections import OrderedDict
-from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from types import MethodType
 from typing import Any, NamedTuple, Self
 
@@ -130,6 +130,28 @@ class Module(Stateful, metaclass=_Constructed):
     def modules(self) -> list[Module]:
         return [module for _, module in self.named_modules()]
 
+    def named_children(self) -> list[tuple[str, Module]]:
+        """The modules directly below this one, each once. One in a list or a dict has a name such as "layers.0"."""
+        return _children(self)
+
+    def children(self) -> list[Module]:
+        """The modules directly below this one, each once."""
+        return [child for _, child in _children(self)]
+
+    def apply(self, fn: Callable[[Module], object]) -> Self:
+        """Calls `fn` once on each module below this one and then on this one, children before their parents."""
+        seen: set[int] = set()
+
+        def visit(module: Module) -> None:
+            seen.add(id(module))
+            for _, child in _children(module):
+                if id(child) not in seen:
+                    visit(child)
+            fn(module)
+
+        visit(self)
+        return self
+
     def named_parameters(self) -> list[tuple[str, Array]]:
         """Each parameter once, under a name such as "layers.0.weight". A module's own come before its submodules'."""
         return _named_arrays(_parts(self), parameters=True)
@@ -236,6 +258,14 @@ def _part(prefix: str, module: Module) -> _Part:
     return _Part(prefix, module, paths, leaves, structure)
 
 
+def _children(module: Module) -> list[tuple[str, Module]]:
+    part, found = _part("", module), {id(module): ("", module)}
+    for path, leaf in zip(part.paths, part.leaves, strict=True):
+        if (child := _owner(leaf)) is not None:
+            found.setdefault(id(child), (part.name(path), child))
+    return list(found.values())[1:]
+
+
 def _parts(root: Module, repeats: bool = False) -> list[_Part]:
     """Depth first. With `repeats`, a shared module comes under each of its names, but never below itself."""
     parts: list[_Part] = []
@@ -312,19 +342,27 @@ def _flatten(root: Any) -> tuple[list[Array], tuple[_Plan, ...], list[str]]:
     return [x for _, x in named], tuple(plans), [name for name, _ in named]
 
 
-def _rebuild(plans: Any, children: Iterable[Any]) -> Any:
+def _rebuild(plans: Any, children: Iterable[Any], buffers: Mapping[int, Array] | None = None) -> Any:
     modules: list[Module] = [object.__new__(plan.cls) for plan in plans]
     members = [*children, *modules]
 
     def leaf(slot: _Slot) -> Any:
         if isinstance(slot, int):
             return members[slot]
+        if buffers and id(slot.value) in buffers:
+            return buffers[id(slot.value)]
         return closures.holding(slot.value, list(map(leaf, slot.held))) if slot.held else slot.value
 
     for module, plan in zip(modules, plans, strict=True):
         attributes: Any = plan.structure.unflatten(map(leaf, plan.slots))
         vars(module).update(_mode=Setting(plan.mode), **attributes)
     return modules[0]
+
+
+def with_arrays(module: Module, arrays: Mapping[int, Array]) -> Any:
+    """A copy that shares the module's parameters and buffers, except those whose `id` has an entry in `arrays`."""
+    parameters, plans, _ = _flatten(module)
+    return _rebuild(plans, [arrays.get(id(x), x) for x in parameters], arrays)
 
 
 def _register(cls: type[Any]) -> None:

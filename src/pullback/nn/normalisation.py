@@ -1,4 +1,4 @@
-"""Layer, root-mean-square and batch normalisation. The statistics of 16-bit inputs are float32."""
+"""Layer, root-mean-square, batch and group normalisation. The statistics of 16-bit inputs are float32."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ from pullback.core.types import FLOAT32, Shape, accumulator
 from pullback.nn.losses import widen
 from pullback.nn.module import Module
 from pullback.nn.state import assign
-from pullback.numpy.arguments import Integers, check_ndim, to_dtype, to_shape
+from pullback.numpy.arguments import Integers, check_ndim, integer, to_dtype, to_shape
 
 
 def _fitted(who: str, name: str, values: ArrayLike, shape: Shape, like: Array, trailing: int = 0) -> Array:
@@ -195,3 +195,52 @@ class BatchNorm2d(_BatchNorm):
     """`batch_norm` of (batch, channels, height, width). A `momentum` of None averages all batches."""
 
     _ndims = 4, 4
+
+
+class BatchNorm3d(_BatchNorm):
+    """`batch_norm` of (batch, channels, depth, height, width). A `momentum` of None averages all batches."""
+
+    _ndims = 5, 5
+
+
+def _check_groups(who: str, groups: int, channels: int) -> None:
+    if integer(groups, f"{who}: num_groups") < 1 or channels % groups:
+        raise error(ValueError, f"{who}: num_groups={groups} must divide the {channels} channels")
+
+
+@combines("input", "weight", "bias", "eps")
+def group_norm(
+    input: ArrayLike, num_groups: int, weight: ArrayLike | None = None, bias: ArrayLike | None = None, eps: float = 1e-5
+) -> Array:
+    """Gives each group of channels, in each example of (batch, channels, ...), mean 0 and variance 1.
+
+    Then it scales and shifts each channel.
+    """
+    x, dtype = widen(input)
+    check_ndim("group_norm", x, 2)
+    _check_groups("group_norm", num_groups, x.shape[1])
+    groups = x.reshape(len(x), num_groups, x.shape[1] // num_groups, *x.shape[2:])
+    x = layer_norm(groups, groups.shape[2:], eps=eps).reshape(x.shape)
+    return _affine("group_norm", x, weight, bias, x.shape[1:2], x.ndim - 2).astype(dtype)
+
+
+class GroupNorm(Module):
+    """`group_norm`, with a weight that starts at 1 and a bias at 0."""
+
+    def __init__(
+        self,
+        num_groups: int,
+        num_channels: int,
+        eps: float = 1e-5,
+        affine: bool = True,
+        *,
+        bias: bool = True,
+        dtype: DTypeLike = FLOAT32,
+    ) -> None:
+        _check_groups("GroupNorm", num_groups, num_channels)
+        self.num_groups, self.num_channels, self.eps = num_groups, num_channels, eps
+        self.weight = xp.ones(num_channels, dtype) if affine else None
+        self.bias = xp.zeros(num_channels, dtype) if affine and bias else None
+
+    def forward(self, input: ArrayLike) -> Array:
+        return group_norm(input, self.num_groups, self.weight, self.bias, self.eps)

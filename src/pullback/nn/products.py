@@ -111,6 +111,19 @@ def conv2d(
     return _convolve(2, _operands(input, weight, bias), stride, padding, dilation, groups)
 
 
+def conv3d(
+    input: ArrayLike,
+    weight: ArrayLike,
+    bias: ArrayLike | None = None,
+    stride: Integers = 1,
+    padding: Integers | str = 0,
+    dilation: Integers = 1,
+    groups: int = 1,
+) -> Array:
+    """`conv2d` with one more axis, on ([batch,] in_channels, depth, height, width)."""
+    return _convolve(3, _operands(input, weight, bias), stride, padding, dilation, groups)
+
+
 def conv_transpose2d(
     input: ArrayLike,
     weight: ArrayLike,

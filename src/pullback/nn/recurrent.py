@@ -54,7 +54,8 @@ class _Recurrent(Module):
     def _suffixes(self, layer: int) -> list[str]:
         return [f"_l{layer}", f"_l{layer}_reverse"] if self.bidirectional else [f"_l{layer}"]
 
-    def _step(self, state: State, from_input: Array, from_hidden: Array) -> State:
+    @staticmethod
+    def _step(state: State, from_input: Array, from_hidden: Array) -> State:
         raise NotImplementedError
 
     def _sweep(self, x: Array, state: State, suffix: str) -> tuple[State, Array]:
@@ -96,7 +97,8 @@ class LSTM(_Recurrent):
 
     _gates = 4
 
-    def _step(self, state: State, from_input: Array, from_hidden: Array) -> State:
+    @staticmethod
+    def _step(state: State, from_input: Array, from_hidden: Array) -> State:
         enter, keep, candidate, emit = xp.split(from_input + from_hidden, 4, axis=-1)
         cell = sigmoid(keep) * state[1] + sigmoid(enter) * xp.tanh(candidate)
         return [sigmoid(emit) * xp.tanh(cell), cell]
@@ -114,7 +116,8 @@ class GRU(_Recurrent):
 
     _gates = 3
 
-    def _step(self, state: State, from_input: Array, from_hidden: Array) -> State:
+    @staticmethod
+    def _step(state: State, from_input: Array, from_hidden: Array) -> State:
         x, h = xp.split(from_input, 3, axis=-1), xp.split(from_hidden, 3, axis=-1)
         new = xp.tanh(x[2] + sigmoid(x[0] + h[0]) * h[2])
         return [new + sigmoid(x[1] + h[1]) * (state[0] - new)]

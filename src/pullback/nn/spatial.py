@@ -21,7 +21,7 @@ def per_axis(value: Any, rank: int, who: str, name: str, least: int = 1) -> Shap
 
 def check_layout(who: str, x: Value, rank: int) -> None:
     if x.ndim - rank not in (1, 2) or 0 in x.shape[-rank:]:
-        axes = "length" if rank == 1 else "height, width"
+        axes = {1: "length", 2: "height, width", 3: "depth, height, width"}[rank]
         remedy = f"Give (batch, channels, {axes}) or (channels, {axes}), with no empty spatial axis."
         raise error(ValueError, f"{who}: the input has the shape {x.shape}", remedy)
 

@@ -13,7 +13,7 @@ from numpy.typing import ArrayLike
 from pullback import numpy as xp
 from pullback.core.array import Array
 from pullback.core.errors import error
-from pullback.nn import activations, losses, noise, pooling
+from pullback.nn import activations, alignment, losses, noise, pooling, resizing
 from pullback.nn.module import Module
 from pullback.numpy.arguments import to_axis
 
@@ -132,3 +132,31 @@ class CrossEntropyLoss(_Wrapper, function=losses.cross_entropy, inputs=2):
 
 class BCEWithLogitsLoss(_Wrapper, function=losses.binary_cross_entropy_with_logits, inputs=2):
     """`binary_cross_entropy_with_logits`."""
+
+
+class L1Loss(_Wrapper, function=losses.l1_loss, inputs=2):
+    """`l1_loss`."""
+
+
+class HuberLoss(_Wrapper, function=losses.huber_loss, inputs=2):
+    """`huber_loss`."""
+
+
+class SmoothL1Loss(_Wrapper, function=losses.smooth_l1_loss, inputs=2):
+    """`smooth_l1_loss`."""
+
+
+class NLLLoss(_Wrapper, function=losses.nll_loss, inputs=2):
+    """`nll_loss`."""
+
+
+class KLDivLoss(_Wrapper, function=losses.kl_div, inputs=2):
+    """`kl_div`."""
+
+
+class CTCLoss(_Wrapper, function=alignment.ctc_loss, inputs=4):
+    """`ctc_loss`."""
+
+
+class Upsample(_Wrapper, function=resizing.interpolate):
+    """`interpolate`."""

@@ -32,6 +32,7 @@ from pullback.numpy import (
     scalar_updates,
     shapes,
     sorting,
+    sparse_parts,
     stored,
 )
 from pullback.numpy.promotion import OPERANDS, OPERATORS, category, loop_dtype, operand
@@ -86,6 +87,7 @@ _FUNCTIONS = {
     positions: "nonzero",
     shapes: "ravel squeeze swapaxes",
     sorting: "argsort searchsorted",
+    sparse_parts: "retain",
     variables: "attach_grad backward detach",
 }
 

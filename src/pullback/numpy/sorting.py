@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import SupportsIndex
+from typing import NamedTuple, SupportsIndex
 
 from numpy.typing import ArrayLike
 
@@ -11,9 +11,9 @@ from pullback.core.errors import error
 from pullback.core.lengths import any_length
 from pullback.core.mixing import combines, refuse_mixing
 from pullback.core.types import Value, is_complex
-from pullback.numpy.arguments import Integers, check_ndim, check_option, integers, to_axis
+from pullback.numpy.arguments import Integers, check_ndim, check_option, integer, integers, to_axis
 from pullback.numpy.conversion import asarray, in_common, read
-from pullback.numpy.indexing import take
+from pullback.numpy.indexing import take, take_along_axis
 from pullback.numpy.logic import where
 from pullback.numpy.reductions import along
 from pullback.numpy.shapes import flip, ravel
@@ -68,6 +68,24 @@ def argsort(
 ) -> Array:
     """The indices that put the elements in order along the axis."""
     return _along_last(_falling_order if descending else sorting.argsort, a, axis, kind)
+
+
+class TopK(NamedTuple):
+    values: Array
+    indices: Array
+
+
+def topk(input: ArrayLike, k: int, axis: SupportsIndex = -1, largest: bool = True, sorted: bool = True) -> TopK:
+    """The `k` largest or smallest elements along the axis, as `(values, indices)`. It costs a whole sort.
+
+    They are in order whatever `sorted` says. NaN counts as the largest, and of equal elements the first comes first.
+    """
+    x, k = asarray(input), integer(k, "topk: k")
+    axis = to_axis(axis, x.ndim)
+    if not 0 <= k <= x.shape[axis]:
+        raise error(ValueError, f"topk: k={k} is out of range for an axis of length {x.shape[axis]}")
+    indices = Array(slice_axis(read(argsort(x, axis, descending=largest)), axis, 0, k))
+    return TopK(take_along_axis(x, indices, axis), indices)
 
 
 def _partitioned(function: Rule, a: ArrayLike, kth: Integers, axis: SupportsIndex | None) -> Array:

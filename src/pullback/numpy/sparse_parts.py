@@ -1,4 +1,4 @@
-"""Checks the shape and the indices from which a sparse array is made."""
+"""Checks the shape and the indices from which a sparse array is made, and chooses among its rows."""
 
 from __future__ import annotations
 
@@ -6,14 +6,15 @@ from numpy.typing import ArrayLike
 
 from pullback.core.array import Array
 from pullback.core.errors import error, user_place
-from pullback.core.sparse import check_stype
+from pullback.core.mixing import combines
+from pullback.core.sparse import ROW_SPARSE, check_stype, sparse_zeros
 from pullback.core.types import INDEX, Shape, Value
 from pullback.numpy.arguments import Integers, extremes, to_shape
 from pullback.numpy.conversion import asarray, read
 from pullback.numpy.creation import arange
 from pullback.numpy.logic import where
-from pullback.numpy.sorting import searchsorted
-from pullback.primitives.indexing import check_index
+from pullback.numpy.sorting import searchsorted, sort
+from pullback.primitives.indexing import check_index, scatter_add
 from pullback.primitives.placement import gpu_of
 from pullback.primitives.shape import sized
 
@@ -52,3 +53,16 @@ def rows_of(indptr: ArrayLike, who: str, rows: int, count: int) -> Value:
     zero = in_range(faults.astype(INDEX), 1, f"{who}: indptr must rise from 0 to {count}, the length of data")
     numbers = searchsorted(starts[1:], arange(count, device=gpu_of(starts._read())), side="right") + Array(zero)
     return read(numbers)
+
+
+@combines("data", indices=["indices"])
+def retain(data: Array, indices: ArrayLike) -> Array:
+    """A row-sparse array that keeps only these rows of `data`, which is one too. The other rows are zeros."""
+    if not isinstance(data, Array) or data.stype != ROW_SPARSE:
+        raise error(TypeError, "retain takes a row-sparse array", "Make one with .tostype('row_sparse').")
+    wanted = index_vector(indices, "retain", "indices", asarray(indices).size)
+    rows = sort(Array(in_range(wanted, len(data), f"retain: indices must be in {range(len(data))}")))
+    is_first = searchsorted(rows, rows) == arange(len(rows))  # a row that is named twice must not add up
+    values = where(is_first.reshape(len(rows), *[1] * (data.ndim - 1)), data[rows], 0)
+    zeros = sparse_zeros(data.shape, data.dtype, ROW_SPARSE)
+    return Array(scatter_add(zeros, read(values, data.dtype), read(rows)))

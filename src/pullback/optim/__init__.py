@@ -3,7 +3,7 @@
 from pullback.optim import lr_scheduler
 from pullback.optim.clipping import clip_grad_norm, clip_grad_norm_, clip_grad_value_
 from pullback.optim.optimizer import Optimizer
-from pullback.optim.rules import SGD, Adam, AdamW
+from pullback.optim.rules import SGD, Adam, AdamW, RMSprop
 from pullback.optim.scaling import GradScaler
 
 __all__ = [
@@ -12,6 +12,7 @@ __all__ = [
     "AdamW",
     "GradScaler",
     "Optimizer",
+    "RMSprop",
     "clip_grad_norm",
     "clip_grad_norm_",
     "clip_grad_value_",

@@ -1,8 +1,9 @@
-"""Learning-rate schedules. Each is a formula in the number of steps, so `step()` works inside and outside `jit`."""
+"""Learning-rate schedules. What changes in each is held in arrays, so `step()` works inside and outside `jit`."""
 
 from __future__ import annotations
 
 import functools
+import itertools
 import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -10,8 +11,11 @@ from typing import Any
 from pullback import numpy as xp
 from pullback.core.array import Array, to_array
 from pullback.core.errors import error
+from pullback.core.types import FLOAT64
 from pullback.nn.state import Stateful, Unmatched, assign
-from pullback.optim.optimizer import Optimizer
+from pullback.numpy.arguments import check_option, is_sequence
+from pullback.optim.optimizer import Optimizer, check_range
+from pullback.primitives.checks import Refusal, require
 
 __all__ = [
     "CosineAnnealingLR",
@@ -20,6 +24,8 @@ __all__ = [
     "LambdaLR",
     "LinearLR",
     "MultiStepLR",
+    "OneCycleLR",
+    "ReduceLROnPlateau",
     "SequentialLR",
     "StepLR",
 ]
@@ -137,6 +143,9 @@ class SequentialLR(LRScheduler):
     def __init__(self, optimizer: Optimizer, schedulers: Sequence[LRScheduler], milestones: Sequence[int]) -> None:
         if len(schedulers) != len(milestones) + 1 or list(milestones) != sorted(milestones):
             raise error(ValueError, "SequentialLR: give rising milestones, one fewer than there are schedulers")
+        if any(isinstance(x, ReduceLROnPlateau) or getattr(x, "cycle_momentum", False) for x in schedulers):
+            cause = "SequentialLR: each scheduler must set only the rate, and only from the number of steps"
+            raise error(ValueError, cause, "Step a ReduceLROnPlateau yourself; give OneCycleLR cycle_momentum=False.")
         self.schedulers, self.milestones = tuple(schedulers), tuple(milestones)
         super().__init__(optimizer)
 
@@ -145,3 +154,145 @@ class SequentialLR(LRScheduler):
         for scheduler, start in zip(self.schedulers[1:], self.milestones, strict=True):
             rate = xp.where(steps < start, rate, scheduler.rate(initial, xp.maximum(steps - start, 0)))
         return rate
+
+
+def _per_group(who: str, name: str, given: Any, optimizer: Optimizer, below: float | None = None) -> list[float]:
+    count = len(optimizer.param_groups)
+    numbers = [float(x) for x in (given if is_sequence(given) else [given] * count)]
+    if len(numbers) != count:
+        raise error(ValueError, f"{who}: {name} has {len(numbers)} numbers for {count} groups of parameters")
+    for number in numbers:
+        check_range(who, name, number, below)
+    return numbers
+
+
+_PAST_THE_END = Refusal(
+    ValueError, "OneCycleLR has been stepped more than total_steps times", "Count every batch of every epoch in it."
+)
+
+
+class OneCycleLR(LRScheduler):
+    """Raises the rate from `max_lr / div_factor` to `max_lr`, then lowers it to its start over `final_div_factor`.
+
+    The optimiser's own rate is not used. The rise takes the share `pct_start` of `total_steps`, or of `epochs` times
+    `steps_per_epoch`. With `three_phase` the rate first falls to its start, as quickly as it rose. With
+    `cycle_momentum` the momentum, or Adam's first beta, moves the opposite way (Smith and Topin, 2018).
+    """
+
+    def __init__(
+        self,
+        optimizer: Optimizer,
+        max_lr: float | Sequence[float],
+        total_steps: int | None = None,
+        epochs: int | None = None,
+        steps_per_epoch: int | None = None,
+        pct_start: float = 0.3,
+        anneal_strategy: str = "cos",
+        cycle_momentum: bool = True,
+        base_momentum: float | Sequence[float] = 0.85,
+        max_momentum: float | Sequence[float] = 0.95,
+        div_factor: float = 25.0,
+        final_div_factor: float = 1e4,
+        three_phase: bool = False,
+    ) -> None:
+        who = "OneCycleLR"
+        if total_steps is None:
+            if epochs is None or steps_per_epoch is None:
+                raise error(ValueError, f"{who}: give total_steps, or both epochs and steps_per_epoch")
+            total_steps = _positive("epochs", epochs) * _positive("steps_per_epoch", steps_per_epoch)
+        check_option("anneal_strategy", anneal_strategy, "cos", "linear")
+        if not (0 <= pct_start <= (0.5 if three_phase else 1) and div_factor > 0 and final_div_factor > 0):
+            remedy = "Use a pct_start from 0 to 1, or to 0.5 with three_phase, and positive divisors."
+            raise error(ValueError, f"{who}: pct_start, div_factor or final_div_factor is out of range", remedy)
+        if cycle_momentum and not {"momentum", "betas"} & set(optimizer.param_groups[0]):
+            raise error(ValueError, f"{who}: {type(optimizer).__name__} has no momentum", "Pass cycle_momentum=False.")
+        peaks = _per_group(who, "max_lr", max_lr, optimizer)
+        self.base_momenta = _per_group(who, "base_momentum", base_momentum, optimizer, below=1)
+        self.max_momenta = _per_group(who, "max_momentum", max_momentum, optimizer, below=1)
+        self.total_steps, self.anneal_strategy = _positive("total_steps", total_steps), anneal_strategy
+        self.div_factor, self.final_div_factor, self.cycle_momentum = div_factor, final_div_factor, cycle_momentum
+        rise = pct_start * total_steps - 1
+        self.phase_ends = (rise, 2 * rise, total_steps - 1) if three_phase else (rise, total_steps - 1)
+        for group, peak in zip(optimizer.param_groups, peaks, strict=True):
+            group.options["initial_lr"] = peak / div_factor
+        self.momenta = optimizer._free_momenta(self.max_momenta) if cycle_momentum else []
+        super().__init__(optimizer)
+
+    def _cycled(self, steps: Array, first: float, middle: float, last: float) -> Array:
+        """Each phase leads from one level to the next, and the latest that has begun decides."""
+        levels = (first, middle, first, last) if len(self.phase_ends) == 3 else (first, middle, last)
+        value, start = to_array(first), 0.0
+        for end, (old, new) in zip(self.phase_ends, itertools.pairwise(levels), strict=True):
+            share = xp.minimum((steps - start) / (end - start), 1) if end > start else 1.0
+            if self.anneal_strategy == "cos":
+                share = (1 - xp.cos(math.pi * share)) / 2
+            value, start = xp.where(steps >= start, (1 - share) * old + share * new, value), end
+        return value
+
+    def rate(self, initial: float, steps: Array) -> Any:
+        return self._cycled(steps, initial, initial * self.div_factor, initial / self.final_div_factor)
+
+    def _set_rates(self, steps: Array) -> None:
+        within = Array(require((steps <= self.total_steps)._read(), refusal=_PAST_THE_END)[0])
+        steps = xp.where(within, steps, 0)  # a check whose result is unused would be dropped
+        super()._set_rates(steps)
+        for momentum, low, high in zip(self.momenta, self.base_momenta, self.max_momenta, strict=False):
+            assign(momentum, self._cycled(steps, high, low, high))
+
+
+class ReduceLROnPlateau(Stateful):
+    """Multiplies the rates by `factor` when a metric has not improved for more than `patience` calls of `step`.
+
+    To improve, it must fall, or with `mode="max"` rise, past its best by `threshold`: a share of that best for "rel",
+    or an amount for "abs". After a cut, `cooldown` calls do not count. No rate falls below `min_lr`, or by under `eps`.
+    """
+
+    def __init__(
+        self,
+        optimizer: Optimizer,
+        mode: str = "min",
+        factor: float = 0.1,
+        patience: int = 10,
+        threshold: float = 1e-4,
+        threshold_mode: str = "rel",
+        cooldown: int = 0,
+        min_lr: float | Sequence[float] = 0,
+        eps: float = 1e-8,
+    ) -> None:
+        check_option("mode", mode, "min", "max")
+        check_option("threshold_mode", threshold_mode, "rel", "abs")
+        check_range("ReduceLROnPlateau", "factor", factor, below=1)
+        self.optimizer, self.mode, self.factor, self.patience, self.eps = optimizer, mode, factor, patience, eps
+        self.threshold, self.threshold_mode, self.cooldown = threshold, threshold_mode, cooldown
+        self.min_lrs = _per_group("ReduceLROnPlateau", "min_lr", min_lr, optimizer)
+        self.best = to_array(math.inf if mode == "min" else -math.inf)
+        self.num_bad_epochs, self.cooldown_counter, self.last_epoch = to_array(0), to_array(0), to_array(0)
+
+    def _improves(self, metric: Array) -> Array:
+        margin = -self.threshold if self.mode == "min" else self.threshold
+        bar = self.best * (1 + margin) if self.threshold_mode == "rel" else self.best + margin
+        return metric < bar if self.mode == "min" else metric > bar
+
+    def step(self, metrics: float | Array) -> None:
+        """Takes the latest value of the metric, such as a validation loss."""
+        metric = xp.asarray(metrics, FLOAT64).detach()
+        if metric.size != 1:
+            raise error(ValueError, f"ReduceLROnPlateau: the metric has the shape {metric.shape}", "Give one number.")
+        metric = metric.reshape(())
+        improved, cooling = self._improves(metric), self.cooldown_counter > 0
+        bad = xp.where(improved | cooling, 0, self.num_bad_epochs + 1)
+        stuck = bad > self.patience
+        for group, least in zip(self.optimizer.param_groups, self.min_lrs, strict=True):
+            lower = xp.maximum(group["lr"] * self.factor, least)
+            group["lr"] = xp.where(stuck & (group["lr"] - lower > self.eps), lower, group["lr"])
+        assign(self.best, xp.where(improved, metric, self.best))
+        assign(self.num_bad_epochs, xp.where(stuck, 0, bad))
+        assign(self.cooldown_counter, xp.where(stuck, self.cooldown, xp.maximum(self.cooldown_counter - 1, 0)))
+        assign(self.last_epoch, self.last_epoch + 1)
+
+    def get_last_lr(self) -> list[Array]:
+        """The present rate of each group."""
+        return [group["lr"] for group in self.optimizer.param_groups]
+
+    def _state(self) -> dict[str, Array]:
+        return {name: getattr(self, name) for name in ("best", "num_bad_epochs", "cooldown_counter", "last_epoch")}

@@ -55,12 +55,20 @@ def check_range(who: str, name: str, value: Any, below: float | None = None) -> 
 class Group(Mapping[str, Any]):
     """Parameters and their options. Only `group["lr"]` can be set, since a compiled step has the rest built in."""
 
+    momentum: Array | None = None  # once a schedule moves it: the "momentum", or the first of the "betas"
+
     def __init__(self, parameters: list[Array], options: Mapping[str, Any]) -> None:
         self.options = {**options, "params": parameters, "initial_lr": float(options["lr"])}
         self.lr = to_array(float(options["lr"]))
 
     def __getitem__(self, name: str) -> Any:
-        return Array(self.lr._read(), weak=True) if name == "lr" else self.options[name]
+        if name == "lr":
+            return Array(self.lr._read(), weak=True)
+        option = self.options[name]
+        if self.momentum is None or name not in ("momentum", "betas"):
+            return option
+        momentum = Array(self.momentum._read(), weak=True)
+        return momentum if name == "momentum" else (momentum, *option[1:])
 
     def __setitem__(self, name: str, value: Any) -> None:
         if name != "lr":
@@ -121,6 +129,15 @@ class Optimizer(Stateful):
         zeros = {name: xp.zeros_like(parameter, wide) for name in self.slots(group)}
         slots = {"step": to_array(0), **zeros}
         return slots if wide == parameter.dtype else {**slots, "master": parameter.detach().astype(wide)}
+
+    def _free_momenta(self, starts: Iterable[float]) -> list[Array]:
+        """Turns each group's momentum into an array that a schedule may write, and adds the slots that this needs."""
+        momenta = [to_array(float(start)) for start in starts]
+        for group, momentum in zip(self.param_groups, momenta, strict=True):
+            group.momentum = momentum
+        for slots, (x, group) in zip(self._slots, self._members, strict=True):
+            slots.update(self._first_slots(x, group) | slots)
+        return momenta
 
     @property
     def lr(self) -> Array:

@@ -1,4 +1,4 @@
-"""`SGD`, `Adam` and `AdamW`, with PyTorch's formulas and defaults."""
+"""`SGD`, `Adam`, `AdamW` and `RMSprop`, with PyTorch's formulas and defaults."""
 
 from __future__ import annotations
 
@@ -40,7 +40,7 @@ class SGD(Optimizer):
 
     def update(self, parameter: Array, gradient: Array, slots: Slots, group: Group) -> tuple[Array, Slots]:
         gradient, momentum = _with_decay(parameter, gradient, group), group["momentum"]
-        if not momentum:
+        if "momentum_buffer" not in slots:
             return parameter - group["lr"] * gradient, {}
         damped = gradient - group["dampening"] * (slots["step"] > 1) * gradient if group["dampening"] else gradient
         velocity = momentum * slots["momentum_buffer"] + damped
@@ -75,7 +75,8 @@ class Adam(Optimizer):
 
     def update(self, parameter: Array, gradient: Array, slots: Slots, group: Group) -> tuple[Array, Slots]:
         parameter, gradient = self._decayed(parameter, gradient, group)
-        (first, second), step = map(float, group["betas"]), slots["step"]
+        first, second = (beta if isinstance(beta, Array) else float(beta) for beta in group["betas"])
+        step = slots["step"]
         mean = first * slots["exp_avg"] + (1 - first) * gradient
         square = second * slots["exp_avg_sq"] + (1 - second) * gradient * gradient
         # The corrections are scalars, so that each element costs one root and one division.
@@ -100,3 +101,40 @@ class AdamW(Adam):
 
     def _decayed(self, parameter: Array, gradient: Array, group: Group) -> tuple[Array, Array]:
         return parameter * (1 - group["lr"] * group["weight_decay"]), gradient
+
+
+class RMSprop(Optimizer):
+    """Divides the gradient by a running root mean square of it or, if `centered`, by its running deviation."""
+
+    def __init__(
+        self,
+        params: Any,
+        lr: float = 1e-2,
+        alpha: float = 0.99,
+        eps: float = 1e-8,
+        weight_decay: float = 0.0,
+        momentum: float = 0.0,
+        centered: bool = False,
+    ) -> None:
+        options = {"alpha": alpha, "eps": eps, "weight_decay": weight_decay, "momentum": momentum, "centered": centered}
+        super().__init__(params, {"lr": lr, **options})
+
+    def check(self, options: Mapping[str, Any]) -> None:
+        super().check(options)
+        check_range("RMSprop", "alpha", options["alpha"], below=1)
+
+    def slots(self, group: Group) -> Iterable[str]:
+        kept = {"square_avg": True, "momentum_buffer": group["momentum"], "grad_avg": group["centered"]}
+        return [name for name, wanted in kept.items() if wanted]
+
+    def update(self, parameter: Array, gradient: Array, slots: Slots, group: Group) -> tuple[Array, Slots]:
+        gradient, alpha = _with_decay(parameter, gradient, group), float(group["alpha"])
+        square = alpha * slots["square_avg"] + (1 - alpha) * gradient * gradient
+        new = {"square_avg": square}
+        if group["centered"]:
+            mean = new["grad_avg"] = alpha * slots["grad_avg"] + (1 - alpha) * gradient
+            square = xp.maximum(square - mean * mean, 0)  # rounding can take a steady gradient's variance below 0
+        direction = gradient / (xp.sqrt(square) + group["eps"])
+        if "momentum_buffer" in slots:
+            direction = new["momentum_buffer"] = group["momentum"] * slots["momentum_buffer"] + direction
+        return parameter - group["lr"] * direction, new

@@ -201,12 +201,17 @@ class _PartialPass:
 
 
 def grad(
-    heads: Any, variables: Any, head_grads: Any = None, retain_graph: bool | None = None, create_graph: bool = False
+    heads: Any,
+    variables: Any,
+    head_grads: Any = None,
+    retain_graph: bool | None = None,
+    create_graph: bool = False,
+    train_mode: bool = True,
 ) -> Any:
     """The gradient of the heads by one variable or recorded array, or a list of them. `.grad` is left alone.
 
     With `create_graph` the gradients are recorded, so that they can be differentiated again, and the
-    graph is retained by default.
+    graph is retained by default. `train_mode` is the training flag while custom rules run.
     """
     outs = recorded(arrays_of(heads, "grad", "heads"), "grad", "a head")
     arrays = arrays_of(variables, "grad", "variables")
@@ -218,7 +223,7 @@ def grad(
     retain = bool(create_graph if retain_graph is None else retain_graph)
     if not retain:
         _forget_views()
-    with (recording if create_graph else unrecorded)(True):
+    with (recording if create_graph else unrecorded)(bool(train_mode)):
         sweep = _PartialPass(outs, targets, retain, bool(create_graph))
         sweep.run(_seeds(outs, head_grads, "grad"))
         gradients = []

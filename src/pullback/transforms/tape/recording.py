@@ -279,6 +279,13 @@ def paused(training: bool) -> AbstractContextManager[None]:
     return switched(_outside(tape) if tape is _OUTERMOST else _Pause(tape), (), training)
 
 
+def switch_recording(on: bool) -> None:
+    """Outside all transforms: until the next switch, or the end of the block that this is in."""
+    if on != bool(thread.tapes):
+        thread.scope = Recording(_OUTERMOST, wary=True) if on else _outside(_OUTERMOST)
+        thread.tapes = (_OUTERMOST,) if on else ()
+
+
 def unrecorded(training: bool) -> AbstractContextManager[None]:
     """For a backward pass, which enclosing transforms and their tapes still differentiate."""
     tape = current_tape()
