@@ -230,6 +230,12 @@ def made(x: Any) -> Any:
     return note_birth(x)
 
 
+def made_function(function: Any) -> Any:
+    """A function that the script has made, and so may give attributes."""
+    note_birth(vars(function))
+    return function
+
+
 def spread(x: Any) -> Any:
     """The `x` of `{**x}`."""
     lists.require_known_keys(x)

@@ -43,6 +43,7 @@ _CREATORS = frozenset(
 _CONVERSIONS = frozenset([np.array, np.asarray, np.asanyarray, np.copy, np.ascontiguousarray])
 _JOINING = frozenset([np.stack, np.vstack, np.hstack, np.column_stack, np.concatenate])
 _FIRST_PARAMETERS = ("a", "array", "ary", "m", "v", "x")  # what the functions that may return a view call their array
+_OF_EVENTS = ("terminal", "direction")  # the attributes that `solve_ivp` reads from a function
 _PRODUCTS = frozenset(["matmul", "dot", "copy"])  # whose results are laid out by rows whatever their operands are
 
 
@@ -130,6 +131,7 @@ def _callback(function: Callable[..., Any]) -> Callable[..., Any]:
         return result
 
     del converted.__wrapped__
+    vars(converted).update({name: known(getattr(function, name)) for name in _OF_EVENTS if hasattr(function, name)})
     return converted
 
 

@@ -402,6 +402,7 @@ class _Rewriter(ast.NodeTransformer):
         node = copy.copy(node)
         node.name, node.args, node.returns = f"{node.name}.{next(self._numbers)}", self.visit(node.args), None
         node.decorator_list = [ast.copy_location(_call("decorator", x), x) for x in decorators]
+        node.decorator_list.append(ast.copy_location(_runtime("made_function"), node))
         self._emit(node)
         self._store(target, _name(node.name))
 
@@ -428,7 +429,7 @@ class _Rewriter(ast.NodeTransformer):
         return self._assignment(node.target, self.visit(node.value))
 
     def visit_Lambda(self, node: ast.Lambda) -> ast.expr:
-        return ast.Lambda(self.visit(node.args), node.body)
+        return _call("made_function", ast.copy_location(ast.Lambda(self.visit(node.args), node.body), node))
 
     def visit_arg(self, node: ast.arg) -> ast.arg:
         return ast.copy_location(ast.arg(node.arg), node)

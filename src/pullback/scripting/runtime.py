@@ -12,6 +12,7 @@ from pullback.scripting.access import (
     iterable,
     listed,
     made,
+    made_function,
     read,
     set_attribute,
     setitem,
@@ -29,7 +30,8 @@ __all__ = [
     "IRRELEVANT", "KEY", "UNSET", "Frame", "Handler", "all_of", "any_of", "assign", "attempt", "attribute",
     "augment_item", "augmented",
     "binary", "branch", "builtins", "call", "check", "choose", "compare", "context", "decorator", "fail", "for_loop",
-    "forget", "formatted", "generator", "getitem", "iterable", "joined", "listed", "made", "negated", "nothing", "read",
+    "forget", "formatted", "generator", "getitem", "iterable", "joined", "listed", "made", "made_function",
+    "negated", "nothing", "read",
     "set_attribute", "setitem", "spread", "truth", "unary", "while_loop",
 ]  # fmt: skip
 
