@@ -36,7 +36,7 @@ from pullback.primitives.elementwise import (
 from pullback.primitives.reduction import reduce_max, reduce_min
 from pullback.primitives.shape import concatenate, full, reduce_sum, reshape_to
 from pullback.scipy.integrate.methods import Method, Step
-from pullback.scipy.integrate.systems import finite_or_zero, row
+from pullback.scipy.integrate.values import finite_or_zero, row
 from pullback.transforms.autodiff.forward import jvp_flat, or_zeros
 from pullback.transforms.batching import batch_flat, with_lanes
 from pullback.transforms.control_flow.loop import Values, run_loop
@@ -157,7 +157,10 @@ def _error(method: Method, given: Inputs, old: Value, new: Step, is_probe: bool)
 def _first_size(method: Method, given: Inputs, slope: Value, operands: Values, sense: Value) -> Value:
     """Hairer, Norsett and Wanner, Solving Ordinary Differential Equations I, II.4."""
     allowed = given.atol + given.rtol * absolute(given.y0) + float(finfo(slope.dtype).tiny)
-    norm = lambda x: cast(sqrt(_mean_square(x / allowed)), FLOAT64)
+
+    def norm(x: Value) -> Value:
+        return cast(sqrt(_mean_square(x / allowed)), FLOAT64)
+
     state, rate = norm(given.y0), norm(slope)
     trial = where(less(minimum(state, rate), 1e-5), 1e-6, 0.01 * state / rate)
     trial = minimum(trial, absolute(given.end - given.t0))
@@ -182,7 +185,9 @@ def search(problem: Problem, probes: Probes, *args: Value) -> Values:
         def attempt(tries: Value, carry: Values, _: Values) -> tuple[Value, Values, Values]:
             end = t + sense * carry[1]
             end = where(less(0, sense * (end - limit)), limit, end)
-            outs = on_all(lambda state, operands: list(method.step(t, end - t, *state, operands)))(states, operands)
+            outs = on_all(lambda own, operands: list(method.step(t, end - t, own[0], own[1], operands)))(
+                states, operands
+            )
             steps = [Step(*outs[k : k + 4]) for k in range(0, len(outs), 4)]
             errors = (_error(method, given, states[2 * k], new, k > 0) for k, new in enumerate(steps))
             error = cast(functools.reduce(maximum, errors), FLOAT64)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
@@ -17,27 +16,25 @@ from pullback.primitives.elementwise import (
     less_equal,
     maximum,
     right_shift,
-    scale,
     stop_gradient,
     where,
 )
 from pullback.primitives.shape import full, move_axis, reshape_to
 from pullback.scipy.integrate.control import FAILED, Path
 from pullback.scipy.integrate.methods import Method
-from pullback.scipy.integrate.systems import finite_or_zero, row
 from pullback.scipy.integrate.tableaux import polynomial
 from pullback.scipy.integrate.trajectory import advance
-from pullback.transforms.autodiff.forward import jvp_flat, or_zeros
+from pullback.scipy.integrate.values import nan_slope, root_in_time, row
 from pullback.transforms.control_flow.checkpoints import Checkpoints
-from pullback.transforms.control_flow.implicit import Equation, Matrix
 from pullback.transforms.control_flow.loop import Values, run_loop, run_while
 from pullback.transforms.control_flow.stacks import entries_at
 
 _HALVINGS = 64  # of a step, to find an event
 
 
-def on_piece(piece: Value, start: Value, end: Value, t: Value) -> Value:
-    """The state at `t`, along a last axis. The times may be arrays, with a piece for each."""
+def on_piece(step: Sequence[Value], t: Value) -> Value:
+    """The state at `t`, along a last axis. A step is a piece, its start and its end. `t` may be an array of times."""
+    piece, start, end = step
     y, *coefficients = (row(move_axis(piece, piece.ndim - 2, 0), k) for k in range(piece.shape[-2]))
     elapsed, size = t - start, end - start
     fraction = where(equal(size, 0), 0, elapsed / where(equal(size, 0), 1, size))
@@ -56,8 +53,7 @@ class Curve(NamedTuple):
 
     def distrust(self, x: Value) -> Value:
         """Zeros, whose derivative by `x` is NaN if the solve failed."""
-        zero = finite_or_zero(x) - stop_gradient(finite_or_zero(x))
-        return scale(zero, cast(where(self.failed, np.float64(math.nan), 0), x.dtype))
+        return nan_slope(x, self.failed)
 
     def first_step(self, reaches: Callable[[Value], Value], shape: tuple[int, ...]) -> Value:
         """By bisection, the first real step for which that holds, or else the last."""
@@ -78,7 +74,7 @@ class Curve(NamedTuple):
         return [entries_at(stack, number) for stack in (self.path.pieces, self.path.starts, self.path.ends)]
 
     def at(self, t: Value) -> Value:
-        return on_piece(*self.step(self.step_of(t)), t)
+        return on_piece(self.step(self.step_of(t)), t)
 
     def replayed(self, method: Method, y0: Value, operands: Values, times: Value, checkpoints: int) -> Value:
         """As `at`, for sorted times, but it takes the steps again. Reverse mode keeps a state for each time."""
@@ -89,40 +85,38 @@ class Curve(NamedTuple):
 
         def to_time(_: Value, carry: Values, entries: Values) -> tuple[Value, Values, Values]:
             (done, y), (t, number) = carry, entries
-            one = lambda k, state, _: (np.True_, taken(done + k, state[0])[0][:1], [])
+
+            def one(k: Value, state: Values, _: Values) -> tuple[Value, Values, Values]:
+                return np.True_, taken(done + k, state[0])[0][:1], []
+
             (y,) = run_loop(one, maximum(number - done, 0), [y], [], None, reversal=Checkpoints(checkpoints)).carry
             (_, piece), start, end = taken(number, y)
-            return np.True_, [number, y], [on_piece(piece, start, end, t)]
+            return np.True_, [number, y], [on_piece([piece, start, end], t)]
 
         count = times.shape[0]
         return run_loop(to_time, np.int64(count), [np.int64(0), y0], [times, self.step_of(times)], count).ys[0]
 
     def event(self, events: Program, which: int, occurrence: Value, operands: Values) -> Values:
         """The time and the state at which an event happens, counted from 0. The time has the derivative of a root."""
-        counts = lambda k: row(entries_at(self.path.crossings, k), which)
-        step = self.step(self.first_step(lambda k: less(occurrence, counts(k)), ()))
+        step = self.step(
+            self.first_step(lambda k: less(occurrence, row(entries_at(self.path.crossings, k), which)), ())
+        )
 
-        def value(t: Sequence[Value], given: Sequence[Value]) -> Values:
-            return [cast(row(events(t[0], *given[3:], on_piece(*given[:3], t[0]))[0], which), t[0].dtype)]
+        def value(t: Value, given: Sequence[Value]) -> Value:
+            return row(events(t, *given[3:], on_piece(given[:3], t))[0], which)
 
         def bisect(*given: Value) -> Values:
-            (first,) = value(given[1:2], given)
+            first = value(given[1], given)
 
             def halve(_: Value, bracket: Values, entries: Values) -> tuple[Value, Values, Values]:
                 before, after = bracket
                 middle = before + (after - before) * 0.5
-                (found,) = value([middle], given)
+                found = value(middle, given)
                 is_before = where(less(first, 0), less(found, 0), less(0, found))
                 return np.True_, [where(is_before, middle, before), where(is_before, after, middle)], []
 
             after = run_loop(halve, np.int64(_HALVINGS), given[1:3], [], _HALVINGS).carry[1]
             return [where(equal(first, 0), given[1], after)]
 
-        def rate(t: Sequence[Value], given: Sequence[Value]) -> Value:
-            return or_zeros(jvp_flat(lambda t: value([t], given), t, [np.float64(1)])[1][0], t[0])
-
-        matrix = Matrix(
-            lambda t, given, v: [rate(t, given) * v[0]], lambda t, given, v: [scale(v[0], 1 / rate(t, given))]
-        )
-        (t,) = Equation(1, value, matrix, matrix).solved_by(bisect, [*step, *operands])
-        return [t, on_piece(*step, t)]
+        t = root_in_time(value, bisect, [*step, *operands])
+        return [t, on_piece(step, t)]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import math
 import warnings
 from collections.abc import Callable, Sequence
@@ -40,8 +41,8 @@ from pullback.scipy.integrate.control import FAILED, FINISHED, STOPPED, Inputs
 from pullback.scipy.integrate.curve import Curve, on_piece
 from pullback.scipy.integrate.methods import METHODS
 from pullback.scipy.integrate.problems import Event, Solved, as_state, as_times, checked, from_real, solved, tolerances
-from pullback.scipy.integrate.systems import row
 from pullback.scipy.integrate.trajectory import spoiled
+from pullback.scipy.integrate.values import row
 from pullback.scipy.results import Result
 from pullback.transforms.control_flow.loop import Values, run_loop
 from pullback.transforms.control_flow.stacks import entries_at
@@ -51,6 +52,7 @@ _MESSAGES = {
     FINISHED: "The solver successfully reached the end of the integration interval.",
     STOPPED: "A termination event occurred.",
 }
+_ODEINT_TOLERANCE = 1.49012e-8
 _ABOUT_JACOBIANS = ("jac", "jac_sparsity", "lband", "uband")  # ours is exact, and we find its pattern
 
 
@@ -136,7 +138,13 @@ def _occurrences(run: Solved, stop: Value) -> tuple[Value, list[Values]]:
     curve, problem = run.curve, run.solve.problem
     totals = entries_at(curve.path.crossings, curve.path.count - 1)
     counts = [row(totals, k) for k in range(len(problem.limits))]
-    find = lambda k, occurrence: curve.event(problem.events, k, occurrence, run.operands)
+
+    def find(which: int, occurrence: Value) -> Values:
+        return curve.event(problem.events, which, occurrence, run.operands)
+
+    def listing(which: int, index: Value, *_: Values) -> tuple[Value, Values, Values]:
+        return np.True_, [], find(which, index)
+
     if min(problem.limits) < math.inf:  # the last step may have gone on past it, to further events
         latest = [find(k, count - 1)[0] for k, count in enumerate(counts)]
         for t, count, limit in zip(latest, counts, problem.limits, strict=True):
@@ -152,8 +160,7 @@ def _occurrences(run: Solved, stop: Value) -> tuple[Value, list[Values]]:
     found = []
     for k, (count, limit) in enumerate(zip(counts, problem.limits, strict=True)):
         count = least(count, int(limit)) if isinstance(count, Tracer) and limit < math.inf else count
-        each = lambda index, *_, k=k: (np.True_, [], find(k, index))
-        found.append([count, *run_loop(each, count, [], [], None).ys])
+        found.append([count, *run_loop(functools.partial(listing, k), count, [], [], None).ys])
     return stop, found
 
 
@@ -161,9 +168,9 @@ def _points(curve: Curve, stop: Value, dtype: DType) -> list[Array]:
     """The ends of all steps, and the states there."""
 
     def point(index: Value, _: Values, entries: Values) -> tuple[Value, Values, Values]:
-        piece, start, end = entries
+        end = entries[2]
         t = where(equal(index, curve.path.count - 1), stop, end)
-        y = on_piece(piece, start, end, t)
+        y = on_piece(entries, t)
         return np.True_, [], [cast(where(equal(index, 0), curve.t0, t), real_dtype(dtype)), from_real(y, dtype)]
 
     path = curve.path
@@ -270,14 +277,17 @@ def solve_ivp(
         t, states = _listed(cast(times, real), count), _listed(values, count, transposed=True)
     sol = OdeSolution(curve, stop, y.dtype) if dense_output else None
     happened = (None, None) if events is None else (t_events, y_events)
-    return OdeResult(t, states, sol, *happened, *map(Array, run.counts()), Array(curve.path.status))
+    nfev, njev, nlu = map(Array, run.counts())
+    return OdeResult(t, states, sol, *happened, nfev, njev, nlu, Array(curve.path.status))
 
 
 def _is_scipys(method: Any) -> bool:
     return isinstance(method, type) and method.__module__.startswith("scipy.integrate")
 
 
-def _settings(who: str, method: str, options: dict[str, Any], y0: Value, span: Value) -> Values:
+def _settings(
+    who: str, method: str, options: dict[str, Any], y0: Value, span: Value
+) -> tuple[Value, Value, Value, Value]:
     """The tolerances, the first step and the longest. Any other option is refused, or has no effect in SciPy either."""
     found = tolerances(who, options.pop("rtol", 1e-3), options.pop("atol", 1e-6), y0)
     first, longest = options.pop("first_step", None), as_times(options.pop("max_step", math.inf))
@@ -291,7 +301,7 @@ def _settings(who: str, method: str, options: dict[str, Any], y0: Value, span: V
         warnings.warn_explicit(
             f"The following arguments have no effect for a chosen solver: {names}.", UserWarning, *user_place()
         )
-    return [*found, np.float64(0) if first is None else first, longest]
+    return *found, np.float64(0) if first is None else first, longest
 
 
 def odeint(
@@ -324,7 +334,13 @@ def odeint(
     t0, end, gaps = row(times, 0), row(times, times.shape[0] - 1), _differences(times)
     cause = f"{who}: The values in t must be monotonically increasing or monotonically decreasing"
     times = checked(times, where(less(end, t0), less_equal(gaps, 0), less_equal(0, gaps)), cause)
-    limits = tolerances(who, *(1.49012e-8 if x is None else x for x in (rtol, atol)), y, warns=rtol is not None)
+    limits = tolerances(
+        who,
+        _ODEINT_TOLERANCE if rtol is None else rtol,
+        _ODEINT_TOLERANCE if atol is None else atol,
+        y,
+        warns=rtol is not None,
+    )
     breaks, longest = as_times([] if tcrit is None else tcrit), absolute(as_times(hmax))
     sizes = absolute(as_times(h0)), where(equal(longest, 0), math.inf, longest)
     given = Inputs(t0, y, end, *limits, *sizes, reshape_to(breaks, (math.prod(breaks.shape),)))

@@ -18,8 +18,10 @@ from pullback.primitives.linalg import as_column
 from pullback.primitives.reduction import reduce_max
 from pullback.primitives.shape import full, reduce_sum, reshape_to, slice_axis
 from pullback.scipy.integrate import tableaux
-from pullback.scipy.integrate.systems import Jacobian, System, finite_or_zero, row, rows_of
+from pullback.scipy.integrate.switches import Switches
+from pullback.scipy.integrate.systems import Jacobian, System
 from pullback.scipy.integrate.tableaux import Table
+from pullback.scipy.integrate.values import finite_or_zero, row, rows_of
 from pullback.transforms.autodiff.forward import jvp_flat
 from pullback.transforms.callbacks import silenced
 from pullback.transforms.control_flow.implicit import Equation, Matrix
@@ -55,7 +57,8 @@ class Method:
     costs: tuple[int, int, int]  # the evaluations, Jacobians and factorisations of a step
 
     def __init__(self, rates: Program) -> None:
-        self.rates = rates
+        self.rates, self._quiet = rates, silenced(rates)
+        self.switches = Switches(self._quiet)
 
     def step(self, t: Value, size: Value, y: Value, slope: Value, operands: Values) -> Step:
         raise NotImplementedError
@@ -113,7 +116,6 @@ class Explicit(Method):
 class _Stiff(Method):
     def __init__(self, rates: Program) -> None:
         super().__init__(rates)
-        self._quiet = silenced(rates)
         self._jacobian = Jacobian(self._quiet)
 
     def _solver(self, system: System, entries: Value, h: Value, point: Values, exact: bool) -> Callable[[Value], Value]:

@@ -38,8 +38,8 @@ from pullback.primitives.shape import broadcast_to, reshape_to
 from pullback.scipy.integrate.control import Inputs, Path, Problem
 from pullback.scipy.integrate.curve import Curve
 from pullback.scipy.integrate.methods import METHODS
-from pullback.scipy.integrate.systems import rows_of
 from pullback.scipy.integrate.trajectory import Solve, integrate
+from pullback.scipy.integrate.values import rows_of
 from pullback.transforms.control_flow.custom_call import custom_call
 from pullback.transforms.control_flow.loop import Values
 from pullback.transforms.control_flow.outside_jit import structure, with_data_as_inputs
@@ -49,8 +49,8 @@ Function = Callable[[Array, Array], Any]
 
 _KEPT = 32  # problems, with their compiled code
 _UNTRACEABLE = (
-    "The function is traced, not called with numbers. Return a list, build arrays with pullback's functions, and branch "
-    "with pb.where; or make the call inside a function under @pb.script, where NumPy and `if` work unchanged."
+    "The function is traced, not called with numbers. Return a list, build arrays with pullback's functions, and "
+    "branch with pb.where; or make the call inside a function under @pb.script, where NumPy and `if` work unchanged."
 )
 
 
@@ -88,7 +88,7 @@ def from_real(y: Value, dtype: DType) -> Value:
     return compose(*deinterleave(reshape_to(y, (*y.shape[:-1], y.shape[-1] // 2, 2)))) if is_complex(dtype) else y
 
 
-def tolerances(who: str, rtol: Any, atol: Any, y0: Value, warns: bool = True) -> Values:
+def tolerances(who: str, rtol: Any, atol: Any, y0: Value, warns: bool = True) -> tuple[Value, Value]:
     """As wide as the real state, or single numbers. `rtol` is raised to what the dtype can give."""
     found, dtype = [], real_dtype(y0.dtype)
     for name, given in (("rtol", rtol), ("atol", atol)):
@@ -102,7 +102,7 @@ def tolerances(who: str, rtol: Any, atol: Any, y0: Value, warns: bool = True) ->
     if warns and (value := known(found[0])) is not None and (value < least).any():
         message = f"{who}: At least one element of `rtol` is too small for {dtype}. It is raised to {least:.3g}."
         warnings.warn_explicit(message, UserWarning, *user_place())
-    return [maximum(found[0], least), checked(found[1], less_equal(0, found[1]), f"{who}: `atol` must be positive")]
+    return maximum(found[0], least), checked(found[1], less_equal(0, found[1]), f"{who}: `atol` must be positive")
 
 
 def _traced(who: str, fun: Function, events: Sequence[Event], y0: Value) -> tuple[Program, Values]:
@@ -110,7 +110,9 @@ def _traced(who: str, fun: Function, events: Sequence[Event], y0: Value) -> tupl
     split = Split(who, "The right-hand side and the events must only return their values.")
 
     def both(t: Value, y: Value) -> Values:
-        call = lambda f: read(f(Array(cast(t, y.dtype)), Array(from_real(y, y0.dtype))))
+        def call(function: Function) -> Value:
+            return read(function(Array(cast(t, y.dtype)), Array(from_real(y, y0.dtype))))
+
         with split.scope(np.int64(0)):
             slope, values = call(fun), [require_real(call(event.function), "an event") for event in events]
         if is_complex(slope.dtype) and not is_complex(y0.dtype):
@@ -161,7 +163,7 @@ def _solve_for(request: _Request) -> Solve:
     program = request.program
     rates, events = (program.extract(program.inputs, [x]) for x in program.outputs)
     events = events if request.events else Program(program.inputs, [], program.outputs[1:])
-    directions, limits = (tuple(event[k] for event in request.events) for k in range(2))
+    directions, limits = tuple(way for way, _ in request.events), tuple(limit for _, limit in request.events)
     problem = Problem(METHODS[request.method](rates), events, directions, limits, request.keeps_pieces)
     return Solve(problem, request.types)
 
@@ -172,10 +174,12 @@ class Solved(NamedTuple):
     y0: Value  # as the solver sees it
     operands: Values
 
-    def counts(self) -> Values:
+    def counts(self) -> tuple[Value, Value, Value]:
         """Of evaluations, Jacobians and factorisations."""
-        evaluations, *others = (self.curve.path.attempts * cost for cost in self.solve.problem.method.costs)
-        return [evaluations + 2, *others]
+        evaluations, jacobians, factorisations = (
+            self.curve.path.attempts * cost for cost in self.solve.problem.method.costs
+        )
+        return evaluations + 2, jacobians, factorisations
 
 
 def solved(

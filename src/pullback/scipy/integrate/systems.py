@@ -1,4 +1,4 @@
-"""The linear systems of a stiff step: `shift @ x - h * x @ J.T == b`, where J is the Jacobian of the rates by the state.
+"""The linear systems of a stiff step: `shift @ x - h * x @ J.T == b`, where J is the Jacobian of the rates.
 
 `shift` is a small constant matrix, and `x` has a row for each of its rows. How a system is factorised follows from its
 size and from the pattern of J. Nothing here is differentiated: `methods` gives a solution its derivative.
@@ -17,11 +17,12 @@ from pullback.core.program import Program
 from pullback.core.trace import unstaged
 from pullback.core.types import INDEX, Value, type_of
 from pullback.primitives import linalg
-from pullback.primitives.elementwise import absolute, cast, equal, less, where
+from pullback.primitives.elementwise import absolute, cast, equal, where
 from pullback.primitives.indexing import gather
 from pullback.primitives.linalg import as_column, as_row, flipped
 from pullback.primitives.reduction import argmax
 from pullback.primitives.shape import concatenate, full, permute, reduce_sum, reshape_to, slice_axis
+from pullback.scipy.integrate.values import finite_or_zero, row
 from pullback.sparsity.evaluation import Derivative
 from pullback.sparsity.facts import everywhere
 from pullback.sparsity.graph import FIXED
@@ -34,18 +35,6 @@ from pullback.transforms.control_flow.loop import Values, run_loop
 _INLINE = 8  # unknowns, up to which a call of LAPACK would cost more than the arithmetic
 _DENSE = 24  # states, up to which no pattern is sought
 _BAND = 64  # diagonals on each side, beyond which SuperLU is quicker
-
-
-def finite_or_zero(x: Value) -> Value:
-    return where(less(absolute(x), math.inf), x, 0)
-
-
-def row(x: Value, number: int) -> Value:
-    return reshape_to(slice_axis(x, 0, number, 1), x.shape[1:])
-
-
-def rows_of(parts: Sequence[Value]) -> Value:
-    return concatenate(*(reshape_to(x, (1, *x.shape)) for x in parts), axis=0)
 
 
 class Jacobian:
@@ -84,7 +73,10 @@ class Jacobian:
         from scipy.sparse.csgraph import reverse_cuthill_mckee
 
         rows, columns = self.pattern.nonzero()
-        width = lambda order: int(abs(np.argsort(order)[rows] - np.argsort(order)[columns]).max(initial=1))
+
+        def width(order: Any) -> int:
+            return int(abs(np.argsort(order)[rows] - np.argsort(order)[columns]).max(initial=1))
+
         order = min(np.arange(self.size), reverse_cuthill_mckee(self.pattern + self.pattern.T, True), key=width)
         band = (width(order) + 1) * len(shift) - 1
         return _Banded(shift, self.pattern, order, band) if band <= _BAND else _Sparse(shift, self.pattern)

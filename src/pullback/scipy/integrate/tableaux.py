@@ -27,7 +27,7 @@ def polynomial(coefficients: Sequence[Any], fraction: Any) -> Any:
 
 def _from_powers(powers: Table, end: Table) -> Table:
     """`piece`, from the weights for each power of the fraction, and those for the end of the step."""
-    basis = [(polynomial(list(unit), Polynomial([0, 1])) + Polynomial(0)).coef for unit in np.eye(len(powers))]
+    basis = [(polynomial(list(unit), Polynomial([0, 1])) + Polynomial([0])).coef for unit in np.eye(len(powers))]
     matrix = np.array([np.pad(column, (0, len(powers) - len(column))) for column in basis]).T
     return np.vstack([end, np.linalg.solve(matrix, powers)[1:].round(15)])
 
@@ -105,7 +105,7 @@ def rodas5p() -> Rosenbrock:
          -59.78993625266729, -0.15582684282751913, 4.883087185713722],
     ])
     # fmt: on
-    drifts = np.linalg.solve(np.eye(8) / gamma - couplings, np.ones(8))
+    drifts = np.linalg.solve(np.eye(8) / gamma - couplings, np.ones(8)).astype(np.float64)
     nodes = (inputs @ drifts).round(14)
     piece = np.array([[*sixth, 1, 1, 1], linear, square + cube, -cube])
     return Rosenbrock(gamma, nodes, drifts.round(14), inputs, couplings, piece)

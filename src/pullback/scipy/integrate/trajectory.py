@@ -28,7 +28,7 @@ from pullback.primitives.kinds import HoldsPrograms
 from pullback.primitives.shape import batch_size, concatenate, move_axis, reduce_sum, reshape_to
 from pullback.scipy.integrate.control import FAILED, Inputs, Path, Probes, Problem, search
 from pullback.scipy.integrate.methods import Method
-from pullback.scipy.integrate.systems import row
+from pullback.scipy.integrate.values import row
 from pullback.transforms.autodiff.forward import jvp_flat, or_zeros
 from pullback.transforms.autodiff.reverse import vjp_flat
 from pullback.transforms.batching import batch_flat, with_lanes
@@ -42,7 +42,8 @@ _STACKS = 4  # the last fields of a `Path`
 def advance(method: Method, start: Value, end: Value, y: Value, operands: Sequence[Value]) -> Values:
     """The state at the end of an accepted step, and the step's entry in `Path.pieces`."""
     step = method.step(start, end - start, y, method.slope(start, y, operands), list(operands))
-    return [step.y, concatenate(reshape_to(y, (1, *y.shape)), step.piece, axis=0)]
+    y_end = method.switches.shifted(start, end, y, step.y, list(operands))
+    return [y_end, concatenate(reshape_to(y, (1, *y.shape)), step.piece, axis=0)]
 
 
 def spoiled(x: Value, condition: Value) -> Value:
@@ -117,11 +118,11 @@ class Solve:
         return run
 
     def _pullback(self, active: Sequence[bool]) -> FlatFunction:
-        """A failed solve gives NaN, unless nothing of it was used: a lane that is masked out must not spoil the rest."""
+        """A failed solve gives NaN, unless nothing of it was used: a masked lane must not spoil the rest."""
 
         def run(*values: Value) -> Values:
             args, outs, (ct_pieces,) = partition(values, len(active), len(Path._fields))
-            (t0, y0, *operands), (by_t0, _, *by_operands), path = _moving(args), _moving(active), Path(*outs)
+            (t0, _, *operands), (by_t0, _, *by_operands), path = _moving(args), _moving(active), Path(*outs)
             wanted = [by_t0, True, *by_operands]
 
             def step(index: Value, carry: Values, entries: Values) -> tuple[Value, Values, Values]:
@@ -205,7 +206,8 @@ class _Integrate(HoldsPrograms):
         """A change of `t0` acts as one of `y0` does."""
         memory, (by_t0, by_y0, *by_operands) = params["memory"], _moving(active)
         if memory and memory.outs:
-            return super().__call__(*args, **params) if any(type(x) is TapeTracer for x in args) else memory.outs
+            is_recorded = any(type(x) is TapeTracer for x in args)
+            return list(super().__call__(*args, **params) if is_recorded else memory.outs)
         flags = (by_t0 or by_y0, *by_operands)
         has_probes = any(flag and math.prod(x.shape) for flag, x in zip(flags, _moving(args)[1:], strict=True))
         outs = integrate(params["solve"], args, (*params["probes"], *[flags] * has_probes))
