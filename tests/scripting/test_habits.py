@@ -222,7 +222,7 @@ def test_jit_of_a_transform_finds_sizes_and_settings():
 @pytest.mark.parametrize("f", [lambda a, x: a * x, lambda a, x: a**2, lambda a, x: a.sum(1), lambda a, x: a[0]])
 def test_what_the_two_families_of_sparse_matrices_disagree_on(f):
     a = scipy.sparse.csr_matrix([[1.0, 2], [0, 3]])
-    for g in (pb.script(f), pb.jit(pb.script(f)), pb.script(lambda _, x: f(x[0] * a, x))):
+    for g in (pb.script(f), pb.jit(pb.script(f)), pb.script(lambda a, x: f(x[0] * a, x))):
         with pytest.raises(TypeError, match="csr_matrix"):
             g(a, X[:2])
 

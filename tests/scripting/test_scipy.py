@@ -2,9 +2,10 @@
 
 import numpy as np
 import pytest
+import scipy.linalg
 import scipy.sparse as sp
 import scipy.special
-from scipy.sparse.linalg import cg
+from scipy.sparse.linalg import LinearOperator, cg, gmres, lsqr, spilu, spsolve
 
 import pullback as pb
 from pullback.scipy import sparse
@@ -21,20 +22,65 @@ def in_place(x):
     return same @ x + sp.kron(sp.eye_array(1), sp.diags_array(np.arange(3.0))) @ x
 
 
-def test_updates_in_place_and_constants_give_what_scipy_does():
-    f, steps = in_place, 1e-6 * np.eye(3)
+def older_classes(x):
+    line = sp.spdiags([x, -np.ones(3)], [0, 1], 3, 3) + MATRIX
+    grid = (sp.kron(sp.eye(2), line**2) + sp.kron(sp.diags([x[0]], [1]), sp.identity(3))).tocsr()
+    degrees = np.asarray(grid.sum(axis=1)).ravel()
+    y = x.copy()
+    y *= line
+    return spsolve(grid + sp.diags(degrees), grid * np.ones(6))[:3] + line.tocsr()[0] * y + (ARRAY * line) @ x
+
+
+def iterative(x):
+    def stencil(v):
+        out = (4 + x) * v
+        for i in range(2):
+            out[i] -= v[i + 1]
+            out[i + 1] -= v[i]
+        return out
+
+    y, info = cg(LinearOperator((3, 3), stencil, dtype=float), np.ones(3), rtol=1e-13)
+    if info != 0:
+        raise RuntimeError("no convergence")
+    a = (MATRIX + sp.diags(x)).tocsc()
+    factors = spilu(a)
+    return gmres(a, y, rtol=1e-13, M=LinearOperator(a.shape, lambda v: factors.solve(v)))[0]
+
+
+def dense_algebra(x):
+    a = scipy.linalg.toeplitz(x) + 6 * np.eye(3)
+    y = scipy.linalg.cho_solve(scipy.linalg.cho_factor(a), scipy.linalg.sqrtm(a)[0])
+    return scipy.linalg.lu_solve(scipy.linalg.lu_factor(ARRAY.toarray()), y)
+
+
+@pytest.mark.parametrize("f", [in_place, older_classes, iterative, dense_algebra])
+def test_programs_give_what_scipy_does(f):
+    steps = 1e-6 * np.eye(3)
     expected = np.stack([(f(X + step) - f(X - step)) / 2e-6 for step in steps], 1)
     np.testing.assert_allclose(pb.script(f)(X), f(X))
     np.testing.assert_allclose(pb.jacrev(pb.script(f))(X), expected, atol=1e-7)
 
 
 def iterated(x):
-    return cg(ARRAY, x)[0]
+    return lsqr(ARRAY, x)[0]
 
 
 def test_a_function_that_we_lack_is_named():
-    with pytest.raises(TypeError, match="SciPy's cg is not supported on traced values"):
+    with pytest.raises(TypeError, match="SciPy's lsqr is not supported on traced values"):
         pb.script(iterated)(X)
+
+
+@pytest.mark.parametrize(
+    ("f", "name"),
+    [
+        (lambda x: sp.spdiags(x, 0, 3, 3), "sparse.spdiags"),
+        (scipy.linalg.toeplitz, "linalg.toeplitz"),
+        (lambda x: cg(ARRAY, x), "sparse.linalg.cg"),
+    ],
+)
+def test_outside_a_script_our_function_is_named(f, name):
+    with pytest.raises(TypeError, match=f"Call pb.scipy.{name},"):
+        pb.grad(f)(X)
 
 
 def test_operators_outside_scripts_follow_scipy():

@@ -148,7 +148,7 @@ def _implementation(function: Any, args: Any, kwargs: dict[str, Any]) -> Callabl
     """On constants, NumPy's own function serves, with all its options."""
     if not hasattr(function, "__name__") or isinstance(function, MethodType):
         return (_has_arrays((args, kwargs)) and adoption.adopted(function)) or function  # type: ignore[no-any-return]
-    if of_matrices := matrices.counterpart(function, _has_arrays((args, kwargs))):
+    if of_matrices := matrices.counterpart(function):
         return of_matrices
     if function not in _CREATORS and not _has_arrays((args, kwargs)) and not _has_function(args, kwargs):
         return function  # type: ignore[no-any-return]
@@ -292,7 +292,7 @@ def call(function: Any, /, *given: Any, **kwargs: Any) -> Any:
         return _into(out[0] if isinstance(out, tuple) and len(out) == 1 else out, function, given, kwargs)
     if not given and (function in rearranging.FUNCTIONS or function in _CONVERSIONS):
         given = tuple(kwargs.pop(name) for name in _FIRST_PARAMETERS if name in kwargs)
-    args: Any = tuple(map(present, given))
+    args: Any = matrices.arguments(function, tuple(map(present, given)))
     matrices.check_call(function, args, kwargs)
     if function in rearranging.FUNCTIONS and args:
         return _rearranged(function, *args, **kwargs)

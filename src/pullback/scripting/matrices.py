@@ -1,7 +1,8 @@
 """SciPy's sparse matrices, which become ours once they meet a traced value.
 
-SciPy has two families, `csr_matrix` and `csr_array`, that give some operations different meanings. Ours do not record
-which they came from, so those operations are refused on them.
+SciPy has two families, `csr_matrix` and `csr_array`, that give some operations different meanings, and
+`pb.scipy.sparse` has both. A matrix that was passed in is a csr `Array`, which does not record its family,
+so it refuses those operations.
 """
 
 from __future__ import annotations
@@ -11,32 +12,34 @@ from collections.abc import Callable
 from types import FunctionType
 from typing import Any
 
+import numpy as np
+
 from pullback.core import tree
 from pullback.core.array import Array
 from pullback.core.sparse import CSR, PatternedMatrix, SciPyMatrix, is_matrix_class
 from pullback.core.trace import unstaged
+from pullback.counterparts import scipy_counterpart
 from pullback.scripting.known import known
 from pullback.scripting.regions import refusal
 from pullback.scripting.views import View, is_buffer, is_traced, load
 
-_FORMATS = ("coo", "csr", "csc")
-_ALWAYS_OURS = ("splu", "factorized")  # whose results will be given traced values
+_ALWAYS_OURS = ("splu", "spilu", "factorized", "LinearOperator", "aslinearoperator")  # for results given traced values
+_FORGET_NUMPYS_MATRIX = (np.array, np.asarray, np.ravel, np.linalg.solve)  # if it is their first argument
 
 
-def _ours(name: str) -> Any:
-    from pullback.scipy import sparse  # which few scripts need
-
-    return getattr(sparse, name)
+def _is_of_unknown_family(x: Any) -> bool:
+    return type(x) is Array and x.stype == CSR
 
 
 def is_matrix(x: Any) -> bool:
     """Whether it is one of ours."""
-    return isinstance(x, PatternedMatrix) or (type(x) is Array and x.stype == CSR)
+    return isinstance(x, PatternedMatrix) or _is_of_unknown_family(x)
 
 
-def adopted(x: Any) -> Any:
-    stored = getattr(x, "format", None)
-    return _ours(f"{stored if stored in _FORMATS else 'csr'}_array")(x) if isinstance(x, SciPyMatrix) else x
+def _adopted(x: Any) -> Any:
+    from pullback.scipy.sparse.arrays import adopted  # which few scripts need
+
+    return adopted(x)
 
 
 def on_scipy(x: Any) -> Any:
@@ -58,16 +61,21 @@ def _refuse(what: str, remedy: str) -> None:
     raise refusal(f"{what} means one thing for SciPy's csr_matrix and another for its csr_array", remedy)
 
 
-def operation(name: str, a: Any, b: Any) -> tuple[str, Any, Any]:
-    """The same, in a form that needs SciPy only for constants."""
-    are_whole = all(is_buffer(x) or is_matrix(x) or isinstance(x, SciPyMatrix | list | tuple) for x in (a, b))
-    if (is_matrix(a) and name == "pow") or (name == "mul" and are_whole and (is_matrix(a) or is_matrix(b))):
-        _refuse("`*` or `**` on a sparse matrix", "Write a @ b, a.multiply(b) or a.power(n).")
-    theirs = [x for x in (a, b) if isinstance(x, SciPyMatrix)]
-    if not theirs or not any(isinstance(x, Array | View | PatternedMatrix) for x in (a, b)):
-        return name, a, b
-    is_product = name == "mul" and are_whole and is_matrix_class(theirs[0])
-    return "matmul" if is_product else name, adopted(a), adopted(b)
+def operands(name: str, a: Any, b: Any) -> tuple[Any, Any]:
+    """Those of an operator, in a form that needs SciPy only for constants."""
+    if name in ("mul", "pow") and any(map(_is_of_unknown_family, (a, b))):
+        are_whole = all(is_buffer(x) or is_matrix(x) or isinstance(x, SciPyMatrix | list | tuple) for x in (a, b))
+        if are_whole or name == "pow":
+            _refuse("`*` or `**` on a sparse matrix", "Write a @ b, a.multiply(b) or a.power(n).")
+    has_theirs = isinstance(a, SciPyMatrix) or isinstance(b, SciPyMatrix)
+    if has_theirs and any(isinstance(x, Array | View | PatternedMatrix) for x in (a, b)):
+        return _adopted(a), _adopted(b)
+    return a, b
+
+
+def is_never_in_place(name: str, a: Any, b: Any) -> bool:
+    """Whether `a *= b` only means `a = a * b`, as it does if `b` is a `csr_matrix`."""
+    return name == "mul" and (is_matrix_class(b) or getattr(b, "_family", None) == "matrix") and is_buffer(a)
 
 
 def scaled_in_place(name: str, a: Any, b: Any) -> Any:
@@ -81,7 +89,7 @@ def scaled_in_place(name: str, a: Any, b: Any) -> Any:
 
 def check_key(x: Any, key: Any) -> None:
     parts = key if type(key) is tuple else (key, slice(None))
-    if is_matrix(x) and sum(isinstance(n, slice | list) or is_buffer(n) for n in parts) == 1:
+    if _is_of_unknown_family(x) and sum(isinstance(n, slice | list) or is_buffer(n) for n in parts) == 1:
         _refuse("one row or column of a sparse matrix", "Take a slice, as in a[i : i + 1].")
 
 
@@ -89,19 +97,26 @@ def check_call(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> 
     if getattr(function, "__name__", "") in ("sum", "mean"):
         owner = getattr(function, "__self__", None)
         x, *rest = (owner, *args) if is_matrix(owner) else (*args, None)
-        if is_matrix(x) and kwargs.get("axis", rest[0] if rest else None) is not None:
+        if _is_of_unknown_family(x) and kwargs.get("axis", rest[0] if rest else None) is not None:
             _refuse("a sum along an axis of a sparse matrix", "Write a @ np.ones(n).")
+
+
+def arguments(function: Any, args: tuple[Any, ...]) -> tuple[Any, ...]:
+    """What stands for a `numpy.matrix` becomes its array, for a function to which they are the same."""
+    if args and type(args[0]).__name__ == "NumPyMatrix" and function in _FORGET_NUMPYS_MATRIX:
+        return args[0].A, *args[1:]
+    return args
 
 
 def method(x: Any, name: str) -> Callable[..., Any] | None:
     """One that SciPy's matrices have, for a csr `Array`, or for one of those that may be given traced values."""
 
     def call(*args: Any, **kwargs: Any) -> Any:
-        return getattr(adopted(x) if any(map(is_traced, args)) else x, name)(*args, **kwargs)
+        return getattr(_adopted(x) if any(map(is_traced, args)) else x, name)(*args, **kwargs)
 
     if isinstance(x, SciPyMatrix):
         return call if name in ("dot", "multiply") else None
-    if type(x) is not Array or x.stype != CSR:
+    if not _is_of_unknown_family(x):
         return None
     if name in ("tocsr", "tocsc", "tocoo"):
         return lambda: x
@@ -113,17 +128,6 @@ def method(x: Any, name: str) -> Callable[..., Any] | None:
     return functools.partial(methods[name], load(x)) if name in methods else None
 
 
-def _diags(diagonals: Any, offsets: Any = 0, shape: Any = None, format: Any = None, dtype: Any = None) -> Any:
-    return _ours("diags_array")(diagonals, offsets=offsets, shape=shape, format=format, dtype=dtype)
-
-
-def counterpart(function: Any, has_arrays: bool) -> Callable[..., Any] | None:
-    """Besides those that have the same name."""
-    name = function.__name__
-    if not str(getattr(function, "__module__", "")).startswith("scipy.sparse"):
-        return None
-    if name in _ALWAYS_OURS:
-        return getattr(_ours("linalg"), name)  # type: ignore[no-any-return]
-    if has_arrays and name.endswith("_matrix") and name[:3] in _FORMATS:
-        return _ours(f"{name[:3]}_array")  # type: ignore[no-any-return]
-    return _diags if has_arrays and name == "diags" else None
+def counterpart(function: Any) -> Callable[..., Any] | None:
+    """For a function whose result must be ours even if it is made from constants."""
+    return scipy_counterpart(function) if function.__name__ in _ALWAYS_OURS else None

@@ -104,7 +104,7 @@ def binary(name: str, a: Any, b: Any) -> Any:
         return _on_filled(name, a, b)
     if name in ("eq", "ne") and (a is None or b is None) and Sometimes in (type(a), type(b)):
         return _is_same(a, b) if name == "eq" else negated(_is_same(a, b))
-    name, a, b = matrices.operation(name, present(a), present(b))
+    a, b = matrices.operands(name, present(a), present(b))
     for x, y, method in ((a, b, name), (b, a, _MIRRORED.get(name, f"r{name}"))):
         if (own := users_method(x, f"__{method}__")) and (result := run(own, x, y)) is not NotImplemented:
             return result
@@ -145,7 +145,9 @@ def augmented(name: str, a: Any, b: Any) -> Any:
         return _overwritten(a, new)
     a = present(a)
     if matrices.is_matrix(a) or matrices.is_matrix(b):
-        matrices.operation(name, a, b)
+        matrices.operands(name, a, b)
+    if matrices.is_never_in_place(name, a, b):
+        return binary(name, a, b)
     if (values := matrices.scaled_in_place(name, a, b)) is not None:
         augmented(name, values, b)
         return a

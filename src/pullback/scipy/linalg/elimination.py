@@ -115,6 +115,7 @@ def lu_solve(
     check_option("trans", trans, 0, 1, 2)
     factors, pivots = map(xp.asarray, pair("lu_solve", lu_and_piv, "lu_factor"))
     check_matrices("lu_solve", factors, square=True)
+    pivots = pivots if pivots.size else pivots.astype(PIVOT)
     given, n = checked("lu_solve", b, check_finite), factors.shape[-1]
     right = given[:, None] if given.ndim == 1 else given
     if pivots.shape != factors.shape[:-1] or pivots.dtype.kind not in "iu" or right.shape[-2:-1] != (n,):

@@ -12,7 +12,7 @@ from pullback.numpy.arguments import broadcast_shapes
 
 def block_diag(*arrs: ArrayLike) -> Array:
     """The matrix with these along its diagonal. A vector is a row, and leading axes broadcast."""
-    blocks = [xp.atleast_2d(xp.asarray(x)) for x in arrs or ([],)]
+    blocks = [xp.atleast_2d(xp.asarray(x)) for x in arrs or (np.zeros(0),)]
     batch = broadcast_shapes("block_diag, on the leading axes", *(x.shape[:-2] for x in blocks))
     ends = np.cumsum([x.shape[-1] for x in blocks]).tolist()
     rows = [
@@ -49,4 +49,4 @@ def circulant(c: ArrayLike) -> Array:
     """The matrix whose column `j` is `roll(c, j)`."""
     column = xp.atleast_1d(xp.asarray(c))
     positions = xp.arange(column.shape[-1])
-    return column[..., positions[:, None] - positions]
+    return xp.take(column, positions[:, None] - positions, -1)

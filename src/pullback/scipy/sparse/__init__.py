@@ -4,9 +4,17 @@ import importlib as _importlib
 from types import ModuleType as _ModuleType
 
 from pullback.scipy.sparse.arrays import coo_array, csc_array, csr_array, issparse, sparray
-from pullback.scipy.sparse.diagonals import diags_array, eye_array
+from pullback.scipy.sparse.blocks import block_array, block_diag, bmat, hstack, kron, kronsum, vstack
+from pullback.scipy.sparse.diagonals import diags, diags_array, eye, eye_array, identity, spdiags
+from pullback.scipy.sparse.matrices import coo_matrix, csc_matrix, csr_matrix, spmatrix
 
-__all__ = ["coo_array", "csc_array", "csr_array", "diags_array", "eye_array", "issparse", "linalg", "sparray"]
+# fmt: off
+__all__ = [
+    "block_array", "block_diag", "bmat", "coo_array", "coo_matrix", "csc_array", "csc_matrix", "csr_array",
+    "csr_matrix", "diags", "diags_array", "eye", "eye_array", "hstack", "identity", "issparse", "kron", "kronsum",
+    "linalg", "sparray", "spdiags", "spmatrix", "vstack",
+]
+# fmt: on
 
 
 def __getattr__(name: str) -> _ModuleType:

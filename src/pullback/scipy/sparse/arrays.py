@@ -32,6 +32,8 @@ from pullback.scipy.sparse.patterns import AnyPattern, Indices, Pattern, TracedP
 
 _M = TypeVar("_M", bound="sparray")
 
+_CLASSES: dict[str, type[sparray]] = {}  # by name: a format and a family, as in "csr_array"
+
 
 def _added_at(shape: Shape, terms: Array, *indices: Value) -> Array:
     return Array(scatter_add(full(shape, 0, terms.dtype), terms._read(), *indices))
@@ -59,9 +61,10 @@ def _comparison(compare: Callable[[Any, Any], Any]) -> Any:
 
 
 class sparray(PatternedMatrix):
-    """The base of `coo_array`, `csr_array` and `csc_array`."""
+    """The base of `coo_array`, `csr_array` and `csc_array`, and through `spmatrix` of the older classes."""
 
     format: ClassVar[str]
+    _family: ClassVar[str] = "array"  # which the result of an operator takes from its left operand
     ndim = 2
     __array_ufunc__ = None  # NumPy's operators defer to ours
 
@@ -83,6 +86,12 @@ class sparray(PatternedMatrix):
 
     def __init_subclass__(cls) -> None:
         tree.register(cls, cls._take_apart, cls._rebuild, ("_values", "_pattern"))
+        _CLASSES.setdefault(cls.__name__, cls)
+
+    @classmethod
+    def _kin(cls, format: str) -> Any:
+        """The class of this family for that format."""
+        return _CLASSES[f"{format}_{cls._family}"]
 
     @classmethod
     def _of(cls, values: Array, pattern: AnyPattern) -> Self:
@@ -117,6 +126,10 @@ class sparray(PatternedMatrix):
         values, rows, columns = self._entries()
         return scatter_add(sparse_zeros(self.shape, self.dtype, CSR), values._read(), rows, columns)
 
+    def _unpatterned(self) -> Array:
+        """For an operation whose pattern only the run can tell."""
+        return to_array(self)
+
     def _like(self, values: Array) -> Self:
         return self._of(values, self._pattern)
 
@@ -135,7 +148,8 @@ class sparray(PatternedMatrix):
 
     def _compressed(self, values: Array, pattern: AnyPattern) -> sparray:
         """The result of a sum or product, in the format that SciPy gives it."""
-        return coo_array._of(values, pattern)._merged(csc_array if self.format == "csc" else csr_array)
+        cls: type[sparray] = self._kin("csc" if self.format == "csc" else "csr")
+        return coo_array._of(values, pattern)._merged(cls)
 
     def _in_order(self, name: str) -> AnyPattern:
         if isinstance(self._pattern, TracedPattern) and not self._pattern.in_order:
@@ -171,31 +185,33 @@ class sparray(PatternedMatrix):
         dtype, count = getattr(self._values, "dtype", None), np.shape(self._pattern.rows)[-1:]
         return f"{type(self).__name__}({dtype}{list(self.shape)}, stored entries: {math.prod(count)})"
 
-    def tocoo(self, copy: bool = False) -> coo_array:
-        return self if isinstance(self, coo_array) and not copy else self._as(coo_array)
+    def tocoo(self, copy: bool = False) -> sparray:
+        return self.asformat("coo", copy)
 
-    def tocsr(self, copy: bool = False) -> csr_array:
+    def tocsr(self, copy: bool = False) -> sparray:
         """From another format, this sorts the entries and adds up the repeats."""
-        return self if isinstance(self, csr_array) and not copy else self._as(csr_array)
+        return self.asformat("csr", copy)
 
-    def tocsc(self, copy: bool = False) -> csc_array:
-        return self if isinstance(self, csc_array) and not copy else self._as(csc_array)
+    def tocsc(self, copy: bool = False) -> sparray:
+        return self.asformat("csc", copy)
 
     def asformat(self, format: str | None, copy: bool = False) -> sparray:
         if (format := format or self.format) not in ("coo", "csr", "csc"):
             raise error(ValueError, f"format={format!r} is not supported", "Use 'coo', 'csr' or 'csc'.")
-        converted: sparray = getattr(self, f"to{format}")(copy)
-        return converted
+        return self if format == self.format and not copy else self._as(self._kin(format))
 
     def toarray(self) -> Array:
         """The dense array."""
         return _added_at(self.shape, *self._entries())
 
-    todense = toarray
+    def todense(self) -> Any:
+        return self.toarray()
 
     def to_scipy(self) -> Any:
-        """A copy as SciPy's array of this format, with the repeats added up."""
-        return to_array(self).to_scipy().asformat(self.format)
+        """A copy as SciPy's class of this name, with the repeats added up."""
+        import scipy.sparse
+
+        return getattr(scipy.sparse, f"{self.format}_{self._family}")(to_array(self).to_scipy())
 
     def sum_duplicates(self) -> None:
         """Sorts the entries and adds up the repeats, in place."""
@@ -217,12 +233,12 @@ class sparray(PatternedMatrix):
 
     def transpose(self) -> sparray:
         """It has the same `data`: that of a csr array is a csc array."""
-        cls = {"coo": coo_array, "csr": csc_array, "csc": csr_array}[self.format]
+        cls: type[sparray] = self._kin({"coo": "coo", "csr": "csc", "csc": "csr"}[self.format])
         return cls._of(self._values.copy(), self._pattern.transposed())
 
     T = property(transpose)
 
-    def sum(self, axis: int | None = None, dtype: DTypeLike | None = None, out: None = None) -> Array:
+    def sum(self, axis: int | None = None, dtype: DTypeLike | None = None, out: None = None) -> Any:
         """The sum of all elements, or a dense vector of sums."""
         values, *indices = (self._merged(type(self)) if self.dtype.kind == "b" else self)._entries()
         if axis is None:
@@ -260,12 +276,15 @@ class sparray(PatternedMatrix):
     def __add__(self, other: Any) -> Any:
         return self._sum(other, operator.add)
 
-    __radd__ = __add__
+    def __radd__(self, other: Any) -> Any:
+        return adopted(other) + self if isinstance(other, SciPyMatrix) else self + other
 
     def __sub__(self, other: Any) -> Any:
         return self._sum(other, operator.sub)
 
     def __rsub__(self, other: Any) -> Any:
+        if isinstance(other, SciPyMatrix):
+            return adopted(other) - self
         return self._sum(other, lambda own, others: others - own)
 
     def _alike(self, other: Any, verb: str) -> sparray:
@@ -288,14 +307,14 @@ class sparray(PatternedMatrix):
         return _taken(squeezed, *indices) if indices else squeezed
 
     def multiply(self, other: Any) -> Any:
-        """The elementwise product, as `*` is."""
+        """The elementwise product."""
         if _is_stored_sparse(other):
             return to_array(self) * other
         if not issparse(other):
             return self._like(self._entries()[0] * self._beside(other))
         a, b = self._merged(csr_array), self._alike(other, "multiply")._merged(csr_array)
         if not (isinstance(a._pattern, Pattern) and isinstance(b._pattern, Pattern)):
-            return to_array(a) * to_array(b)
+            return self._unpatterned() * to_array(b)
         _, i, j = np.intersect1d(a._pattern.keys, b._pattern.keys, assume_unique=True, return_indices=True)
         pattern = Pattern(self.shape, a._pattern.rows[i], a._pattern.columns[i])
         return self._compressed(_taken(a._values, i) * _taken(b._values, j), pattern)
@@ -304,7 +323,7 @@ class sparray(PatternedMatrix):
         return self.multiply(other) if _is_operand(other) else NotImplemented
 
     def __rmul__(self, other: Any) -> Any:
-        return self.__rmatmul__(other) if is_matrix_class(other) else self * other
+        return adopted(other) * self if isinstance(other, SciPyMatrix) else self * other
 
     def __truediv__(self, other: Any) -> Any:
         if issparse(other) or not isinstance(other, OPERANDS):
@@ -326,21 +345,22 @@ class sparray(PatternedMatrix):
 
     def _elementwise(self, function: Callable[[Array], Array]) -> Any:
         """For a function that keeps zeros but is not linear, so that the repeats have to be added first."""
+        if not isinstance(self._pattern, Pattern):
+            return function(self._unpatterned())
         merged = self._merged(type(self))
-        return (
-            merged._like(function(merged._values)) if isinstance(self._pattern, Pattern) else function(to_array(self))
-        )
+        return merged._like(function(merged._values))
 
     def __abs__(self) -> Any:
         return self._elementwise(abs)
 
     def power(self, n: float) -> Any:
-        """The elementwise power, as `**` is."""
+        """The elementwise power."""
         if np.ndim(n) or is_traced(n) or not n > 0:
             raise error(ValueError, "the power of a sparse array must be a positive number", "Call .toarray() first.")
         return self._elementwise(lambda x: x**n)
 
-    __pow__ = power
+    def __pow__(self, n: Any) -> Any:
+        return self.power(n)
 
     def dot(self, other: Any) -> Any:
         """The matrix product, as `@` is: sparse if both factors are."""
@@ -360,7 +380,7 @@ class sparray(PatternedMatrix):
     def _times_sparse(self, other: sparray) -> Any:
         a, b = self._merged(type(self)), other._merged(csr_array)
         if not (isinstance(a._pattern, Pattern) and isinstance(b._pattern, Pattern)):
-            return to_array(a) @ to_array(b)
+            return self._unpatterned() @ to_array(b)
         i, j = a._pattern.pairs(b._pattern)
         pattern = Pattern(sized((a.shape[0], b.shape[1]), a.dtype).shape, a._pattern.rows[i], b._pattern.columns[j])
         return self._compressed(_taken(a._values, i) * _taken(b._values, j), pattern)
@@ -372,7 +392,7 @@ class sparray(PatternedMatrix):
         if not isinstance(other, OPERANDS):
             return NotImplemented
         if isinstance(other, SciPyMatrix):
-            return csr_array(other).dot(self)
+            return adopted(other).dot(self)
         other = xp.asarray(other)
         if other.ndim not in (1, 2) or other.shape[-1] != self.shape[0]:
             cause = f"cannot multiply the shape {other.shape} by a sparse array of shape {self.shape}"
@@ -409,12 +429,7 @@ class sparray(PatternedMatrix):
     )
 
 
-class coo_array(sparray):
-    """A matrix from `(data, (rows, columns))`, a shape or another matrix. Entries at one place add up.
-
-    It is differentiable in `data`, at the cost of the entries.
-    """
-
+class Triplets(sparray):
     format = "coo"
 
     @property
@@ -432,7 +447,14 @@ class coo_array(sparray):
         return self.coords[1]
 
 
-class _Compressed(sparray):
+class coo_array(Triplets):
+    """A matrix from `(data, (rows, columns))`, a shape or another matrix. Entries at one place add up.
+
+    It is differentiable in `data`, at the cost of the entries.
+    """
+
+
+class Compressed(sparray):
     def _lines(self, name: str) -> AnyPattern:
         pattern = self._in_order(name)
         return pattern if self.format == "csr" else pattern.transposed()
@@ -450,16 +472,24 @@ class _Compressed(sparray):
         return starts if isinstance(starts, Array) else _read_only(starts)
 
 
-class csr_array(_Compressed):
+class csr_array(Compressed):
     """A matrix stored by rows, from `(data, indices, indptr)` or what `coo_array` takes, whose repeats it adds up."""
 
     format = "csr"
 
 
-class csc_array(_Compressed):
+class csc_array(Compressed):
     """A matrix stored by columns, from what `csr_array` takes."""
 
     format = "csc"
+
+
+def adopted(x: Any) -> Any:
+    """One of SciPy's matrices as ours of the same family, in its format or else as csr. Anything else stays."""
+    if not isinstance(x, SciPyMatrix):
+        return x
+    format = x.format if x.format in ("coo", "csc") else "csr"
+    return _CLASSES[f"{format}_{'matrix' if is_matrix_class(x) else 'array'}"](x)
 
 
 def issparse(x: object) -> bool:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 import numpy as np
-from numpy.typing import DTypeLike
+from numpy.typing import ArrayLike, DTypeLike
 
 from pullback import numpy as xp
 from pullback.core.errors import error
@@ -13,6 +13,7 @@ from pullback.core.sparse import CSR, check_stype
 from pullback.core.types import FLOAT64
 from pullback.numpy.arguments import Integers, integers, to_shape
 from pullback.scipy.sparse.arrays import coo_array, sparray
+from pullback.scipy.sparse.matrices import coo_matrix, csr_matrix
 
 
 def diags_array(
@@ -53,3 +54,37 @@ def eye_array(
 ) -> sparray:
     """The matrix with ones at the elements `[i, i + k]`, by default as csr."""
     return diags_array(1, offsets=k, shape=(m, m if n is None else n), format=format, dtype=dtype)
+
+
+def diags(
+    diagonals: Any, offsets: Any = 0, shape: Integers | None = None, format: str | None = None,
+    dtype: DTypeLike | None = None,
+) -> sparray:  # fmt: skip
+    """`diags_array`, as a `csr_matrix`."""
+    return csr_matrix(diags_array(diagonals, offsets=offsets, shape=shape, dtype=dtype)).asformat(format)
+
+
+def eye(m: int, n: int | None = None, k: int = 0, dtype: DTypeLike = float, format: str | None = None) -> sparray:
+    """`eye_array`, as a `csr_matrix`."""
+    return csr_matrix(eye_array(m, n, k=k, dtype=dtype)).asformat(format)
+
+
+def identity(n: int, dtype: DTypeLike = "d", format: str | None = None) -> sparray:
+    """`eye(n)`."""
+    return eye(n, dtype=dtype, format=format)
+
+
+def spdiags(
+    data: ArrayLike, diags: Any, m: Integers | None = None, n: int | None = None, format: str | None = None
+) -> sparray:
+    """The `csr_matrix` with `data[k, j]` at the element `[j - diags[k], j]`. What falls outside it is ignored."""
+    lines, steps = xp.atleast_2d(xp.asarray(data)), integers(diags, "an offset")
+    if lines.ndim != 2 or len(lines) != len(steps) or len(set(steps)) != len(steps):
+        raise error(ValueError, f"spdiags: data of shape {lines.shape} needs a different offset for each row: {steps}")
+    given: Any = (lines.shape[1],) * 2 if m is None and n is None else m if n is None else (m, n)
+    check_stype(CSR, shape := to_shape(given))
+    line, columns = np.indices(lines.shape)
+    rows = columns - np.array(steps)[line]
+    inside = (rows >= 0) & (rows < shape[0]) & (columns < shape[1])
+    entries = lines[line[inside], columns[inside]], (rows[inside], columns[inside])
+    return coo_matrix(entries, shape).asformat(format or "csr")

@@ -28,13 +28,15 @@ _MAX_RESIDUAL = 0.01  # of the right side. Rounding leaves more only if it is al
 class _Factorisation:
     """In double precision. `lu` is None if the matrix is singular or not finite."""
 
-    def __init__(self, matrix: Any, options: dict[str, Any]) -> None:
+    def __init__(self, matrix: Any, options: dict[str, Any], is_incomplete: bool) -> None:
         self.matrix = scipy.sparse.csc_array(matrix, dtype=np.promote_types(matrix.dtype, np.float64))
         self.matrix.sum_duplicates()
-        self.lu = None
+        self.lu, self.is_incomplete = None, is_incomplete
         if np.isfinite(self.matrix.data).all() and self._has_a_pivot_for_each_row():
             try:
-                self.lu = scipy.sparse.linalg.splu(self.matrix, **options)
+                self.lu = (scipy.sparse.linalg.spilu if is_incomplete else scipy.sparse.linalg.splu)(
+                    self.matrix, **options
+                )
             except RuntimeError as failure:
                 if "singular" not in str(failure):
                     raise
@@ -57,7 +59,8 @@ class _Factorisation:
             return None if pairs is None else np.ascontiguousarray(pairs).view(np.complex128)
         right = right.astype(self.matrix.dtype, copy=False)
         x: NDArray[Any] = self.lu.solve(right, "T" if transposed else "N")
-        return x if not np.isfinite(right).all() or self._is_solution(x, right, transposed) else None
+        is_unchecked = self.is_incomplete or not np.isfinite(right).all()
+        return x if is_unchecked or self._is_solution(x, right, transposed) else None
 
     def _is_solution(self, x: NDArray[Any], right: NDArray[Any], transposed: bool) -> bool:
         """By the residual as it is, or else with each equation scaled by its largest coefficient."""
@@ -80,10 +83,10 @@ class Solver:
     """Solves with the matrices that `build` makes. It keeps the latest factorisation, or that of each lane."""
 
     # What a compiled function can reach is not searched behind two underscores.
-    __slots__ = ("__by_contents", "__by_lane", "__bytes", "__lock", "build", "options")
+    __slots__ = ("__by_contents", "__by_lane", "__bytes", "__lock", "build", "is_incomplete", "options")
 
-    def __init__(self, build: Build, options: dict[str, Any]) -> None:
-        self.build, self.options = build, options
+    def __init__(self, build: Build, options: dict[str, Any], is_incomplete: bool = False) -> None:
+        self.build, self.options, self.is_incomplete = build, options, is_incomplete
         self.__by_contents: dict[Hashable, _Factorisation] = {}
         self.__by_lane: dict[tuple[int, ...], Hashable] = {}
         self.__bytes, self.__lock = 0, threading.Lock()
@@ -95,7 +98,7 @@ class Solver:
                 return self.__by_contents[contents]
             if lane in self.__by_lane:  # which makes room first
                 self.__bytes -= self.__by_contents.pop(self.__by_lane.pop(lane)).bytes
-        new = _Factorisation(self.build(*operands), self.options)
+        new = _Factorisation(self.build(*operands), self.options, self.is_incomplete)
         with self.__lock:
             fits = not self.__by_lane or self.__bytes + new.bytes <= MAX_KEPT_BYTES
             if fits and lane not in self.__by_lane and contents not in self.__by_contents:
