@@ -38,7 +38,7 @@ def entry(name, thing, method=False):
 def members(cls, public):
     """Leaves out those that it has from a `public` base, unless it documents them afresh."""
     bases = [base for base in cls.__mro__[1:] if any(base is x for x in public)]
-    found = {name: inspect.getattr_static(cls, name) for name in dir(cls) if not name.startswith("_")}
+    found = {name: inspect.getattr_static(cls, name) for name in dir(cls) if name[0] != "_" and hasattr(cls, name)}
     lines = []
     for name, x in found.items():
         inherited = any(hasattr(base, name) for base in bases) and not (name in vars(cls) and x.__doc__)

@@ -8,6 +8,7 @@ from pullback import moved as _moved
 from pullback import numpy as _numpy
 from pullback import wiring as _wiring
 from pullback.core import launcher as _launcher  # noqa: F401
+from pullback.core import spellings as _spellings
 from pullback.core.array import Array
 from pullback.core.errors import SurpriseWarning
 from pullback.functional.callbacks import debug_print, pure_callback
@@ -116,7 +117,8 @@ def __getattr__(name: str) -> _Any:
         return globals().setdefault(name, getattr(_importlib.import_module(f"pullback.{_DEFERRED[name]}"), name))
     if name in _SUBMODULES:
         return _importlib.import_module(f"pullback.{name}")
-    raise AttributeError(f"module 'pullback' has no attribute {name!r}")
+    advice = f". Write {_spellings.FUNCTIONS[name]}." if name in _spellings.FUNCTIONS else ""
+    raise AttributeError(f"module 'pullback' has no attribute {name!r}{advice}")
 
 
 def __dir__() -> list[str]:

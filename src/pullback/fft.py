@@ -15,6 +15,7 @@ import pullback.numpy as xp
 from pullback.core.array import Array
 from pullback.core.errors import error
 from pullback.core.mixing import combines
+from pullback.core.tracebacks import user_facing
 from pullback.core.types import Value, complex_dtype, is_complex
 from pullback.numpy.arguments import Integers, check_option, integer, integers, refuse_out, to_axes, to_axis, to_dtype
 from pullback.numpy.conversion import read
@@ -98,21 +99,25 @@ def _opposite(norm: str | None) -> str | None:
     return {None: "forward", "backward": "forward", "forward": "backward"}.get(norm, norm)
 
 
+@user_facing
 def fft(a: ArrayLike, n: _Length = None, axis: SupportsIndex = -1, norm: str | None = None, out: None = None) -> Array:
     """The spectrum along one axis."""
     return _once(a, n, axis, norm, out, inverse=False)
 
 
+@user_facing
 def ifft(a: ArrayLike, n: _Length = None, axis: SupportsIndex = -1, norm: str | None = None, out: None = None) -> Array:
     """The inverse of `fft`."""
     return _once(a, n, axis, norm, out, inverse=True)
 
 
+@user_facing
 def rfft(a: ArrayLike, n: _Length = None, axis: SupportsIndex = -1, norm: str | None = None, out: None = None) -> Array:
     """The first `n // 2 + 1` elements of the spectrum of real numbers, which settle the rest."""
     return _once(a, n, axis, norm, out, inverse=False, half="output")
 
 
+@user_facing
 def irfft(
     a: ArrayLike, n: _Length = None, axis: SupportsIndex = -1, norm: str | None = None, out: None = None
 ) -> Array:
@@ -120,11 +125,13 @@ def irfft(
     return _once(a, n, axis, norm, out, inverse=True, half="input")
 
 
+@user_facing
 def hfft(a: ArrayLike, n: _Length = None, axis: SupportsIndex = -1, norm: str | None = None, out: None = None) -> Array:
     """The real spectrum of a signal with Hermitian symmetry, given the first half of that."""
     return irfft(xp.conj(a), n, axis, _opposite(norm), out)
 
 
+@user_facing
 def ihfft(
     a: ArrayLike, n: _Length = None, axis: SupportsIndex = -1, norm: str | None = None, out: None = None
 ) -> Array:
@@ -132,26 +139,31 @@ def ihfft(
     return xp.conj(rfft(a, n, axis, _opposite(norm), out))
 
 
+@user_facing
 def fftn(a: ArrayLike, s: _Several = None, axes: _Several = None, norm: str | None = None, out: None = None) -> Array:
     """`fft` along several axes, by default all."""
     return _several(a, s, axes, norm, out, inverse=False)
 
 
+@user_facing
 def ifftn(a: ArrayLike, s: _Several = None, axes: _Several = None, norm: str | None = None, out: None = None) -> Array:
     """The inverse of `fftn`."""
     return _several(a, s, axes, norm, out, inverse=True)
 
 
+@user_facing
 def rfftn(a: ArrayLike, s: _Several = None, axes: _Several = None, norm: str | None = None, out: None = None) -> Array:
     """`fftn` of real numbers, halved along the last of the axes."""
     return _several(a, s, axes, norm, out, inverse=False, half="output")
 
 
+@user_facing
 def irfftn(a: ArrayLike, s: _Several = None, axes: _Several = None, norm: str | None = None, out: None = None) -> Array:
     """The inverse of `rfftn`."""
     return _several(a, s, axes, norm, out, inverse=True, half="input")
 
 
+@user_facing
 def fft2(
     a: ArrayLike, s: _Several = None, axes: _Several = (-2, -1), norm: str | None = None, out: None = None
 ) -> Array:
@@ -159,6 +171,7 @@ def fft2(
     return fftn(a, s, axes, norm, out)
 
 
+@user_facing
 def ifft2(
     a: ArrayLike, s: _Several = None, axes: _Several = (-2, -1), norm: str | None = None, out: None = None
 ) -> Array:
@@ -166,6 +179,7 @@ def ifft2(
     return ifftn(a, s, axes, norm, out)
 
 
+@user_facing
 def rfft2(
     a: ArrayLike, s: _Several = None, axes: _Several = (-2, -1), norm: str | None = None, out: None = None
 ) -> Array:
@@ -173,6 +187,7 @@ def rfft2(
     return rfftn(a, s, axes, norm, out)
 
 
+@user_facing
 def irfft2(
     a: ArrayLike, s: _Several = None, axes: _Several = (-2, -1), norm: str | None = None, out: None = None
 ) -> Array:
@@ -208,11 +223,13 @@ def _shifted(x: ArrayLike, axes: Integers | None, direction: int) -> Array:
     return xp.roll(a, [direction * (a.shape[axis] // 2) for axis in chosen], chosen) if chosen else a.copy()
 
 
+@user_facing
 def fftshift(x: ArrayLike, axes: Integers | None = None) -> Array:
     """Moves the frequency 0 to the middle of the axes, by default all."""
     return _shifted(x, axes, 1)
 
 
+@user_facing
 def ifftshift(x: ArrayLike, axes: Integers | None = None) -> Array:
     """The inverse of `fftshift`."""
     return _shifted(x, axes, -1)

@@ -5,9 +5,11 @@ from collections.abc import Iterable
 from types import ModuleType
 
 from pullback import dispatch
+from pullback.core import spellings
 from pullback.core.array import Array
 from pullback.core.errors import provide_remark
 from pullback.core.services import Backend, Gpu, Services, provide
+from pullback.core.tracebacks import present_uncaught
 from pullback.numpy import methods
 from pullback.primitives.sparse import store_like
 from pullback.sparse_kernels import exchange, expansion, kernels
@@ -52,3 +54,6 @@ def connect() -> None:
     provide_remark(_remark)
     for name, member in (methods.members() | dispatch.PROTOCOLS).items():
         setattr(Array, name, member)
+    for name in spellings.METHODS:
+        setattr(Array, name, spellings.Absent(name))
+    present_uncaught()

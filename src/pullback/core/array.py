@@ -12,9 +12,10 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.typing import NDArray
 
+from pullback.core import spellings
 from pullback.core._native import Handle, holds_alone
 from pullback.core.devices import CUDA, Resident, device_of
-from pullback.core.errors import error, is_called_by
+from pullback.core.errors import error, is_called_by, remedy_for
 from pullback.core.lengths import UnknownLengthError, Varying
 from pullback.core.services import services
 from pullback.core.sparse import CSR, PatternedMatrix, SciPyMatrix, Sparse, Stored, shown_stype
@@ -162,8 +163,7 @@ class Array(Handle, ArrayMethods):
             raise error(
                 TypeError,
                 f"{use} would drop the derivative that {value.trace.name} is taking of this array",
-                services().scipy_remedy()
-                or "Use pullback's functions on it, or pb.stop_gradient(x) if it is meant to be a constant.",
+                services().scipy_remedy() or remedy_for(use) + "If it is meant as a constant, use pb.stop_gradient(x).",
             )
         if thread.watch:
             thread.watch.check([value])
@@ -279,6 +279,9 @@ class Array(Handle, ArrayMethods):
             value = value.primal
         whole = isinstance(value, Resident | Stored) and not isinstance(value, Sparse)
         return value.known("printing") if whole else value
+
+    def __dir__(self) -> list[str]:
+        return [name for name in super().__dir__() if name not in spellings.METHODS]
 
     def __repr__(self) -> str:
         value, where = self._shown(), f", device={CUDA!r}" * (device_of(self._read()) == CUDA)

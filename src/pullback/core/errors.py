@@ -82,9 +82,27 @@ def error(kind: type[_E], cause: str, remedy: str = "", place: Place | None = No
         frame = frame.f_back
     lines = [f"{cause} ({place or user_place()}).", remedy, *(remark(frame.f_locals.values()) for remark in _remarks)]
     made = kind("\n".join(filter(None, lines)))
-    if place:
-        vars(made)["_place"] = place  # for a traceback to show, if that line is not running
+    vars(made)["_place"] = place  # for a traceback to show, if that line is not running
     return made
+
+
+def is_refusal(failure: BaseException | None) -> bool:
+    """Whether `error` made it."""
+    return hasattr(failure, "_place")
+
+
+def remedy_for(use: str) -> str:
+    """A line for a `use` of a traced array as a Python number or a NumPy array, if there is more to say than usual."""
+    if "NumPy" in use:
+        return (
+            "Use pullback's functions on it: pb.array([x, y]) to build an array, pb.zeros for one to fill, and "
+            "pb.asarray(table)[i] to look up. Under @pb.script, NumPy code works unchanged.\n"
+        )
+    if use in ("item()", "tolist()"):
+        return "Return the value and convert it outside (grad passes it on with has_aux=True), or use pb.debug_print.\n"
+    if use in ("float()", "complex()"):
+        return "Use pullback's functions on it, as pb.exp for math.exp. Under @pb.script, `math` works unchanged.\n"
+    return ""
 
 
 class SurpriseWarning(UserWarning):

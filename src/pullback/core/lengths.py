@@ -13,6 +13,7 @@ from typing import Any, TypeVar, cast
 from pullback.core.errors import error
 from pullback.core.services import services
 from pullback.core.trace import Tracer
+from pullback.core.tracebacks import present
 from pullback.core.types import Shape, Value
 
 _F = TypeVar("_F", bound=Callable[..., Any])
@@ -62,6 +63,9 @@ def any_length(function: _F) -> _F:
             return function(*args, **kwargs)
         except UnknownLengthError:
             pass
+        except Exception as failure:
+            present(failure)
+            raise
         return getattr(services().lengths(), function.__name__)(*args, **kwargs)
 
     return cast(_F, either)

@@ -22,6 +22,7 @@ from pullback.core import tree
 from pullback.core.array import Array
 from pullback.core.devices import CPU, CUDA, GPU_TRACES, device_of, mixed
 from pullback.core.trace import thread
+from pullback.core.tracebacks import present
 from pullback.core.types import Type, Value, is_float, type_of
 
 _F = TypeVar("_F", bound=Callable[..., Any])
@@ -66,8 +67,15 @@ def combines(*operands: str, indices: Sequence[str] = ()) -> Callable[[_F], _F]:
 
         @functools.wraps(function)
         def checked(*args: Any, **kwargs: Any) -> Any:
-            if not GPU_TRACES or thread.copying:
-                return function(*args, **kwargs)
+            try:
+                if not GPU_TRACES or thread.copying:
+                    return function(*args, **kwargs)
+                return among_devices(args, kwargs)
+            except Exception as failure:
+                present(failure)
+                raise
+
+        def among_devices(args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
             given: dict[str, Any] = {}
             with suppress(TypeError):  # the call itself will say what is wrong with its arguments
                 given = signature().bind(*args, **kwargs).arguments

@@ -8,7 +8,7 @@ from contextlib import suppress
 from typing import Any, NamedTuple, Self
 
 from pullback.core.devices import CUDA, device_of
-from pullback.core.errors import Place, error, user_place
+from pullback.core.errors import Place, error, remedy_for, user_place
 from pullback.core.primitive import Params, Primitive
 from pullback.core.program import Atom, Constant, Op, Program, Var
 from pullback.core.services import services
@@ -19,8 +19,6 @@ from pullback.core.types import DENSE, FlatFunction, Type, Value, stype_of
 # An operation on constants of at most this many elements is computed at once. Larger ones stay
 # symbolic, or `zeros((10_000, 10_000))` would be stored in the program.
 FOLD_LIMIT = 512
-
-_WITHOUT_NUMPY = "Use pullback's functions on it. To index a NumPy array with it, write pb.asarray(table)[i]."
 
 
 _FRAMES = 25  # of Python, that a pass may take for each level of loops, branches and calls
@@ -53,14 +51,14 @@ class StagedTracer(Tracer):
         raise error(
             TypeError,
             f"{use} needs the value of a traced {self.var.type}, which is not known inside {self.trace.name}",
-            services().scipy_remedy() or f"{_WITHOUT_NUMPY}\n" * ("NumPy" in use) + self.trace.remedy,
+            services().scipy_remedy() or remedy_for(use).rstrip() or self.trace.remedy,
         )
 
 
 class StagingTrace(Trace):
     remedy = (  # for a use that needs the value of a tracer
         "Branch with pb.cond or pb.where, loop with pb.while_loop or pb.fori_loop, "
-        "or name the argument in jit's static_argnums."
+        "or name the argument in jit's static_argnums. Under @pb.script, Python's statements work unchanged."
     )
 
     trial = False  # whether its program is thrown away, so that nothing in it is worth a warning

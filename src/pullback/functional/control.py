@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import operator
+import traceback
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
@@ -11,9 +12,10 @@ import numpy as np
 
 from pullback.core import tree
 from pullback.core.array import Array, is_array_like, to_array
-from pullback.core.errors import error
+from pullback.core.errors import error, is_refusal
 from pullback.core.staging import stage
 from pullback.core.trace import Tracer, concrete
+from pullback.core.tracebacks import user_facing
 from pullback.core.types import BOOL, INDEX, DType, Value, type_of
 from pullback.primitives.elementwise import add, cast, maximum, not_equal, subtract
 from pullback.transforms.control_flow.branch import Side, run_numbered, run_side, with_output_types
@@ -22,6 +24,9 @@ from pullback.transforms.control_flow.loop import Values, run_loop
 from pullback.transforms.random_state import Split
 
 _KINDS = "buifVc"  # a Python number fits its own kind and those after it
+
+
+_ENDLESS = 20  # branches inside each other, from which on a full stack is taken for a recursion through them
 
 
 def _fits(weak: Array, other: Array) -> bool:
@@ -136,6 +141,7 @@ def until_settled(split: Split, attempt: Callable[[], Any], operands: Sequence[A
             return result
 
 
+@user_facing
 def while_loop(
     cond: Callable[[Any], Any], body: Callable[[Any], Any], init: Any, checkpoints: int | None = None
 ) -> Any:
@@ -164,6 +170,7 @@ def while_loop(
     return until_settled(state.split, attempt, state.start)
 
 
+@user_facing
 def scan(
     body: Callable[[Any, Any], tuple[Any, Any]],
     init: Any,
@@ -215,6 +222,7 @@ def scan(
     return result
 
 
+@user_facing
 def fori_loop(lower: Any, upper: Any, body: Callable[[Array, Any], Any], init: Any) -> Any:
     """Runs `state = body(i, state)` for each `i` in `range(lower, upper)`. The bounds may be traced."""
     require_functions("fori_loop", "The order is (lower, upper, body, init).", body)
@@ -290,9 +298,19 @@ def _choose(
         values = run([(with_output_types(program, types), captured) for program, captured in staged])
         return nestings[0].unflatten(Array(value, like._weak) for value, like in zip(values, agreed, strict=True))
 
-    return until_settled(split, attempt, leaves)
+    try:
+        return until_settled(split, attempt, leaves)
+    except RecursionError as failure:
+        if is_refusal(failure):
+            failure.__traceback__ = None  # one turn of the recursion says enough
+        elif sum(frame.f_code is _choose.__code__ for frame, _ in traceback.walk_stack(None)) > _ENDLESS:
+            cause = f"{who}: every branch is traced, so a function that calls itself in one of them never ends"
+            remedy = "Write the recursion as a loop: pb.while_loop, or Python's `while` under @pb.script."
+            raise error(RecursionError, cause, remedy) from None
+        raise
 
 
+@user_facing
 def cond(pred: Any, true_fn: Callable[..., Any], false_fn: Callable[..., Any], *operands: Any) -> Any:
     """Returns `true_fn(*operands)` if the scalar `pred` holds, else `false_fn(*operands)`; only that one runs.
 
@@ -303,6 +321,7 @@ def cond(pred: Any, true_fn: Callable[..., Any], false_fn: Callable[..., Any], *
     return _choose("cond", [true_fn, false_fn], operands, lambda sides: run_side(predicate, *sides))
 
 
+@user_facing
 def switch(index: Any, branches: Sequence[Callable[..., Any]], *operands: Any) -> Any:
     """Returns `branches[index](*operands)`; only that one runs. An index out of range takes the first or the last.
 

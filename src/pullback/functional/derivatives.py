@@ -11,6 +11,7 @@ from pullback.core import tree
 from pullback.core.array import Array, is_array_like, to_array
 from pullback.core.errors import error
 from pullback.core.trace import Trace, alive, thread, unwinding
+from pullback.core.tracebacks import user_facing
 from pullback.core.types import Derivative, Type, Value, is_float, type_of
 from pullback.functional.scope import DerivativeScope
 from pullback.primitives import elementwise
@@ -177,6 +178,7 @@ def grad(f: Function, argnums: Argnums = 0, has_aux: bool = False) -> Function:
     """
 
     @functools.wraps(f)
+    @user_facing
     def gradient(*args: Any, **kwargs: Any) -> Any:
         call = select_arguments("grad", f, argnums, args, kwargs, has_aux)
         result = _gradient(call)
@@ -189,6 +191,7 @@ def value_and_grad(f: Function, argnums: Argnums = 0, has_aux: bool = False) -> 
     """As `grad`, but returns `(value, gradient)`, or `((value, aux), gradient)`."""
 
     @functools.wraps(f)
+    @user_facing
     def value_and_gradient(*args: Any, **kwargs: Any) -> Any:
         call = select_arguments("value_and_grad", f, argnums, args, kwargs, has_aux)
         result = _gradient(call)
@@ -201,6 +204,7 @@ def _argument_list(inputs: Any) -> tuple[Any, ...]:
     return tuple(inputs) if type(inputs) in (tuple, list) else (inputs,)
 
 
+@user_facing
 def vjp(f: Function, *primals: Any, has_aux: bool = False) -> tuple[Any, ...]:
     """Returns `f(*primals)` and a function from a cotangent of it to a tuple with one of each primal; then any aux."""
     call = Differentiated("vjp", lambda args: f(*args), primals, has_aux)
@@ -209,6 +213,7 @@ def vjp(f: Function, *primals: Any, has_aux: bool = False) -> tuple[Any, ...]:
     return call.and_aux(call.result(), gradients)
 
 
+@user_facing
 def jvp(f: Function, inputs: Any, v: Any, has_aux: bool = False) -> tuple[Any, ...]:
     """Returns `f` at `inputs` and its derivative in the direction `v`; then any aux.
 
@@ -219,6 +224,7 @@ def jvp(f: Function, inputs: Any, v: Any, has_aux: bool = False) -> tuple[Any, .
     return call.and_aux(call.result(), call.outputs.wrap(tangents))
 
 
+@user_facing
 def linearize(f: Function, inputs: Any) -> tuple[Any, Function]:
     """Runs `f` once at `inputs`. Returns the result and `jvp_fn(v)`, which gives what `jvp` would without `f`."""
     call = Differentiated("linearize", lambda args: f(*args), _argument_list(inputs), has_aux=False)
@@ -226,6 +232,7 @@ def linearize(f: Function, inputs: Any) -> tuple[Any, Function]:
     return call.result(), lambda v: call.outputs.wrap(push(call.inputs.derivatives(_argument_list(v), "tangent")))
 
 
+@user_facing
 def hvp(f: Function, x: Any, v: Any) -> Any:
     """The Hessian of the scalar function `f` at its one argument `x`, times `v`, without forming the Hessian."""
     call = Differentiated("hvp", lambda x: _gradient(Differentiated("hvp", f, x, False, "x")), x, False, "x")

@@ -20,6 +20,7 @@ from pullback.core.program import Program
 from pullback.core.sequences import partition
 from pullback.core.staging import stage, stage_closed
 from pullback.core.trace import thread
+from pullback.core.tracebacks import user_facing
 from pullback.core.types import FlatFunction, Type, Value, type_of
 from pullback.functional import convergence
 from pullback.functional.control import LoopState, integer, require_functions, until_settled
@@ -215,6 +216,7 @@ def _has_derivative(f: _Staged) -> bool:
     return False
 
 
+@user_facing
 def custom_root(
     f: Function, initial_guess: Any, solve: Function, tangent_solve: Function, has_aux: bool = False, *,
     tol: float = _TOL,
@@ -244,6 +246,7 @@ def custom_root(
         return problem.result(equation, check)
 
 
+@user_facing
 def custom_linear_solve(
     matvec: Function, b: Any, solve: Function, transpose_solve: Function | None = None, symmetric: bool = False,
     has_aux: bool = False, *, tol: float = _TOL,
@@ -285,6 +288,7 @@ def custom_linear_solve(
         return problem.result(Equation(len(problem.types), residual, jacobian, transposed), check)
 
 
+@user_facing
 def fixed_point(
     f: Function, x0: Any, args: Sequence[Any] = (), tol: float | None = None, max_iter: int = 10_000
 ) -> Any:

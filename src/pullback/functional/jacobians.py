@@ -9,6 +9,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from pullback.core.array import Array
+from pullback.core.tracebacks import user_facing
 from pullback.core.types import FlatFunction, Value
 from pullback.functional.derivatives import Argnums, Differentiated, Function, select_arguments
 from pullback.primitives.elementwise import add, cast, equal
@@ -47,6 +48,7 @@ def jacfwd(f: Function, argnums: Argnums = 0, has_aux: bool = False) -> Function
     """The Jacobian by forward mode, which suits few inputs. Its shape is the output's, then the input's."""
 
     @functools.wraps(f)
+    @user_facing
     def jacobian(*args: Any, **kwargs: Any) -> Any:
         call = select_arguments("jacfwd", f, argnums, args, kwargs, has_aux)
         call.inputs.require_real("Pass the real and imaginary parts, or use pb.jvp or pb.hvp for one direction.")
@@ -63,6 +65,7 @@ def jacrev(f: Function, argnums: Argnums = 0, has_aux: bool = False) -> Function
     """The Jacobian by reverse mode, which suits few outputs. Its shape is the output's, then the input's."""
 
     @functools.wraps(f)
+    @user_facing
     def jacobian(*args: Any, **kwargs: Any) -> Any:
         call = select_arguments("jacrev", f, argnums, args, kwargs, has_aux)
         pullback = call.reverse_for_users()

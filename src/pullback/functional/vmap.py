@@ -10,6 +10,7 @@ from pullback.core import tree
 from pullback.core.array import Array, is_array_like, to_array
 from pullback.core.errors import error
 from pullback.core.trace import unwinding
+from pullback.core.tracebacks import user_facing
 from pullback.core.types import Value
 from pullback.functional.control import integer
 from pullback.primitives.placement import gpu_of, moved
@@ -46,6 +47,7 @@ def vmap(f: Callable[..., Any], in_axes: Any = 0, out_axes: Any = 0) -> Callable
     """
 
     @functools.wraps(f)
+    @user_facing
     @unwinding
     def mapped(*args: Any, **kwargs: Any) -> Any:
         leaves, structure = tree.flatten((args, kwargs))

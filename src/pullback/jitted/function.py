@@ -21,6 +21,7 @@ from pullback.core.services import services
 from pullback.core.sparse import Sparse
 from pullback.core.staging import StagingTrace
 from pullback.core.trace import Tracer, thread
+from pullback.core.tracebacks import user_facing
 from pullback.core.types import DENSE
 from pullback.jitted.call import compiled_call
 from pullback.jitted.copies import report_lost_writes
@@ -96,6 +97,7 @@ class Jitted(Shortcuts):
             return name
         return type(self), (self._function, self._positions, self._names, self.__sharing is not None)
 
+    @user_facing
     def _call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         try:
             call = Call(self._function, args, kwargs, self._positions, self._names)
@@ -183,6 +185,7 @@ class OfScript(Jitted):
         self.__joined = Jitted(joined(f), [0], (), dynamic)
         self.__held: dict[Hashable, frozenset[int]] = {}
 
+    @user_facing
     def _call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         return self._with_settings(super()._call, lambda flat: self.__joined(*flat), args, kwargs)
 

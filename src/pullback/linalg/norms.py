@@ -11,6 +11,7 @@ import pullback.numpy as xp
 from pullback.core.array import Array
 from pullback.core.errors import error
 from pullback.core.lengths import any_length
+from pullback.core.tracebacks import user_facing
 from pullback.core.types import Value, accumulator, is_complex, real_dtype
 from pullback.linalg.factorisations import svdvals
 from pullback.linalg.operands import check_matrices, matrices
@@ -75,6 +76,7 @@ def matrix_norm(x: ArrayLike, /, *, keepdims: bool = False, ord: float | str = "
     return xp.reshape(result, (*result.shape, 1, 1), copy=True) if keepdims else result
 
 
+@user_facing
 def norm(x: ArrayLike, ord: float | str | None = None, axis: Integers | None = None, keepdims: bool = False) -> Array:
     """`vector_norm` over one axis or `matrix_norm` over two. By default, the Euclidean length of all the elements."""
     a = xp.asarray(x)

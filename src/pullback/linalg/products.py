@@ -10,9 +10,11 @@ import pullback.numpy as xp
 from pullback.core.array import Array
 from pullback.core.errors import error
 from pullback.core.mixing import combines
+from pullback.core.tracebacks import user_facing
 from pullback.numpy.arguments import check_ndim
 
 
+@user_facing
 def cross(x1: ArrayLike, x2: ArrayLike, /, *, axis: int = -1) -> Array:
     """The cross product of the vectors of three elements along an axis."""
     return xp.cross(x1, x2, axis=axis)

@@ -9,6 +9,7 @@ from numpy.typing import ArrayLike
 from pullback import special
 from pullback.core.array import Array
 from pullback.core.errors import error
+from pullback.core.tracebacks import user_facing
 from pullback.core.types import Value
 from pullback.numpy.arguments import check_option
 from pullback.numpy.promotion import floating, promoted, widened
@@ -72,11 +73,13 @@ def softplus(input: ArrayLike, beta: float = 1.0, threshold: float = 20.0) -> Ar
     return _apply(rule, input)
 
 
+@user_facing
 def softmax(input: ArrayLike, axis: int = -1) -> Array:
     """`exp(input)`, scaled to sum to 1 along the axis. An entry of -inf gives 0, and a whole row of them NaN."""
     return special.softmax(input, axis)
 
 
+@user_facing
 def log_softmax(input: ArrayLike, axis: int = -1) -> Array:
     """`log(softmax(input, axis))`, without overflow or underflow on the way."""
     return special.log_softmax(input, axis)

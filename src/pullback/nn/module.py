@@ -28,6 +28,7 @@ from pullback.core.errors import error
 from pullback.core.setting import Setting
 from pullback.core.sparse import is_transformed
 from pullback.core.trace import TapeTracer, thread
+from pullback.core.tracebacks import present
 from pullback.core.types import is_float, is_supported
 from pullback.nn import closures
 from pullback.nn.state import Stateful
@@ -99,6 +100,9 @@ class Module(Stateful, metaclass=_Constructed):
         outside, thread.training = thread.training, self.training
         try:
             return self.forward(*args, **kwargs)
+        except Exception as failure:
+            present(failure)
+            raise
         finally:
             thread.training = outside
 

@@ -14,6 +14,7 @@ from pullback.core.array import Array
 from pullback.core.errors import error
 from pullback.core.mixing import combines
 from pullback.core.trace import thread
+from pullback.core.tracebacks import user_facing
 from pullback.core.types import BOOL, Shape
 from pullback.functional.vmap import vmap
 from pullback.numpy.arguments import broadcast_shapes, is_sequence, is_traced, to_axis, to_dtype
@@ -61,6 +62,7 @@ def _mapped(function: Callable[..., list[Array]], arrays: Sequence[Array], outer
     return [reshape(y, outer + y.shape[1:], copy=True) for y in results]
 
 
+@user_facing
 def apply_along_axis(func1d: Function, axis: SupportsIndex, arr: ArrayLike, *args: Any, **kwargs: Any) -> Array:
     """`func1d(line, *args, **kwargs)` for each line along the axis, whose place the axes of its result take.
 

@@ -40,6 +40,9 @@ def scalar(number: float, dtype: DType) -> Value:
         raise error(type(failure), cause, "Use a wider dtype, as with .astype(pb.float64).") from None
 
 
+_BY_DLPACK = "Use pb.from_dlpack(x), which also takes bfloat16 and tensors on a GPU."
+
+
 def read(x: Any, dtype: DType | None = None) -> Value:
     """The value of anything array-like, cast to `dtype` if there is one."""
     if isinstance(x, Array):
@@ -61,7 +64,9 @@ def read(x: Any, dtype: DType | None = None) -> Value:
             value = np.array(x, dtype, order="C")
     except (OverflowError, TypeError, ValueError) as failure:
         cause = f"cannot make an array of this {type(x).__name__}: {str(failure).rstrip('.')}"
-        raise error(type(failure), cause, "Pass rows of equal length, of numbers that fit the dtype.") from None
+        is_tensor = hasattr(x, "__dlpack__") and not isinstance(x, np.ndarray)
+        remedy = _BY_DLPACK if is_tensor else "Pass rows of equal length, of numbers that fit the dtype."
+        raise error(type(failure), cause, remedy) from None
     return value.astype(supported(value.dtype), copy=False)
 
 

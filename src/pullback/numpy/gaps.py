@@ -9,6 +9,7 @@ from typing import SupportsIndex
 from numpy.typing import ArrayLike, DTypeLike
 
 from pullback.core.array import Array
+from pullback.core.tracebacks import user_facing
 from pullback.core.types import is_float
 from pullback.numpy import logic, reductions
 from pullback.numpy.arguments import Integers, required
@@ -24,6 +25,7 @@ def _present(a: ArrayLike, where: ArrayLike) -> Array:
     return ~logic.isnan(a) if where is True else ~logic.isnan(a) & reductions.mask_of(read(a), where)
 
 
+@user_facing
 def nansum(
     a: ArrayLike, axis: Integers | None = None, dtype: DTypeLike | None = None, out: None = None,
     keepdims: bool = False, initial: ArrayLike | None = None, where: ArrayLike = True,
@@ -32,6 +34,7 @@ def nansum(
     return reductions.sum(_without_nan(a, 0), axis, dtype, out, keepdims, initial=initial, where=where)
 
 
+@user_facing
 def nanprod(
     a: ArrayLike, axis: Integers | None = None, dtype: DTypeLike | None = None, out: None = None,
     keepdims: bool = False, initial: ArrayLike | None = None, where: ArrayLike = True,
@@ -46,6 +49,7 @@ def _unless_all_nan(result: Array, a: ArrayLike, axis: Integers | None, keepdims
     return logic.where(reductions.all(logic.isnan(a), axis, keepdims=keepdims), math.nan, result)
 
 
+@user_facing
 def nanmax(
     a: ArrayLike, axis: Integers | None = None, out: None = None, keepdims: bool = False,
     initial: ArrayLike | None = None, where: ArrayLike = True,
@@ -55,6 +59,7 @@ def nanmax(
     return _unless_all_nan(result, a, axis, keepdims) if initial is None else result
 
 
+@user_facing
 def nanmin(
     a: ArrayLike, axis: Integers | None = None, out: None = None, keepdims: bool = False,
     initial: ArrayLike | None = None, where: ArrayLike = True,
@@ -72,16 +77,19 @@ def _position(
     return Array(required(read(found), read(holds), cause, "Replace them first, as with pb.nan_to_num."))
 
 
+@user_facing
 def nanargmax(a: ArrayLike, axis: SupportsIndex | None = None, out: None = None, *, keepdims: bool = False) -> Array:
     """`argmax` of the elements that are not NaN. It raises if there are none."""
     return _position(reductions.argmax, a, axis, out, keepdims, -math.inf)
 
 
+@user_facing
 def nanargmin(a: ArrayLike, axis: SupportsIndex | None = None, out: None = None, *, keepdims: bool = False) -> Array:
     """`argmin` of the elements that are not NaN. It raises if there are none."""
     return _position(reductions.argmin, a, axis, out, keepdims, math.inf)
 
 
+@user_facing
 def nanmean(
     a: ArrayLike, axis: Integers | None = None, dtype: DTypeLike | None = None, out: None = None,
     keepdims: bool = False, *, where: ArrayLike = True,
@@ -98,6 +106,7 @@ def _spread(
     return logic.where(present.sum(axis, keepdims=keepdims) > ddof, result, math.nan)
 
 
+@user_facing
 def nanvar(
     a: ArrayLike, axis: Integers | None = None, *, ddof: float = 0, keepdims: bool = False, where: ArrayLike = True,
 ) -> Array:  # fmt: skip
@@ -105,6 +114,7 @@ def nanvar(
     return _spread(reductions.var, a, axis, ddof, keepdims, where)
 
 
+@user_facing
 def nanstd(
     a: ArrayLike, axis: Integers | None = None, *, ddof: float = 0, keepdims: bool = False, where: ArrayLike = True,
 ) -> Array:  # fmt: skip

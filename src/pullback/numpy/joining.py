@@ -15,6 +15,7 @@ from pullback.core.devices import Resident
 from pullback.core.errors import error
 from pullback.core.lengths import any_length
 from pullback.core.mixing import combines, refuse_mixing
+from pullback.core.tracebacks import user_facing
 from pullback.core.types import BOOL, INDEX, Shape, Value
 from pullback.numpy.arguments import (
     Integers,
@@ -125,6 +126,7 @@ def block(arrays: Any) -> Array:
     return joined(arrays, depth(arrays))
 
 
+@user_facing
 def array_split(ary: ArrayLike, indices_or_sections: Integers, axis: SupportsIndex = 0) -> list[Array]:
     """`split`, but where the parts cannot be equal the first few are one longer."""
     x = asarray(ary)
@@ -153,6 +155,7 @@ def vsplit(ary: ArrayLike, indices_or_sections: Integers) -> list[Array]:
     return split(x, indices_or_sections)
 
 
+@user_facing
 def split(ary: ArrayLike, indices_or_sections: Integers, axis: SupportsIndex = 0) -> list[Array]:
     """`ary` cut along the axis into that many equal parts, or before each of those indices."""
     x = read(ary)
@@ -174,6 +177,7 @@ def split(ary: ArrayLike, indices_or_sections: Integers, axis: SupportsIndex = 0
     ]
 
 
+@user_facing
 def unstack(x: ArrayLike, /, *, axis: SupportsIndex = 0) -> tuple[Array, ...]:
     """The slices of `x` along the axis, each without it."""
     value = read(x)

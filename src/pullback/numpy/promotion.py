@@ -18,6 +18,7 @@ from pullback.core.devices import GPU_TRACES
 from pullback.core.errors import error
 from pullback.core.mixing import refuse_mixing
 from pullback.core.sparse import SciPyMatrix
+from pullback.core.tracebacks import present
 from pullback.core.types import BOOL, DTYPES, FLOAT64, INDEX, DType, Value, accumulator, is_complex, is_float
 from pullback.numpy import kinks
 from pullback.numpy.arguments import refuse_out, to_dtype
@@ -148,11 +149,15 @@ def unary(ufunc: np.ufunc, rule: Rule, doc: str) -> Unary:
     direct = _unpromoted(ufunc)
 
     def function(x: Any, /, out: None = None) -> Array:
-        if type(x) is Array and not x._weak and x._value.dtype in direct and out is None and not SIDES:
-            return Array(rule(x._read()))
-        refuse_out(out)
-        a = operand(x)
-        return Array(kinks.apply(rule, read(a, loop_dtype(ufunc, category(a)))), is_weak(a))
+        try:
+            if type(x) is Array and not x._weak and x._value.dtype in direct and out is None and not SIDES:
+                return Array(rule(x._read()))
+            refuse_out(out)
+            a = operand(x)
+            return Array(kinks.apply(rule, read(a, loop_dtype(ufunc, category(a)))), is_weak(a))
+        except Exception as failure:
+            present(failure)
+            raise
 
     _named(function, ufunc, doc)
     return function
@@ -174,29 +179,35 @@ def binary(
 
     def make(is_operator: bool) -> Binary:
         def function(x1: Any, x2: Any, /, out: None = None) -> Any:
-            if out is not None:
-                refuse_out(out)
-            if GPU_TRACES:  # which spares users of the CPU a call
-                refuse_mixing(x1, x2)
-            apply = on_roots if ROOTS and on_roots else rule
-            if SIDES:
-                apply = functools.partial(kinks.apply, apply)
-            if type(x1) is Array:
-                dtype = x1._value.dtype
-                if type(x2) is Array:
-                    if x2._value.dtype is dtype and dtype in direct and not (x1._weak and x2._weak):
-                        return Array(apply(x1._read(), x2._read()))
-                elif type(x2) in _NUMBERS and abs(x2) <= HALF_MAX and (cls := floats.get(dtype)):
-                    return Array(apply(x1._read(), cls(x2)), x1._weak)
-            elif type(x2) is Array and type(x1) in _NUMBERS and abs(x1) <= HALF_MAX and (cls := floats.get(x2.dtype)):
-                return Array(apply(cls(x1), x2._read()), x2._weak)
-            if is_operator and not isinstance(x2, OPERANDS):
-                return NotImplemented
-            a, b = operand(x1), operand(x2)
-            if general:
-                return Array(general(a, b), is_weak(a) and is_weak(b))
-            dtype = loop_dtype(ufunc, category(a), category(b))
-            return Array(apply(read(a, dtype), read(b, dtype)), is_weak(a) and is_weak(b))
+            try:
+                if out is not None:
+                    refuse_out(out)
+                if GPU_TRACES:  # which spares users of the CPU a call
+                    refuse_mixing(x1, x2)
+                apply = on_roots if ROOTS and on_roots else rule
+                if SIDES:
+                    apply = functools.partial(kinks.apply, apply)
+                if type(x1) is Array:
+                    dtype = x1._value.dtype
+                    if type(x2) is Array:
+                        if x2._value.dtype is dtype and dtype in direct and not (x1._weak and x2._weak):
+                            return Array(apply(x1._read(), x2._read()))
+                    elif type(x2) in _NUMBERS and abs(x2) <= HALF_MAX and (cls := floats.get(dtype)):
+                        return Array(apply(x1._read(), cls(x2)), x1._weak)
+                elif (
+                    type(x2) is Array and type(x1) in _NUMBERS and abs(x1) <= HALF_MAX and (cls := floats.get(x2.dtype))
+                ):
+                    return Array(apply(cls(x1), x2._read()), x2._weak)
+                if is_operator and not isinstance(x2, OPERANDS):
+                    return NotImplemented
+                a, b = operand(x1), operand(x2)
+                if general:
+                    return Array(general(a, b), is_weak(a) and is_weak(b))
+                dtype = loop_dtype(ufunc, category(a), category(b))
+                return Array(apply(read(a, dtype), read(b, dtype)), is_weak(a) and is_weak(b))
+            except Exception as failure:
+                present(failure)
+                raise
 
         _named(function, ufunc, doc)
         return function

@@ -18,6 +18,7 @@ from pullback.core.array import Array
 from pullback.core.errors import error
 from pullback.core.lengths import any_length
 from pullback.core.mixing import refuse_mixing
+from pullback.core.tracebacks import user_facing
 from pullback.core.types import (
     BOOL,
     FLOAT64,
@@ -314,6 +315,7 @@ def all(
     return _finish(_quantify(reduction.reduce_min, x, axes, True), x, axes, keepdims)
 
 
+@user_facing
 def count_nonzero(a: ArrayLike, axis: Integers | None = None, *, keepdims: bool = False) -> Array:
     """How many elements over the axes are nonzero."""
     return sum(Array(ops.cast(read(a), BOOL)), axis, keepdims=keepdims)
@@ -372,6 +374,7 @@ def _running(
     return Array(join([first, value], number) if initial else value)
 
 
+@user_facing
 def cumulative_sum(
     x: ArrayLike, /, *, axis: SupportsIndex | None = None, dtype: DTypeLike | None = None, include_initial: bool = False
 ) -> Array:
@@ -379,6 +382,7 @@ def cumulative_sum(
     return _running(cumsum, 0, x, axis, dtype, include_initial)
 
 
+@user_facing
 def cumulative_prod(
     x: ArrayLike, /, *, axis: SupportsIndex | None = None, dtype: DTypeLike | None = None, include_initial: bool = False
 ) -> Array:

@@ -13,6 +13,7 @@ from pullback.core.array import Array
 from pullback.core.errors import error
 from pullback.core.lengths import any_length
 from pullback.core.mixing import refuse_mixing
+from pullback.core.tracebacks import user_facing
 from pullback.core.types import Shape, Value, type_of
 from pullback.core.views import link_view
 from pullback.numpy import kinks
@@ -49,6 +50,7 @@ def ndim(a: ArrayLike) -> int:
     return len(shape(a))
 
 
+@user_facing
 def size(a: ArrayLike, axis: Integers | None = None) -> int:
     """The number of elements, in all or along the given axes."""
     lengths = shape(a)
@@ -127,6 +129,7 @@ def moveaxis(a: ArrayLike, source: Integers, destination: Integers) -> Array:
     return view(_permuted(x, order), a, np.transpose, order)
 
 
+@user_facing
 def rollaxis(a: ArrayLike, axis: SupportsIndex, start: SupportsIndex = 0) -> Array:
     """`a` with one axis moved to just before the axis `start`."""
     count = ndim(a)
@@ -195,6 +198,7 @@ def fliplr(m: ArrayLike) -> Array:
     return flip(m, 1)
 
 
+@user_facing
 def rot90(m: ArrayLike, k: int = 1, axes: Integers = (0, 1)) -> Array:
     """`m` after `k` quarter turns from the first of two axes towards the second."""
     result = view(read(m), m, None, ...)

@@ -10,6 +10,7 @@ from pullback.core.array import Array
 from pullback.core.errors import error
 from pullback.core.lengths import any_length
 from pullback.core.mixing import combines, refuse_mixing
+from pullback.core.tracebacks import user_facing
 from pullback.core.types import Value, is_complex
 from pullback.numpy.arguments import Integers, check_ndim, check_option, integer, integers, to_axis
 from pullback.numpy.conversion import asarray, in_common, read
@@ -96,16 +97,19 @@ def _partitioned(function: Rule, a: ArrayLike, kth: Integers, axis: SupportsInde
     return result
 
 
+@user_facing
 def partition(a: ArrayLike, kth: Integers, axis: SupportsIndex | None = -1) -> Array:
     """An order in which element `kth` is in its sorted place, with none larger before it. It costs a whole sort."""
     return _partitioned(sort, a, kth, axis)
 
 
+@user_facing
 def argpartition(a: ArrayLike, kth: Integers, axis: SupportsIndex | None = -1) -> Array:
     """The indices of the order that `partition` gives."""
     return _partitioned(argsort, a, kth, axis)
 
 
+@user_facing
 def lexsort(keys: ArrayLike, axis: SupportsIndex = -1) -> Array:
     """The indices that order by the last of the keys, break its ties by the one before, and so on."""
     refuse_mixing(keys)

@@ -13,6 +13,7 @@ from pullback.core.errors import error
 from pullback.core.lengths import any_length
 from pullback.core.mixing import combines
 from pullback.core.trace import unstaged
+from pullback.core.tracebacks import user_facing
 from pullback.core.types import FLOAT64, INDEX, accumulator, is_float, real_dtype
 from pullback.numpy import reductions
 from pullback.numpy.arguments import (
@@ -92,6 +93,7 @@ def quantile(
     return _quantile(a, q, axis, method, keepdims, skip=False)
 
 
+@user_facing
 def nanquantile(
     a: ArrayLike, q: ArrayLike, axis: Integers | None = None, *, method: str = "linear", keepdims: bool = False
 ) -> Array:
@@ -125,11 +127,13 @@ def median(a: ArrayLike, axis: Integers | None = None, *, keepdims: bool = False
     return _quantile(a, 0.5, axis, "midpoint", keepdims, skip=False)
 
 
+@user_facing
 def nanmedian(a: ArrayLike, axis: Integers | None = None, *, keepdims: bool = False) -> Array:
     """`median` of the elements that are not NaN."""
     return _quantile(a, 0.5, axis, "midpoint", keepdims, skip=True)
 
 
+@user_facing
 def ptp(a: ArrayLike, axis: Integers | None = None, out: None = None, keepdims: bool = False) -> Array:
     """The largest element less the smallest."""
     return reductions.max(a, axis, out, keepdims) - reductions.min(a, axis, out, keepdims)

@@ -14,6 +14,7 @@ from pullback.core.errors import error
 from pullback.core.lengths import any_length
 from pullback.core.mixing import combines
 from pullback.core.trace import concrete, thread
+from pullback.core.tracebacks import user_facing
 from pullback.core.types import BOOL, Shape, Value
 from pullback.numpy.arguments import known, settled
 from pullback.numpy.conversion import asarray, read
@@ -48,6 +49,7 @@ def scatter_add(a: ArrayLike, key: Any, values: ArrayLike) -> Array:
     return Array(indexing.scatter_add(read(x), read(terms), *indices))
 
 
+@user_facing
 def append(arr: ArrayLike, values: ArrayLike, axis: SupportsIndex | None = None) -> Array:
     """`values` joined to the end of `arr` along the axis, by default with both flattened."""
     return concatenate([arr, values], axis)

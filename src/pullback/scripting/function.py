@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 
+from pullback.core import tracebacks
 from pullback.core.array import Array, to_array
 from pullback.core.errors import error, is_ours
 from pullback.core.sparse import is_transformed
@@ -71,22 +72,20 @@ class _Numbers:
 
 def _users_traceback(failure: BaseException) -> TracebackType | None:
     """One entry for each call of a function of the user's, as Python would have."""
+    if tracebacks.are_full():
+        return failure.__traceback__
     entries: list[TracebackType] = []
-    traceback = failure.__traceback__
-    while traceback:
-        code = traceback.tb_frame.f_code
+    for step in tracebacks.entries(failure):
+        code = step.tb_frame.f_code
         if code.co_qualname.endswith(PART) and entries and entries[-1].tb_frame.f_code.co_name == code.co_name:
             entries.pop()
-        entries += [traceback] * (not is_ours(code.co_filename))
-        traceback = traceback.tb_next
+        entries += [step] * (not is_ours(code.co_filename))
     if not entries and (place := vars(failure).get("_place")):
         try:
             Raiser(RuntimeError, place)()
         except RuntimeError as there:
             return _users_traceback(there)
-    for x in reversed(entries):
-        traceback = TracebackType(traceback, x.tb_frame, x.tb_lasti, x.tb_lineno)
-    return traceback
+    return tracebacks.linked(entries)
 
 
 class _Call:
@@ -207,9 +206,13 @@ class Script(Wrapper, TakesSettings):
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if os.environ.get(DISABLE, "0") not in ("", "0"):
             return self.__wrapped__(*args, **kwargs)
-        call = _Call(self.__wrapped__, args, kwargs)
-        returned = self._first_that_traces(call, self.__compiled)
-        return call.finish(returned, is_ours(sys._getframe(1).f_code.co_filename))
+        try:
+            call = _Call(self.__wrapped__, args, kwargs)
+            returned = self._first_that_traces(call, self.__compiled)
+            return call.finish(returned, is_ours(sys._getframe(1).f_code.co_filename))
+        except Exception as failure:
+            tracebacks.present(failure)
+            raise
 
     def prepared(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Traced, list[Array]]:
         """What a call would compile, and the handles that it would run on."""

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-from pullback.core.errors import error
+from pullback.core.errors import error, remedy_for
 from pullback.core.primitive import Params, Primitive
 from pullback.core.program import Program
 from pullback.core.services import services
@@ -41,7 +41,8 @@ class BatchTracer(Tracer):
             TypeError,
             f"{use} needs the value of a traced array, which differs from lane to lane inside vmap",
             services().scipy_remedy()
-            or "Branch with pb.cond or pb.where, and loop with pb.while_loop or pb.fori_loop.",
+            or remedy_for(use).rstrip()
+            or "Branch with pb.cond or pb.where, and loop with pb.while_loop or pb.fori_loop; or use @pb.script.",
         )
 
 

@@ -12,6 +12,7 @@ from pullback.core.array import Array, Variable
 from pullback.core.errors import error
 from pullback.core.sparse import ROW_SPARSE, check_stype, sparse_zeros
 from pullback.core.trace import Tracer, alive, thread, untaped
+from pullback.core.tracebacks import user_facing
 from pullback.core.types import DENSE, Value, is_float, type_of
 from pullback.primitives.elementwise import stop_gradient
 from pullback.primitives.placement import beside
@@ -114,6 +115,7 @@ def set_fresh_grad(self: Array, fresh: bool) -> None:
         _required_grad(self)._set("_flag", bool(fresh))
 
 
+@user_facing
 def backward(
     self: Array, out_grad: ArrayLike | None = None, retain_graph: bool = False, train_mode: bool = True
 ) -> None:

@@ -1,0 +1,105 @@
+"""Prepares an exception for the user: hides this package's frames, and explains what Python or NumPy raised for us.
+
+Transforms and most array functions do that as the exception leaves them, so it shows in a notebook or a log too.
+For the others it happens when nothing catches the exception.
+"""
+
+from __future__ import annotations
+
+import functools
+import os
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from types import TracebackType
+from typing import Any, TypeVar, cast
+
+from pullback.core.errors import Place, is_ours, is_refusal, user_place
+from pullback.core.spellings import keyword_advice
+
+_FULL = "PULLBACK_FULL_TRACEBACK"
+_F = TypeVar("_F", bound=Callable[..., Any])
+
+_NOT_STORABLE = (
+    "a NumPy array cannot hold a value that is being differentiated or traced ({}).\n"
+    "Make the array with pb.zeros, pb.empty or pb.asarray. Under @pb.script, NumPy code works unchanged."
+)
+
+
+def are_full() -> bool:
+    return os.environ.get(_FULL, "0") not in ("", "0")
+
+
+def entries(failure: BaseException) -> Iterator[TracebackType]:
+    entry = failure.__traceback__
+    while entry:
+        yield entry
+        entry = entry.tb_next
+
+
+def linked(chosen: Sequence[TracebackType]) -> TracebackType | None:
+    traceback = None
+    for entry in reversed(chosen):
+        traceback = TracebackType(traceback, entry.tb_frame, entry.tb_lasti, entry.tb_lineno)
+    return traceback
+
+
+def _is_ours(entry: TracebackType) -> bool:
+    return is_ours(entry.tb_frame.f_code.co_filename)
+
+
+def explain(failure: BaseException) -> None:
+    """Adds the cause and the remedy to an error whose message we did not write."""
+    *_, last = None, *entries(failure)
+    if last is None:
+        return
+    is_failed_call = type(failure) is TypeError and last is failure.__traceback__ and _is_ours(last)
+    if is_failed_call and (advice := keyword_advice(str(failure))):
+        failure.args = (f"{failure} ({user_place()}).\n{advice}",)
+    elif str(failure).startswith("setting an array element") and is_refusal(failure.__cause__):
+        failure.args = (_NOT_STORABLE.format(Place(last.tb_frame.f_code.co_filename, last.tb_lineno)),)
+        failure.__cause__ = failure.__context__ = None
+
+
+def hide_frames(failure: BaseException | None) -> None:
+    """Leaves the frames outside this package, in it and in the exceptions that led to it."""
+    if are_full():
+        return
+    seen = set()
+    while failure is not None and id(failure) not in seen:
+        seen.add(id(failure))
+        failure.__traceback__ = linked([entry for entry in entries(failure) if not _is_ours(entry)])
+        failure = failure.__cause__ or failure.__context__
+
+
+def present(failure: BaseException) -> None:
+    """For the `except` block of a function that users call. A bare `raise` after it adds no frame."""
+    explain(failure)
+    if not is_ours(sys._getframe(2).f_code.co_filename):
+        hide_frames(failure)
+
+
+def user_facing(function: _F) -> _F:
+    """Presents the errors that leave the function."""
+
+    @functools.wraps(function)
+    def presenting(*args: Any, **kwargs: Any) -> Any:
+        try:
+            return function(*args, **kwargs)
+        except Exception as failure:
+            present(failure)
+            raise
+
+    return cast(_F, presenting)
+
+
+def present_uncaught() -> None:
+    show = sys.excepthook
+
+    def hook(kind: type[BaseException], failure: BaseException, traceback: TracebackType | None) -> None:
+        if isinstance(failure, Exception) and failure.__traceback__ is traceback:
+            explain(failure)
+            hide_frames(failure)
+            traceback = failure.__traceback__
+        show(kind, failure, traceback)
+
+    sys.excepthook = hook
