@@ -59,12 +59,12 @@ def read(x: Any, dtype: DType | None = None) -> Value:
         return read(to_array(x), dtype)
     if isinstance(x, list | tuple) and _holds_arrays(x):
         return _stacked(x, dtype)
+    is_tensor = hasattr(x, "__dlpack__") and not isinstance(x, np.ndarray)
     try:
         with np.errstate(all="ignore"):
-            value = np.array(x, dtype, order="C")
+            value = np.array(np.asarray(x) if is_tensor else x, dtype, order="C")  # PyTorch's cannot be asked to copy
     except (OverflowError, TypeError, ValueError) as failure:
         cause = f"cannot make an array of this {type(x).__name__}: {str(failure).rstrip('.')}"
-        is_tensor = hasattr(x, "__dlpack__") and not isinstance(x, np.ndarray)
         remedy = _BY_DLPACK if is_tensor else "Pass rows of equal length, of numbers that fit the dtype."
         raise error(type(failure), cause, remedy) from None
     return value.astype(supported(value.dtype), copy=False)

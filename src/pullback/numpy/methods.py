@@ -16,6 +16,7 @@ from pullback.core.lengths import Varying
 from pullback.core.services import services
 from pullback.core.sparse import ROW_SPARSE, Sparse
 from pullback.core.trace import Tracer, thread
+from pullback.core.tracebacks import present
 from pullback.core.types import DENSE, Type
 from pullback.core.views import WHOLE, link_view
 from pullback.numpy import (
@@ -95,7 +96,15 @@ _FUNCTIONS = {
 def _forward(function: Function) -> Function:
     if function in OPERATORS:
         return OPERATORS[function]
-    return lambda self, other: function(self, other) if isinstance(other, OPERANDS) else NotImplemented
+
+    def operator(self: Array, other: Any) -> Any:
+        try:
+            return function(self, other) if isinstance(other, OPERANDS) else NotImplemented
+        except Exception as failure:
+            present(failure)
+            raise
+
+    return operator
 
 
 def _reflected(function: Function) -> Function:
