@@ -9,6 +9,7 @@ from numpy.typing import ArrayLike
 
 from pullback.core.array import Array
 from pullback.core.errors import error
+from pullback.core.lengths import Varying
 from pullback.core.types import Value
 from pullback.primitives.elementary import sin
 from pullback.primitives.elementwise import floor, rint, stop_gradient, trunc
@@ -63,8 +64,8 @@ def sin_pi(x: Value) -> Value:
 
 def by_node(x: Value) -> Value:
     """Adds a last axis, for the nodes of a quadrature or the terms of a series."""
-    return reshape_to(x, (*x.shape, 1))
+    return Array(x)[..., None]._read() if isinstance(x, Varying) else reshape_to(x, (*x.shape, 1))
 
 
 def over_nodes(terms: Value) -> Value:
-    return reduce_sum(terms, axes=(terms.ndim - 1,))
+    return Array(terms).sum(-1)._read() if isinstance(terms, Varying) else reduce_sum(terms, axes=(terms.ndim - 1,))
