@@ -108,3 +108,19 @@ def test_a_batch_of_compiled_filters():
 def test_refusals(call, cause):
     with pytest.raises((ValueError, NotImplementedError), match=cause):
         call()
+
+
+def test_scipys_filters_in_a_script():
+    from scipy import ndimage, signal
+
+    def f(x):
+        smooth = ndimage.gaussian_filter(signal.lfilter(*signal.butter(2, 0.3), x), 1)
+        smooth[0] = 0
+        return ndimage.map_coordinates(signal.fftconvolve(smooth, x[:2]), [3 * x]).sum()
+
+    x = np.random.default_rng(0).uniform(size=5)
+    value, gradient = pb.value_and_grad(pb.script(f))(x)
+    np.testing.assert_allclose(value, f(x))
+    np.testing.assert_allclose(gradient, [(f(x + h) - f(x - h)) / 2e-6 for h in 1e-6 * np.eye(5)], atol=1e-7)
+    with pytest.raises(TypeError, match=r"pb\.scipy\.signal\.lfilter"):
+        pb.grad(f)(x)

@@ -34,10 +34,6 @@ def is_discrete(name):
     return isinstance(getattr(scipy.stats, name), scipy.stats.rv_discrete)
 
 
-def has_quantiles(name):
-    return not is_discrete(name) and name not in ("invgauss", "skewnorm", "vonmises")
-
-
 def methods(name):
     return (["pmf", "logpmf"] if is_discrete(name) else ["pdf", "logpdf"]) + TAILS
 
@@ -55,7 +51,7 @@ def test_values_edges_and_invalid_parameters_are_scipys(name):
     for args in SHAPES[name] + placed + spoilt:
         calls = [(method, POINTS) for method in methods(name)] + [("support",), ("mean",)]
         calls += [("var",), ("std",)] * (name != "vonmises")
-        calls += [("ppf", LEVELS), ("isf", LEVELS), ("median",), ("interval", 0.9)] * has_quantiles(name)
+        calls += [("ppf", LEVELS), ("isf", LEVELS), ("median",), ("interval", 0.9)]
         for method, *x in calls:
             found, expected = getattr(ours(*args), method)(*x), getattr(theirs, method)(*x, *args)
             if x and x[0] is POINTS and np.isnan(theirs.support(*args)[0]):
@@ -81,7 +77,7 @@ def by_everything(library, name, shapes):
 
     def f(p):
         calls = [(m, 0.5 + 2 * x + p[0] + 0.01 * (name == "laplace")) for m in methods(name)]
-        calls += [(m, np.array([0.1, 0.4995, 0.8]) + p[0]) for m in ("ppf", "isf") * has_quantiles(name)]
+        calls += [(m, np.array([0.1, 0.4995, 0.8]) + p[0]) for m in ("ppf", "isf")]
         return np.stack([getattr(family, m)(at, *p[1:]) for m, at in calls])
 
     return f, (0, *shapes, 0.5, 2)
@@ -189,8 +185,30 @@ def test_a_censored_likelihood_compiles_in_lanes():
     assert_allclose(pb.jit(pb.vmap(pb.grad(likelihood)))(points), expected, rtol=1e-8)
 
 
+def test_quantiles_that_scipy_searches_for_have_second_derivatives():
+    slope = pb.grad(lambda p: stats.skewnorm.ppf(p[0], p[1]))
+    point = np.array([0.3, 1.5])
+    assert_allclose(pb.jacfwd(slope)(point), differences(lambda p: slope(p).numpy(), point), rtol=1e-6)
+    assert_allclose(
+        pb.grad(lambda q: stats.invgauss.isf(q * np.array([1, 9]), 1)[0])(0.3),
+        -1 / scipy.stats.invgauss.pdf(scipy.stats.invgauss.isf(0.3, 1), 1),
+    )
+    assert_allclose(
+        pb.value_and_grad(lambda mu: stats.poisson.median(mu) + stats.poisson.sf(k=0, mu=mu))(3.0),
+        [4 - np.exp(-3), np.exp(-3)],
+    )
+
+
+@pytest.mark.on_cpu
+def test_a_mask_of_censored_times_may_be_traced():
+    f = lambda p, x, library=stats: library.gamma.logsf(x[x > 1], p[0]).sum()
+    point, x = np.array([2.5]), np.array([0.5, 2, 30])
+    assert_allclose(pb.jit(pb.grad(f))(point, x), differences(lambda p: f(p, x, scipy.stats), point), rtol=1e-8)
+
+
 PRIOR = scipy.stats.lognorm(0.5, scale=2)
 CLOUD = scipy.stats.multivariate_normal([1, 0], [[2, 0.5], [0.5, 1]])
+LINE = scipy.stats.multivariate_normal(cov=np.ones((2, 2)), allow_singular=True)
 
 
 def test_scipys_own_distributions_in_a_script():
@@ -199,6 +217,7 @@ def test_scipys_own_distributions_in_a_script():
         for x in np.array([0.5, 1.5]):
             total += frozen.logpdf(x) + constant.cdf(x * p[0]) + scipy.stats.poisson.logpmf(3, mu=p[1])
         total += scipy.stats.multivariate_normal(p, 2).logpdf([0, 1]) + scipy.stats.dirichlet.logpdf([0.4, 0.6], p)
+        total += LINE.logpdf(p[0] * np.ones(2))
         return total + PRIOR.logpdf(p[1]) + CLOUD.logpdf(p) + frozen.std() + constant.entropy() * PRIOR.mean()
 
     point = np.array([0.3, 1.2])
@@ -217,7 +236,7 @@ def test_scipys_own_distributions_in_a_script():
         (lambda x: stats.poisson.pmf(1, x, scale=2), "scale"),
         (lambda x: stats.norm(x).pdf(0, 1), "takes one argument"),
         (lambda x: stats.norm(x).rvs(), "pb.random"),
-        (lambda x: stats.vonmises.ppf(0.5, x), "vonmises.ppf is not supported"),
+        (lambda x: stats.vonmises.var(x), "vonmises.var is not supported"),
         (lambda x: stats.norm.pdf([x, x], [1, 2, 3]), "broadcast"),
         (lambda x: stats.norm.interval(x + 1)[0], "between 0 and 1"),
         (lambda x: pb.script(lambda x: scipy.stats.rice.pdf(x, 1))(x), "no version of it"),

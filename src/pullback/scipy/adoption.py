@@ -11,8 +11,8 @@ from typing import Any
 _PARAMETERS = {
     "dirichlet": ("alpha",),
     "multinomial": ("n", "p"),
-    "multivariate_normal": ("mean", "cov"),
-    "multivariate_t": ("loc", "shape", "df"),
+    "multivariate_normal": ("mean", "cov", "allow_singular"),
+    "multivariate_t": ("loc", "shape", "df", "allow_singular"),
 }
 
 

@@ -18,12 +18,17 @@ from pullback.core.errors import error
 from pullback.core.lengths import Varying
 from pullback.core.mixing import refuse_mixing
 from pullback.core.types import FLOAT64
+from pullback.functional.callbacks import pure_callback
+from pullback.functional.custom import custom_jvp
+from pullback.functional.derivatives import jvp, stop_gradient
 from pullback.numpy.arguments import broadcast_shapes
 from pullback.numpy.promotion import floating
 from pullback.primitives.elementwise import cast
+from pullback.primitives.elementwise import scale as times
 from pullback.scipy.conditions import required
 from pullback.scipy.stats.formulas import Formula, Tails, log_product, product
 
+_ENDS = {"cdf": (0, 1), "sf": (1, 0), "logcdf": (-math.inf, 0), "logsf": (0, -math.inf)}  # below and above the support
 _OTHERWISE = "Call SciPy's own, on values that are not traced."
 _REMEDIES = {
     "rvs": "Draw with pb.random. For derivatives by the parameters, take ppf of uniform numbers.",
@@ -175,35 +180,31 @@ class Distribution:
         return z, z <= low
 
     @_quietly
-    def _tail(self, name: str, ends: tuple[float, float], x: ArrayLike, args: Any, kwds: Any) -> Any:
+    def _tail(self, name: str, x: ArrayLike, args: Any, kwds: Any) -> Any:
         x, given = self._given(x, args, kwds)
         low, high = self._support(*given.shapes)
         z, below = self._cut(given.standardised(x), low)
         inside = xp.where(xp.isnan(z), z, getattr(self._tails, name)(z, *given.shapes))
-        return given.checked(xp.where(below, ends[0], xp.where(z >= high, ends[1], inside)))
+        return given.checked(xp.where(below, _ENDS[name][0], xp.where(z >= high, _ENDS[name][1], inside)))
 
-    def cdf(self, x: ArrayLike, *args: ArrayLike, **kwds: ArrayLike) -> Any:
-        """The probability of a value up to `x`."""
-        return self._tail("cdf", (0, 1), x, args, kwds)
+    def _extremes(self, shapes: list[Array]) -> tuple[Any, Any]:
+        """`ppf` of 0 and of 1."""
+        low, high = self._support(*shapes)
+        return low, high
 
-    def sf(self, x: ArrayLike, *args: ArrayLike, **kwds: ArrayLike) -> Any:
-        """The probability of a value above `x`, accurate also where it is tiny."""
-        return self._tail("sf", (1, 0), x, args, kwds)
+    def _inverted(self, name: str, *operands: Array) -> Any:
+        """A quantile that has no formula. SciPy searches for it, and here it is a constant."""
+        import scipy.stats
 
-    def logcdf(self, x: ArrayLike, *args: ArrayLike, **kwds: ArrayLike) -> Any:
-        """`log(cdf(x))`, accurate in both tails."""
-        return self._tail("logcdf", (-math.inf, 0), x, args, kwds)
-
-    def logsf(self, x: ArrayLike, *args: ArrayLike, **kwds: ArrayLike) -> Any:
-        """`log(sf(x))`, accurate in both tails."""
-        return self._tail("logsf", (0, -math.inf), x, args, kwds)
+        search = _quietly(getattr(getattr(scipy.stats, self.name), name))
+        fixed = xp.broadcast_arrays(*map(stop_gradient, operands))
+        return pure_callback(search, fixed[0], *fixed)
 
     @_quietly
     def _quantile(self, name: str, q: ArrayLike, args: Any, kwds: Any) -> Any:
-        if (inverse := getattr(self._tails, name)) is None:
-            raise lacking(self.name, name)
+        inverse = getattr(self._tails, name) or functools.partial(self._inverted, name)
         q, given = self._given(q, args, kwds)
-        at_0, at_1 = self._support(*given.shapes)[:: 1 if name == "ppf" else -1]
+        at_0, at_1 = self._extremes(given.shapes)[:: 1 if name == "ppf" else -1]
         inside = xp.where((q > 0) & (q < 1), inverse(q, *given.shapes), xp.nan)
         return given.restored(xp.where(q == 0, at_0, xp.where(q == 1, at_1, inside)))
 
@@ -243,8 +244,8 @@ class Distribution:
         if self._var is None:
             raise lacking(self.name, "var")
         given = self._given(0, args, kwds)[1]
-        loc, scale = (None if x is None else f(x) for f, x in ((xp.zeros_like, given.loc), (xp.square, given.scale)))
-        return given._replace(loc=loc, scale=scale).restored(self._var(*given.shapes))
+        loc, square = (None if x is None else f(x) for f, x in ((xp.zeros_like, given.loc), (xp.square, given.scale)))
+        return given._replace(loc=loc, scale=square).restored(self._var(*given.shapes))
 
     def std(self, *args: ArrayLike, **kwds: ArrayLike) -> Array:
         """The standard deviation."""
@@ -252,6 +253,20 @@ class Distribution:
 
 
 class Continuous(Distribution):
+    def _inverted(self, name: str, *operands: Array) -> Any:
+        """It moves such that its tail keeps the probability."""
+        quantile = custom_jvp(functools.partial(super()._inverted, name))
+        tail, sign = (self._tails.cdf, 1) if name == "ppf" else (self._tails.sf, -1)
+
+        @_quietly
+        def moving(primals: tuple[Array, ...], tangents: tuple[Array, ...]) -> tuple[Array, Array]:
+            z, shapes = quantile(*primals), primals[1:]
+            gain = jvp(functools.partial(tail, z), shapes, tangents[1:])[1]
+            return z, Array(times((tangents[0] - gain)._read(), (sign / product(self._density(z, *shapes)))._read()))
+
+        quantile.defjvp(moving)
+        return quantile(*operands)
+
     def pdf(self, x: ArrayLike, *args: ArrayLike, **kwds: ArrayLike) -> Any:
         """The probability density."""
         return self._likelihood(False, x, args, kwds)
@@ -263,6 +278,22 @@ class Continuous(Distribution):
         1.5
         """
         return self._likelihood(True, x, args, kwds)
+
+    def cdf(self, x: ArrayLike, *args: ArrayLike, **kwds: ArrayLike) -> Any:
+        """The probability of a value up to `x`."""
+        return self._tail("cdf", x, args, kwds)
+
+    def sf(self, x: ArrayLike, *args: ArrayLike, **kwds: ArrayLike) -> Any:
+        """The probability of a value above `x`, accurate also where it is tiny."""
+        return self._tail("sf", x, args, kwds)
+
+    def logcdf(self, x: ArrayLike, *args: ArrayLike, **kwds: ArrayLike) -> Any:
+        """`log(cdf(x))`, accurate in both tails."""
+        return self._tail("logcdf", x, args, kwds)
+
+    def logsf(self, x: ArrayLike, *args: ArrayLike, **kwds: ArrayLike) -> Any:
+        """`log(sf(x))`, accurate in both tails."""
+        return self._tail("logsf", x, args, kwds)
 
 
 class Discrete(Distribution):
@@ -276,6 +307,10 @@ class Discrete(Distribution):
     def _cut(self, z: Array, low: Any) -> tuple[Array, Array]:
         return xp.floor(z), z < low
 
+    def _extremes(self, shapes: list[Array]) -> tuple[Any, Any]:
+        low, high = self._support(*shapes)
+        return low - 1, high
+
     def pmf(self, k: ArrayLike, *args: ArrayLike, **kwds: ArrayLike) -> Any:
         """The probability of `k`."""
         return self._likelihood(False, k, args, kwds)
@@ -283,6 +318,22 @@ class Discrete(Distribution):
     def logpmf(self, k: ArrayLike, *args: ArrayLike, **kwds: ArrayLike) -> Any:
         """`log(pmf(k))`, without underflow on the way."""
         return self._likelihood(True, k, args, kwds)
+
+    def cdf(self, k: ArrayLike, *args: ArrayLike, **kwds: ArrayLike) -> Any:
+        """The probability of a value up to `k`."""
+        return self._tail("cdf", k, args, kwds)
+
+    def sf(self, k: ArrayLike, *args: ArrayLike, **kwds: ArrayLike) -> Any:
+        """The probability of a value above `k`, accurate also where it is tiny."""
+        return self._tail("sf", k, args, kwds)
+
+    def logcdf(self, k: ArrayLike, *args: ArrayLike, **kwds: ArrayLike) -> Any:
+        """`log(cdf(k))`, accurate in both tails."""
+        return self._tail("logcdf", k, args, kwds)
+
+    def logsf(self, k: ArrayLike, *args: ArrayLike, **kwds: ArrayLike) -> Any:
+        """`log(sf(k))`, accurate in both tails."""
+        return self._tail("logsf", k, args, kwds)
 
 
 @dataclasses.dataclass(eq=False)

@@ -66,7 +66,7 @@ def size(x: Array) -> Array:
 
 
 class Tails(NamedTuple):
-    """The probabilities below and above a point, their logarithms, and their inverses if we have them."""
+    """The probabilities below and above a point, their logarithms, and their inverses if those have formulas."""
 
     cdf: Formula
     sf: Formula
