@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Iterator
-from types import FrameType
+from types import FrameType, FunctionType
 from typing import Any
 
 from pullback.core.errors import is_ours
@@ -23,12 +23,18 @@ def _scipys_frames() -> Iterator[FrameType]:
         frame = frame.f_back
 
 
+def _function_name(frame: FrameType) -> str:
+    """A decorator's inner function goes by the name of what it wraps."""
+    wrapped = (frame.f_locals.get(name) for name in frame.f_code.co_freevars)
+    return next((f.__name__ for f in wrapped if isinstance(f, FunctionType)), frame.f_code.co_name)
+
+
 def _our_name(frame: FrameType) -> str | None:
     """For the function, or the class of the method, that is running in it."""
     owner = frame.f_locals.get("self")
     if name := distribution_name(owner):
         return f"stats.{name}"
-    function: Any = frame.f_globals.get(frame.f_code.co_name) if owner is None else type(owner)
+    function: Any = frame.f_globals.get(_function_name(frame)) if owner is None else type(owner)
     if not hasattr(function, "__name__") or scipy_counterpart(function) is None:
         return None
     package = frame.f_globals["__name__"].partition("._")[0].removeprefix("scipy.")

@@ -10,7 +10,7 @@ from numpy.typing import ArrayLike
 from pullback.core.array import Array
 from pullback.core.types import Value
 from pullback.primitives.elementary import exp
-from pullback.primitives.elementwise import bitwise_and, bitwise_or, equal, floor, less, power, scale, where
+from pullback.primitives.elementwise import equal, floor, less, power, scale, where
 from pullback.primitives.special import BERNOULLI, STIRLING, lgamma
 from pullback.scipy.arguments import refuse_given
 from pullback.scipy.special.rules import evaluate, sin_pi
@@ -37,9 +37,10 @@ def _riemann(s: Value) -> Value:
 
 
 def _hurwitz(s: Value, q: Value) -> Value:
-    pole = bitwise_or(equal(s, 1), bitwise_and(less(q, 1), equal(q, floor(q))))
-    inside = where(less(q, 0), math.nan, np.float64(1)) * _sum(s, q)
-    return where(less(s, 1), math.nan, np.float64(1)) * where(pole, math.inf, inside)
+    """The sum has the poles at `s == 1` and `q == 0`. Those at negative `q` are a factor, which their slopes share."""
+    negative = less(q, 0)
+    factor = where(negative, where(equal(q, floor(q)), math.inf, np.float64(math.nan)), 1)
+    return where(less(s, 1), math.nan, factor) * _sum(s, where(negative, exp(q), q))  # any positive stand-in
 
 
 def zeta(x: ArrayLike, q: ArrayLike | None = None, out: None = None) -> Array:

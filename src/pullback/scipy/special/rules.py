@@ -12,7 +12,7 @@ from pullback.core.errors import error
 from pullback.core.lengths import Varying
 from pullback.core.types import Value
 from pullback.primitives.elementary import sin
-from pullback.primitives.elementwise import floor, rint, stop_gradient, trunc
+from pullback.primitives.elementwise import floor, rint, stop_gradient, trunc, where
 from pullback.primitives.kinds import Rule
 from pullback.primitives.shape import reduce_sum, reshape_to
 from pullback.special import _apply
@@ -45,6 +45,11 @@ def unknown(name: str, parameter: str) -> Rule:
         raise error(NotImplementedError, cause, "Keep that fixed, or pass it through pb.stop_gradient.")
 
     return refuse
+
+
+def defined(holds: Value) -> Value:
+    """A factor that makes a value and all its derivatives NaN outside a function's domain."""
+    return where(holds, np.float64(1), math.nan)
 
 
 def whole(n: Value) -> Value:
