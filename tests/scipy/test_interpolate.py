@@ -138,3 +138,35 @@ def test_compiled_code_raises():
 def test_refusals(call, kind, words):
     with pytest.raises(kind, match=words):
         call()
+
+
+def test_from_spline_and_an_assigned_fill_value():
+    tck = theirs.splrep(X, Y)
+    close(ours.PPoly.from_spline(tck).c, theirs.PPoly.from_spline(tck).c)
+    table = ours.interp1d(X, Y, bounds_error=False)
+    table.fill_value = 1.0, 2.0
+    close(table([-1, 9]), [1, 2])
+
+
+def test_a_script_follows_scipys_spline_as_it_is_rebound_and_changed():
+    spline = theirs.CubicSpline(X, Y)
+    around, given = pb.script(lambda x: spline(x)), pb.script(lambda curve, x: curve(x, 1))
+
+    def check():
+        close(around(1.3), spline(1.3))
+        close(given(spline, 1.3), spline(1.3, 1))
+
+    check()
+    spline.c[...] *= 2
+    check()
+    spline = theirs.make_interp_spline(X, X * Y)
+    check()
+    close(pb.grad(around)(1.3), spline(1.3, 1))
+    with pytest.raises(TypeError, match=r"pb\.scipy\.interpolate\.BSpline"):
+        pb.grad(lambda x: spline(x))(1.3)
+
+
+def test_scipys_table_keeps_the_spline_that_it_has_fitted():
+    table = theirs.interp1d(X, np.stack([Y, X]), "cubic")
+    table.y[...] = 0
+    close(ours._from_scipy(table)(AT[1:5]), table(AT[1:5]))

@@ -1,8 +1,11 @@
 """Integrals and their derivatives, against closed forms and SciPy's rules for samples."""
 
+import math
+
 import numpy as np
 import pytest
 import scipy.integrate
+import scipy.interpolate
 from scipy.special import ellipk, gamma, polygamma, psi
 
 import pullback as pb
@@ -129,3 +132,18 @@ def test_rules_for_samples(name, count):
     x = np.cumsum(y + 1.2, 0)
     for given in ({"dx": 0.5}, {"x": x}, {"x": x[::-1, 0]}):
         close(getattr(integrate, name)(y, axis=0, **given), getattr(scipy.integrate, name)(y, axis=0, **given), 1e-13)
+
+
+def test_simpson_across_a_jump():
+    close(integrate.simpson([1, 3, 5], x=[0, 0, 2]), 8)
+
+
+def test_a_script_integrates_scipys_spline_and_a_function_of_math():
+    parabola = scipy.interpolate.CubicSpline([0, 1, 2], [0, 1, 4])
+
+    def f(b):
+        return scipy.integrate.quad(parabola, 0, b)[0] + scipy.integrate.quad(math.exp, -np.inf, b)[0]
+
+    close(pb.script(f)(1.5), 1.5**3 / 3 + np.exp(1.5))
+    with pytest.raises(TypeError, match=r"pb\.scipy\.integrate\.quad"):
+        pb.grad(f)(1.5)

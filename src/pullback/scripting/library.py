@@ -158,6 +158,17 @@ def _implementation(function: Any, args: Any, kwargs: dict[str, Any]) -> Callabl
     return ours if ours and is_numbers and (fits(ours, args, kwargs) or "scipy" in ours.__module__) else function
 
 
+def _invoke(function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    """A solver of ours traces the function that it is given, so one of SciPy's or of `math` must be routed too."""
+    if args and callable(args[0]) and (getattr(function, "__module__", None) or "").startswith("pullback.scipy"):
+        given = args[0]
+        is_routed = getattr(given, "__module__", None) == "math" or (
+            type(given) is FunctionType and scipy_counterpart(given)
+        )
+        args = [_callback(given) if is_routed else adoption.adopted(given) or given, *args[1:]]
+    return function(*args, **kwargs)
+
+
 def _attempt(function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     """What was staged from constants is computed only for a function that cannot do without the numbers."""
     if matrices.is_scipys(function) and _implementation(function, args, kwargs) is function:
@@ -166,12 +177,12 @@ def _attempt(function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
             remedy = "Build matrices from triplets, with coo_array, and solve with spsolve or pb.custom_linear_solve."
             raise refusal(f"SciPy's {function.__name__} is not supported on traced values", remedy)
     try:
-        return _implementation(function, args, kwargs)(*args, **kwargs)
+        return _invoke(_implementation(function, args, kwargs), args, kwargs)
     except TypeError:
         args, kwargs = _on_numpy(known(args)), _on_numpy(known(kwargs))
     chosen = _implementation(function, args, kwargs)
     try:
-        return chosen(*args, **kwargs)
+        return _invoke(chosen, args, kwargs)
     except TypeError as failure:
         if chosen is not function or _is_ours(function) or "needs the value of a traced" not in str(failure):
             raise

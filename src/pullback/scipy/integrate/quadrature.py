@@ -175,7 +175,8 @@ def cumulative_trapezoid(
 def simpson(y: ArrayLike, x: ArrayLike | None = None, *, dx: ArrayLike = 1.0, axis: int = -1) -> Array:
     """The area under parabolas through samples that lie at `x`, or `dx` apart, each parabola over two steps.
 
-    A step that is left over takes the parabola through the last three samples.
+    A step that is left over takes the parabola through the last three samples. Where two of three positions are
+    equal there is no parabola, and it takes straight lines.
 
     >>> print(pb.scipy.integrate.simpson([0, 1, 4, 9]))
     9.0
@@ -185,14 +186,12 @@ def simpson(y: ArrayLike, x: ArrayLike | None = None, *, dx: ArrayLike = 1.0, ax
     if (steps := h.shape[-1]) < 2:
         return area
 
-    def over(numerator: Array, denominator: Array) -> Array:
-        return xp.where(denominator == 0, 0, numerator / denominator)
-
     # Over a step of h, a parabola with the leading coefficient c has c h^3 / 6 less area than its chord.
     # It is written in ratios of steps, whose own cubes could leave the range of a float.
     rises, first, second = xp.diff(heights), h[..., :-1], h[..., 1:]
     spans = first + second
-    turns = over(spans, second) * rises[..., 1:] - over(spans, first) * rises[..., :-1]  # c times the span squared
-    early, late = (turns * step * over(step, spans) ** 2 for step in (first, second))
+    turns = spans / second * rises[..., 1:] - spans / first * rises[..., :-1]  # c times the span squared
+    distinct = (first != 0) & (second != 0) & (spans != 0)
+    early, late = (xp.where(distinct, turns * step * (step / spans) ** 2, 0) for step in (first, second))
     excess = (early + late)[..., ::2].sum(-1)
     return area - (excess + late[..., -1] if steps % 2 else excess) / 6

@@ -14,6 +14,7 @@ from pullback.core.array import Array
 from pullback.core.errors import error
 from pullback.numpy.arguments import extremes, integer, to_axis
 from pullback.scipy.interpolate import samples
+from pullback.scipy.interpolate.bsplines import BSpline
 from pullback.scipy.interpolate.samples import STATIC, Extrapolation, widened
 
 
@@ -66,6 +67,15 @@ class PPoly:
     @classmethod
     def _from_scipy(cls, given: Any) -> Self:
         return cls.construct_fast(given.c, given.x, given.extrapolate, given.axis)
+
+    @classmethod
+    def from_spline(cls, tck: Any, extrapolate: Extrapolation | None = None) -> Self:
+        """The same curve as a `BSpline`, or as its `(t, c, k)`, with a piece between each two knots."""
+        t, c, k = getattr(tck, "tck", tck)
+        spline = BSpline.construct_fast(t, c, k)
+        rows = [spline(spline.t[:-1], power) / math.factorial(power) for power in range(k, -1, -1)]
+        beyond = samples.extrapolation(extrapolate, getattr(tck, "extrapolate", True))
+        return cls.construct_fast(xp.stack(rows), t, beyond, getattr(tck, "axis", 0))
 
     def _with(self, c: Array, extrapolate: Extrapolation) -> Self:
         made = self.construct_fast(c, self.x, extrapolate, self.axis)

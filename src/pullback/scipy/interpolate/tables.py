@@ -45,7 +45,7 @@ class interp1d:
     x: Array
     _y: Array  # with the axis of the samples first
     _spline: BSpline | None
-    _fill: tuple[Array, Array] | None  # below and above, or None to extrapolate
+    _fill: tuple[Array, ...] | None  # one for both sides, or below and above; None to extrapolate
     _kind: str
     axis: int = field(metadata=STATIC)
     bounds_error: bool = field(metadata=STATIC)
@@ -72,14 +72,30 @@ class interp1d:
                 raise error(ValueError, "interp1d: cannot extrapolate and raise at once", "Leave out bounds_error.")
             self._fill, self.bounds_error = None, False
         else:
-            below, above = fill_value if isinstance(fill_value, tuple) and len(fill_value) == 2 else [fill_value] * 2
-            self._fill = _filler(below, self._y[0]), _filler(above, self._y[0])
+            given = fill_value if isinstance(fill_value, tuple) and len(fill_value) == 2 else [fill_value]
+            self._fill = tuple(_filler(value, self._y[0]) for value in given)
             self.bounds_error = bounds_error is None or bool(bounds_error)
 
     @classmethod
     def _from_scipy(cls, given: Any) -> Self:
-        kind = given._spline.k if given._kind == "spline" else given._kind
-        return cls(given.x, given.y, kind, given.axis, True, given.bounds_error, given.fill_value, assume_sorted=True)
+        kind = "previous" if given._kind == "spline" else given._kind  # a spline is copied, not fitted again
+        made = cls(given.x, given.y, kind, given.axis, True, given.bounds_error, given.fill_value, assume_sorted=True)
+        if given._kind == "spline":
+            theirs = given._spline
+            c = np.reshape(theirs.c, (len(theirs.c), *made._y.shape[1:]))
+            if given._call.__name__ == "_call_nan_spline":  # a sample is NaN, and SciPy has fitted stand-ins
+                c = c * np.nan
+            made._kind, made._spline = "spline", BSpline.construct_fast(theirs.t, c, theirs.k)
+        return made
+
+    @property
+    def fill_value(self) -> Any:
+        """What a point outside gets, or "extrapolate". It may be assigned, like the argument."""
+        return "extrapolate" if self._fill is None else self._fill[0] if len(self._fill) == 1 else self._fill
+
+    @fill_value.setter
+    def fill_value(self, given: Any) -> None:
+        self._set_outside(self.bounds_error, given)
 
     @property
     def y(self) -> Array:
@@ -118,5 +134,5 @@ class interp1d:
         y = self._between(at)
         y = xp.where(widened(xp.isnan(at), y.ndim), xp.nan, y)
         if self._fill is not None and not self.bounds_error:
-            y = xp.where(widened(below, y.ndim), self._fill[0], xp.where(widened(above, y.ndim), self._fill[1], y))
+            y = xp.where(widened(below, y.ndim), self._fill[0], xp.where(widened(above, y.ndim), self._fill[-1], y))
         return samples.placed(y, at, self.axis)
