@@ -5,8 +5,10 @@ They are given plain arrays in handles of their own. What they write to those is
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import functools
+import inspect
 from collections.abc import Callable, Iterator
 from types import CellType, FunctionType, MethodType
 from typing import Any
@@ -132,6 +134,8 @@ def _callback(function: Callable[..., Any]) -> Callable[..., Any]:
 
     del converted.__wrapped__
     vars(converted).update({name: known(getattr(function, name)) for name in _OF_EVENTS if hasattr(function, name)})
+    with contextlib.suppress(TypeError, ValueError):  # `curve_fit` counts the parameters
+        converted.__signature__ = inspect.signature(function)  # type: ignore[attr-defined]
     return converted
 
 
@@ -169,6 +173,16 @@ def _invoke(function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     return function(*args, **kwargs)
 
 
+def _left_to_scipy(function: Any, args: Any, kwargs: dict[str, Any], lack: NotImplementedError) -> Any:
+    """SciPy's own function has the options that ours lacks, as long as it meets no traced value."""
+    if isinstance(function, FunctionType) and scipy_counterpart(function):
+        args, kwargs = _on_numpy(known(args)), _on_numpy(known(kwargs))
+        if not _has_arrays((args, kwargs)):
+            with contextlib.suppress(Exception):  # SciPy turns the error of a traced value into many kinds of its own
+                return function(*args, **kwargs)
+    raise lack
+
+
 def _attempt(function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     """What was staged from constants is computed only for a function that cannot do without the numbers."""
     if matrices.is_scipys(function) and _implementation(function, args, kwargs) is function:
@@ -178,6 +192,8 @@ def _attempt(function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
             raise refusal(f"SciPy's {function.__name__} is not supported on traced values", remedy)
     try:
         return _invoke(_implementation(function, args, kwargs), args, kwargs)
+    except NotImplementedError as lack:
+        return _left_to_scipy(function, args, kwargs, lack)
     except TypeError:
         args, kwargs = _on_numpy(known(args)), _on_numpy(known(kwargs))
     chosen = _implementation(function, args, kwargs)

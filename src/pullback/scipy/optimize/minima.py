@@ -1,4 +1,4 @@
-"""`minimize`."""
+"""`minimize`, and the function that it is usually tried on."""
 
 from __future__ import annotations
 
@@ -21,6 +21,7 @@ from pullback.scipy.optimize.problems import (
     Staged,
     box_of,
     count,
+    floats,
     insist,
     scalar,
     settings,
@@ -150,3 +151,9 @@ def minimize(
         last.nfev, last.nfev, last.nit, objective.with_gradient(x)[1],
         inverse.matrix if isinstance(inverse, Dense) else inverse,
     )  # fmt: skip
+
+
+def rosen(x: ArrayLike) -> Array:
+    """Rosenbrock's function along the first axis: a curved valley, whose lowest point is all ones."""
+    point = floats(x)
+    return xp.sum(100 * (point[1:] - point[:-1] ** 2) ** 2 + (1 - point[:-1]) ** 2, 0)

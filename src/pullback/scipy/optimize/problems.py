@@ -22,7 +22,7 @@ from pullback.functional.control import require_functions
 from pullback.functional.derivatives import Function, jvp, stop_gradient
 from pullback.functional.jacobians import jacfwd, jacrev
 from pullback.primitives.checks import Refusal, require
-from pullback.scipy.arguments import refuse_given
+from pullback.scipy.arguments import advice_on_tracing, refuse_given
 from pullback.transforms.random_state import Split
 
 T = TypeVar("T")
@@ -61,7 +61,7 @@ def staged(who: str, f: Callable[[Array], Array | Sequence[Array]], like: Array)
             result = f(Array(x))
             return [y.astype(like.dtype)._read() for y in ([result] if isinstance(result, Array) else result)]
 
-    with Split(who, "Return the new value instead.") as split:
+    with advice_on_tracing(), Split(who, "Return the new value instead.") as split:
         program, captured = stage(flat, [Type(like.shape, like.dtype)], who)
     return Staged(program, list(map(Array, captured)))
 
@@ -134,7 +134,7 @@ def settings(who: str, options: Mapping[str, Any] | None, defaults: dict[str, An
     given = {name: value for name, value in (options or {}).items() if value is not None and name not in unused}
     others = {name: True for name, value in given.items() if name not in defaults and not _is_off(value)}
     refuse_given(who, f"Its options are {', '.join(defaults)}.", **others)
-    return defaults | given
+    return {name: given.get(name, default) for name, default in defaults.items()}
 
 
 def _is_off(value: Any) -> bool:

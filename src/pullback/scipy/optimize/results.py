@@ -1,10 +1,12 @@
-"""What the solvers return. Each has SciPy's attributes for that solver."""
+"""What the solvers return, each with SciPy's attributes for that solver, and the `Bounds` that they take."""
 
 from __future__ import annotations
 
 import dataclasses
 from collections.abc import Iterator, Mapping
 from typing import Any
+
+import numpy as np
 
 from pullback.core.array import Array
 from pullback.core.errors import error
@@ -77,3 +79,12 @@ class Root(Result):
     @property
     def flag(self) -> Any:
         return message_of({True: "converged", False: "convergence error"}, self.converged)
+
+
+@dataclasses.dataclass(eq=False, repr=False)
+class Bounds(Result):
+    """Lower and upper bounds, which unlike SciPy's may be traced. Every search here keeps within them."""
+
+    lb: Any = -np.inf
+    ub: Any = np.inf
+    keep_feasible: Any = False

@@ -1,4 +1,4 @@
-"""`root`, `fsolve` and `fixed_point`: systems of equations."""
+"""`root`, `fsolve`, `leastsq` and `fixed_point`: systems of equations."""
 
 from __future__ import annotations
 
@@ -34,7 +34,7 @@ from pullback.scipy.optimize.problems import (
     with_args,
 )
 from pullback.scipy.optimize.results import Solved, message_of
-from pullback.scipy.optimize.solutions import densely, iteratively, solution
+from pullback.scipy.optimize.solutions import densely, iteratively, not_differentiable, solution
 from pullback.scipy.optimize.squares import Squares, covariance
 from pullback.scipy.optimize.trust_region import EXHAUSTED
 
@@ -86,9 +86,10 @@ def _find_least(who: str, system: Squares, start: Array, **options: Any) -> Solv
     x = system.minimum(last.point.x, success := last.status > 0, None)
     f, columns = system.with_columns(x)
     spread, estimable = covariance(columns)
+    spread = xp.where(estimable, spread, np.inf) + not_differentiable(system, x, ~(estimable & success))
     return Solved(
         frozenset(MINPACK_MESSAGES.items()), success, minpack_status(last.status), x, f, last.nfev, last.moves,
-        cov_x=xp.where(estimable, spread, np.inf), method="lm",
+        cov_x=spread, method="lm",
     )  # fmt: skip
 
 
@@ -119,6 +120,14 @@ def root(
     return _find_least(who, system, start, maxfev=chosen.pop("maxiter"), **chosen)
 
 
+def _bare(found: Solved) -> Array:
+    """Its point, after a warning if it failed. Traced code cannot warn, so there a failure is NaN."""
+    if known(found.success) is None:
+        return found.x + xp.where(found.success, 0, np.nan).astype(found.x.dtype)
+    warn_unless(found.success, found.message, RuntimeWarning)
+    return found.x
+
+
 def fsolve(
     func: Function, x0: ArrayLike, args: Any = (), fprime: Function | None = None, full_output: int = 0,
     col_deriv: int = 0, xtol: float = MINPACK_TOL, maxfev: int = 0, band: Any = None, epsfcn: float | None = None,
@@ -139,10 +148,30 @@ def fsolve(
     if full_output:
         info = {"nfev": found.nfev, "njev": found.njev, "fvec": found.fun}
         return found.x, info, found.status, message_of(MESSAGES, found.status)
-    if known(found.success) is None:
-        return found.x + xp.where(found.success, 0, np.nan).astype(start.dtype)
-    warn_unless(found.success, found.message, RuntimeWarning)
-    return found.x
+    return _bare(found)
+
+
+def leastsq(
+    func: Function, x0: ArrayLike, args: Any = (), Dfun: Function | None = None, full_output: bool = False,
+    col_deriv: bool = False, ftol: float = MINPACK_TOL, xtol: float = MINPACK_TOL, gtol: float = 0.0, maxfev: int = 0,
+    epsfcn: float | None = None, factor: float = 100, diag: ArrayLike | None = None,
+) -> tuple[Any, ...]:  # fmt: skip
+    """The `x` with the least sum of the squares of `func(x, *args)`, and a status that is 1 to 4 if it was found.
+
+    It fails as `fsolve` does. `full_output` puts between them the inverse of `J.T @ J`, which is infinite where SciPy's
+    is None, then `info` and a message.
+
+    >>> print(pb.scipy.optimize.leastsq(lambda x: x - np.array([1.0, 2.0, 6.0]), 0.0)[0].round(6))
+    [3.]
+    """
+    who = "leastsq"
+    jac = Dfun and with_args(who, Dfun, args)
+    system, start = _system(who, with_args(who, func, args), jac, x0, bool(col_deriv))
+    found = _find_least(who, system, start, ftol=ftol, xtol=xtol, gtol=gtol, maxfev=maxfev, factor=factor, diag=diag)
+    if full_output:
+        info = {"nfev": found.nfev, "njev": found.njev, "fvec": found.fun}
+        return found.x, found.cov_x, info, found.message, found.status
+    return _bare(found), found.status
 
 
 def fixed_point(
