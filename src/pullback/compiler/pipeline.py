@@ -13,6 +13,7 @@ from pullback.compiler.loops.swaps import resolve_swaps
 from pullback.compiler.loops.trips import schedule_trips
 from pullback.compiler.lower.routines import lower
 from pullback.compiler.rewrite.clocks import split_off_clocks
+from pullback.compiler.rewrite.groups import group_lanes
 from pullback.compiler.rewrite.simplify import simplify
 from pullback.core.program import Program
 
@@ -20,7 +21,8 @@ _READINGS = 1 << 20  # of a clock; a longer loop may have been written so as to 
 
 
 def build_routine(program: Program, machine: Machine, donated: Mapping[int, int]) -> Routine:
-    program = split_off_clocks(simplify(program), lambda loop: loop.length is not None and loop.length <= _READINGS)
+    program = simplify(group_lanes(program))
+    program = split_off_clocks(program, lambda loop: loop.length is not None and loop.length <= _READINGS)
     routine = lower(program, machine, donated, swaps=True)
     for function in routine.with_callees():
         coalesce(function)

@@ -44,6 +44,7 @@ from pullback.compiler.loops.vectorise import UNROLLED, native_width, power_of_t
 from pullback.core.types import BOOL, INDEX
 
 _MAX_SIZE = 1200  # expressions in a loop that is compiled more than once
+_MAX_SEARCH = 12_000  # in one around a search, whose long trips repay the analysis
 _FEWEST_TRIPS = 16  # that are worth vectors
 _MAX_LOCAL = 256  # elements that each slot keeps for itself
 _STRIDED_PRICE = 4  # of an access whose slots are moved one by one, in simple operations
@@ -74,6 +75,11 @@ def _size(loop: Repeat) -> int:
 
 def _is_counted(statement: Statement) -> bool:
     return isinstance(statement, Repeat) and statement.trips.dtype != BOOL
+
+
+def _has_search(inside: Inside) -> bool:
+    """Whether it holds a loop that runs while a condition does."""
+    return any(isinstance(s, Repeat) and not _is_counted(s) for s in inside.statements)
 
 
 def _checks(statement: Statement) -> list[Expr]:
@@ -156,7 +162,7 @@ class _Scheduler:
         """None unless the trips may be independent."""
         inside = Inside(loop, self.ranges)
         plain = all(isinstance(s, Assign | If | Repeat | For) for s in inside.statements)
-        if not plain or not _is_counted(loop) or _size(loop) > 3 * _MAX_SIZE:
+        if not plain or not _is_counted(loop) or _size(loop) > (_MAX_SEARCH if _has_search(inside) else 3 * _MAX_SIZE):
             return None
         dependence = Dependence(inside, self.local.get(loop.counter, ()))
         return dependence if dependence.independent else None
@@ -296,8 +302,11 @@ class _Scheduler:
 
     def _on_threads(self, dependence: Dependence, granted: Collection[Either]) -> list[Statement] | None:
         inside, loop = dependence.inside, dependence.inside.loop
-        if any(_checks(s) or (isinstance(s, For) and s.parallel) for s in inside.statements):
+        if any(map(_checks, inside.statements)):
             return None  # which failure came first would depend on the threads
+        threaded = [s for s in inside.statements if isinstance(s, For) and s.parallel]
+        if threaded and not _has_search(inside):
+            return None
         most_trips, (most_work, trip_work) = self._most_trips(inside) or 1 << 30, self._trip_work(inside)
         if most_trips * most_work < PARALLEL_WORK or not (shared := self._shared_totals(dependence)):
             return None
@@ -306,8 +315,10 @@ class _Scheduler:
         rounds = 2 if reach else 1  # neighbouring chunks do not run together if their additions meet
         chunks = min(_CHUNKS, most_trips * most_work // max(CHUNK_WORK, _MERGE_PRICE * elements))
         chunks = min(chunks, most_trips // max(reach, width), _PARTIAL_ELEMENTS // elements) // rounds * rounds
-        if chunks < 2 * rounds:
+        if chunks < rounds * max([2, *(s.extent + 1 for s in threaded)]):
             return None
+        for inner in threaded:  # a search would wake the threads on each of its trips, and for fewer tasks
+            inner.parallel = False
 
         self.threaded = True
         ahead: list[Statement] = []
