@@ -1,10 +1,10 @@
 """Races ten thousand small fits, under `jit(vmap(curve_fit))`, against a loop over SciPy's `curve_fit`.
 
-usage: fits.py [name ...]   where "fits" names them all
+usage: fits.py [--one-core] [name ...]   where "fits" names them all
 """
 
+import argparse
 import os
-import sys
 import tempfile
 import time
 
@@ -33,13 +33,13 @@ PROBLEMS = {
 }
 
 
-def timed(f, *args):
-    start = time.perf_counter()
+def timed(clock, f, *args):
+    start = clock()
     result = f(*args)
-    return time.perf_counter() - start, result
+    return clock() - start, result
 
 
-def race(name):
+def race(name, clock):
     model, ranges, arguments = PROBLEMS[name]
     random = np.random.default_rng(0)
     truth = [random.uniform(low, high, (FITS, 1)) for low, high in ranges]
@@ -47,21 +47,33 @@ def race(name):
 
     ours = pb.jit(pb.vmap(lambda y: pb.scipy.optimize.curve_fit(model, T, y, **arguments)))
     theirs = lambda: [scipy.optimize.curve_fit(model, T, y, **arguments) for y in data[:LOOPED]]
-    first, (parameters, covariances) = timed(ours, data)
-    best = min(timed(ours, data)[0] for _ in range(10))
-    looped, expected = min((timed(theirs) for _ in range(3)), key=lambda run: run[0])
-    looped *= FITS / LOOPED
+    first, (parameters, covariances) = timed(clock, ours, data)
+    best = looped = np.inf
+    for _ in range(3):
+        best = min(best, *(timed(clock, ours, data)[0] for _ in range(3)))
+        seconds, expected = timed(clock, theirs)
+        looped = min(looped, seconds * FITS / LOOPED)
 
     np.testing.assert_allclose(parameters[:LOOPED], [p for p, _ in expected], atol=1e-4)
     np.testing.assert_allclose(covariances[:LOOPED], [c for _, c in expected], rtol=1e-2, atol=1e-7)
     print(f"{name:10}{first:12.2f} s{best * 1e3:10.1f} ms{looped * 1e3:10.0f} ms{looped / best:10.0f}", flush=True)
 
 
-if __name__ == "__main__":
+def main():
+    parser = argparse.ArgumentParser(usage=__doc__)
+    parser.add_argument("names", nargs="*")
+    parser.add_argument("--one-core", action="store_true", help="and count processor time, for a busy machine")
+    options = parser.parse_args()
+    if options.one_core:
+        os.environ["PULLBACK_NUM_THREADS"] = "1"
+    names = [name for name in PROBLEMS if not options.names or {name, "fits"} & set(options.names)]
+    if names:
+        print(f"{'':10}{'first call':>14}{'pullback':>13}{'SciPy':>13}{'ratio':>10}")
     with tempfile.TemporaryDirectory() as cache:
         os.environ["PULLBACK_CACHE_DIR"] = cache
-        names = [name for name in PROBLEMS if not sys.argv[1:] or {name, "fits"} & set(sys.argv[1:])]
-        if names:
-            print(f"{'':10}{'first call':>14}{'pullback':>13}{'SciPy':>13}{'ratio':>10}")
         for name in names:
-            race(name)
+            race(name, time.process_time if options.one_core else time.perf_counter)
+
+
+if __name__ == "__main__":
+    main()

@@ -127,6 +127,7 @@ def test_a_model_with_a_loop_and_only_a_reverse_rule():
         (RuntimeError, r"Optimal parameters not found.*test_optimize_fits.py", {"maxfev": 2}),
         (ValueError, "outside the bounds", {"p0": [1, 1], "bounds": (2, 3)}),
         (ValueError, "less than its upper", {"bounds": (3, 2)}),
+        (ValueError, "list of one bound", {"bounds": ([0], [3, 4])}),
         (ValueError, "positive definite", {"sigma": -np.eye(12)}),
         (ValueError, "sigma has the shape", {"sigma": [1, 2]}),
         (ValueError, "no bounds", {"bounds": (0, 9), "method": "lm"}),
@@ -136,3 +137,16 @@ def test_a_model_with_a_loop_and_only_a_reverse_rule():
 def test_errors(kind, text, arguments):
     with pytest.raises(kind, match=text):
         optimize.curve_fit(decay, T, Y, **arguments)
+
+
+def test_many_fits_and_their_derivatives_in_one_call():
+    sizes = np.linspace(1, 2, 301)
+    fit = lambda size: optimize.curve_fit(decay, T, size * Y, **TIGHT)[0][0]
+    expected = scipy.optimize.curve_fit(decay, T, Y, jac=decay_jacobian, **TIGHT)[0][0]
+    close(pb.jit(pb.vmap(pb.value_and_grad(fit)))(sizes), [expected * sizes, expected + 0 * sizes], rtol=1e-7)
+
+
+def test_leastsq():
+    fit = lambda module: module.leastsq(lambda p, y: decay(T, *p) - y, [1, 1], args=(Y,), full_output=True)
+    close(flat(fit(optimize)[:2]), flat(fit(scipy.optimize)[:2]), rtol=1e-3)
+    assert fit(optimize)[4] in (1, 2, 3, 4)

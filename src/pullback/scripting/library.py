@@ -178,8 +178,10 @@ def _left_to_scipy(function: Any, args: Any, kwargs: dict[str, Any], lack: NotIm
     if isinstance(function, FunctionType) and scipy_counterpart(function):
         args, kwargs = _on_numpy(known(args)), _on_numpy(known(kwargs))
         if not _has_arrays((args, kwargs)):
-            with contextlib.suppress(Exception):  # SciPy turns the error of a traced value into many kinds of its own
+            try:
                 return function(*args, **kwargs)
+            except Exception as failure:  # SciPy turns the error of a traced value into many kinds of its own
+                raise lack from failure
     raise lack
 
 

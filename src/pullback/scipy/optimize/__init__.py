@@ -5,7 +5,7 @@ attaches the derivatives to what it found.
 """
 
 from pullback.scipy.optimize.fits import curve_fit, least_squares
-from pullback.scipy.optimize.minima import minimize, rosen
+from pullback.scipy.optimize.minima import minimize, rosen, rosen_der
 from pullback.scipy.optimize.results import Bounds
 from pullback.scipy.optimize.roots import fixed_point, fsolve, leastsq, root
 from pullback.scipy.optimize.scalar_minima import minimize_scalar
@@ -26,4 +26,5 @@ __all__ = [
     "root",
     "root_scalar",
     "rosen",
+    "rosen_der",
 ]

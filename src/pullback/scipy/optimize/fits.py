@@ -77,12 +77,15 @@ def _positive(who: str, name: str, given: Any, like: Array) -> Array:
     return insist((array > 0) & (array < np.inf), array, ValueError, f"{who}: {name} must be positive and finite")
 
 
-def _ends(who: str, bounds: Any) -> tuple[Any, Any]:
+def _box(who: str, bounds: Any, like: Array) -> Box | None:
     if hasattr(bounds, "lb"):
-        return bounds.lb, bounds.ub
+        return box_of(who, bounds.lb, bounds.ub, like)
     if len(bounds) != 2:
         raise error(ValueError, f"{who}: bounds has {len(bounds)} elements", "Give (lower, upper).")
-    return bounds[0], bounds[1]
+    if like.size > 1 and any(real(who, "a bound", end).shape == (1,) for end in bounds):
+        cause = f"{who}: a list of one bound does not fit {like.size} unknowns"
+        raise error(ValueError, cause, "Give a number for all, or a list with one for each.")
+    return box_of(who, bounds[0], bounds[1], like)
 
 
 def _feasible(who: str, start: Array, box: Box | None) -> Array:
@@ -124,7 +127,7 @@ def _problem(
         squares.jac = staged(who, lambda x: shaped(who, "the result of jac", jac(x), shape), start)
     else:
         check_option("jac", jac, "2-point", "3-point", "cs")
-    squares.box = box_of(who, *_ends(who, bounds), start)
+    squares.box = _box(who, bounds, start)
     squares.loss = _loss(who, loss, f_scale, xp.zeros(shape[0], start.dtype))
     if method == "lm" and (squares.box or squares.loss or shape[0] < shape[1]):
         cause = f'{who}: the method "lm" takes no bounds, no loss, and no fewer residuals than unknowns'
@@ -135,6 +138,8 @@ def _problem(
     )
     if max(ftol, xtol, gtol) < np.finfo(float).eps:
         raise error(ValueError, f"{who}: ftol, xtol and gtol are all below the rounding error", "Raise one of them.")
+    if method == "lm" and min(ftol, xtol, gtol) < np.finfo(float).eps:
+        raise error(ValueError, f'{who}: the method "lm" needs ftol, xtol and gtol all above the rounding error')
     x_scale = ("jac" if method == "lm" else 1.0) if x_scale is None else x_scale
     weights = None if isinstance(x_scale, str) and x_scale == "jac" else 1 / _positive(who, "x_scale", x_scale, start)
     calls = 100 * start.size if max_nfev is None else count(who, "max_nfev", max_nfev)
@@ -177,9 +182,9 @@ def least_squares(
     _, weighted, columns = squares.linearise(x)
     gradient = xp.sum(columns * weighted, 1)
     return Solved(
-        frozenset(MESSAGES.items()), success, status, x, weighted if squares.loss is None else squares.fun(x), last.nfev,
-        njev=last.moves, jac=columns.T, cost=least_value(Squares.cost, squares, x, success, sides), grad=gradient,
-        optimality=trust_region.optimality(squares.box, x, gradient),
+        frozenset(MESSAGES.items()), success, status, x, weighted if squares.loss is None else squares.fun(x),
+        last.nfev, last.moves, jac=columns.T, cost=least_value(Squares.cost, squares, x, success, sides),
+        grad=gradient, optimality=trust_region.optimality(squares.box, x, gradient),
         active_mask=xp.zeros(x.shape, np.int64) if sides is None else sides,
     )  # fmt: skip
 
@@ -193,7 +198,7 @@ def _default_start(f: Function, bounds: Any) -> Array:
         n = 0
     if n < 1:
         raise error(ValueError, "curve_fit: the signature of f does not tell the number of parameters", "Give p0.")
-    if (box := box_of("curve_fit", *_ends("curve_fit", bounds), xp.ones(n))) is None:
+    if (box := _box("curve_fit", bounds, xp.ones(n))) is None:
         return xp.ones(n)
     below, above = box.lower > -np.inf, box.upper < np.inf
     middle = (box.lower + box.upper) / 2
@@ -275,7 +280,7 @@ def curve_fit(
         rows = real(who, "the result of jac", jac(xdata, *p))
         return whiten(shaped(who, "the result of jac", rows.T if by_columns else rows, (y.size, p.size)))
 
-    bounded, by_columns = box_of(who, *_ends(who, bounds), start) is not None, kwargs.pop("col_deriv", False)
+    bounded, by_columns = _box(who, bounds, start) is not None, kwargs.pop("col_deriv", False)
     method, derivative = method or ("trf" if bounded else "lm"), jacobian if callable(jac) else jac or "2-point"
     if method == "lm":
         if 1 != y.size < start.size:

@@ -13,7 +13,7 @@ import pullback.numpy as xp
 from pullback.core import tree
 from pullback.core.array import Array
 from pullback.core.errors import error
-from pullback.functional.derivatives import Function, stop_gradient, value_and_grad
+from pullback.functional.derivatives import Function, grad, stop_gradient, value_and_grad
 from pullback.scipy.arguments import refuse_given
 from pullback.scipy.optimize import quasi_newton
 from pullback.scipy.optimize.problems import (
@@ -146,10 +146,10 @@ def minimize(
     x = objective.minimum(last.point.x, success, sides)
     estimates, layout = tree.flatten(last.inverse)
     inverse = layout.unflatten(part + not_differentiable(objective, x) for part in estimates)  # type: ignore[assignment]
+    least = least_value(Objective.value, objective, x, success, sides)
     return Solved(
-        frozenset(MESSAGES.items()), success, last.status, x, least_value(Objective.value, objective, x, success, sides),
-        last.nfev, last.nfev, last.nit, objective.with_gradient(x)[1],
-        inverse.matrix if isinstance(inverse, Dense) else inverse,
+        frozenset(MESSAGES.items()), success, last.status, x, least, last.nfev, last.nfev, last.nit,
+        objective.with_gradient(x)[1], inverse.matrix if isinstance(inverse, Dense) else inverse,
     )  # fmt: skip
 
 
@@ -157,3 +157,9 @@ def rosen(x: ArrayLike) -> Array:
     """Rosenbrock's function along the first axis: a curved valley, whose lowest point is all ones."""
     point = floats(x)
     return xp.sum(100 * (point[1:] - point[:-1] ** 2) ** 2 + (1 - point[:-1]) ** 2, 0)
+
+
+def rosen_der(x: ArrayLike) -> Array:
+    """The gradient of `rosen`."""
+    gradient: Array = grad(lambda x: rosen(x).sum())(floats(x))
+    return gradient

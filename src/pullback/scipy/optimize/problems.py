@@ -6,6 +6,7 @@ import dataclasses
 import numbers
 import warnings
 from collections.abc import Callable, Mapping, Sequence
+from types import FunctionType
 from typing import Any, TypeVar, cast
 
 import numpy as np
@@ -18,6 +19,7 @@ from pullback.core.program import Program, programs_in
 from pullback.core.staging import stage
 from pullback.core.trace import Tracer, thread
 from pullback.core.types import Type, Value
+from pullback.counterparts import scipy_counterpart
 from pullback.functional.control import require_functions
 from pullback.functional.derivatives import Function, jvp, stop_gradient
 from pullback.functional.jacobians import jacfwd, jacrev
@@ -82,6 +84,7 @@ def staged_from(who: str, f: Callable[[Array], Array | Sequence[Array]], start: 
 def with_args(who: str, f: Function, args: Any, kwargs: Mapping[str, Any] | None = None) -> Function:
     """As in SciPy, `args` that is no tuple is the one further argument."""
     require_functions(who, "Give the function first, and further arguments for it as `args`.", f)
+    f = (isinstance(f, FunctionType) and scipy_counterpart(f)) or f  # such as SciPy's `rosen`
     return lambda x: f(x, *(args if isinstance(args, tuple) else (args,)), **(kwargs or {}))
 
 

@@ -154,7 +154,7 @@ def _line_search(
         best, low = choose(falls, (point, here), (line.best, line.low))
         return _Line(best, low, high, _next_length(low, high), line.trips + 1, falls & level)
 
-    def goes_on(line: _Line) -> Array:
+    def goes_on(line: _Line) -> Any:
         distinct = xp.any(abs((line.length - line.low.length) * direction) > epsilon(slope) / 2 * abs(start.x))
         return ~line.done & (line.trips < options.maxls) & distinct & (slope < 0)
 
@@ -208,7 +208,7 @@ def search(evaluate: Evaluate, start: Array, inverse: Dense | Limited, box: Box 
         s, y, fall = new.x - old.x, new.gradient - old.gradient, old.f - new.f
         moved = xp.any(s != 0) & (line.done | (fall > 0))
         curved = moved & (xp.sum(s * y) > eps * -xp.sum(old.gradient * s))
-        learnt = choose(curved, state.inverse.updated(s, y), state.inverse)  # type: ignore[misc]
+        learnt = choose(curved, state.inverse.updated(s, y), state.inverse)
         # If the whole step is within rounding, there is no better point. Otherwise a failure tries straight downhill.
         exact = ~moved & ~state.fresh & xp.all(abs(direction) <= 16 * eps * abs(old.x))
         level = fall <= options.ftol * xp.maximum(xp.maximum(abs(old.f), abs(new.f)), 1) if options.ftol else False

@@ -25,7 +25,7 @@ class _Untold(str):
     def _refuse(self, *other: object) -> bool:
         raise error(TypeError, "a solver's message is not known in traced code", "Test its `success` or `converged`.")
 
-    __eq__ = __ne__ = __contains__ = startswith = endswith = _refuse  # type: ignore[assignment]
+    __eq__ = __ne__ = __contains__ = startswith = endswith = _refuse
 
 
 def message_of(messages: Mapping[int, str], status: Array) -> Any:

@@ -115,7 +115,7 @@ def _narrow(f: Map, state: _Interval, rtol: float, atol: float, maxiter: int, in
 def _bracket(f: Map, points: Array) -> tuple[Array, Array, Sample, Any, Array]:
     """Two ends, a lower sample between them, the number of calls, and whether there is such a bracket."""
     a, b, *rest = (_sample(f, x) for x in points)
-    a, b, c, calls = (a, b, *rest, 3) if rest else _widen(f, a, b)
+    a, b, c, calls = (a, b, rest[0], 3) if rest else _widen(f, a, b)
     valid = (b.f <= a.f) & (b.f <= c.f) & ((b.f < a.f) | (b.f < c.f)) & ((a.x - b.x) * (b.x - c.x) > 0)
     if rest:
         cause = "minimize_scalar: the middle point of the bracket must lie between the others, and be lower"

@@ -95,7 +95,7 @@ def _narrow(f: Map, a: Sample, b: Sample, xtol: float, rtol: float, maxiter: int
         crossed = kept._replace(far=best, step=x - best.x, step_before=x - best.x)
         return ordered(choose((new.f < 0) != (best.f < 0), crossed, kept))
 
-    def goes_on(state: _Bracket) -> Array:
+    def goes_on(state: _Bracket) -> Any:
         return is_wide(state) & (state.trips < maxiter) & ~xp.isnan(state.best.f)
 
     last = while_loop(goes_on, trip, ordered(_Bracket(b, a, a, b.x - a.x, b.x - a.x, 0)))
