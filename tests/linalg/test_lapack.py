@@ -20,7 +20,7 @@ pytestmark = pytest.mark.on_cpu
         (linalg.svd, (24_000, 24_000)),
         (linalg.svdvals, (2**31, 1)),
         (linalg.qr, (1, 2**31)),
-        (lambda b: linalg.solve(b[:, :1], b), (1, 2**31)),
+        (lambda b: linalg.solve(b[:, :100], b), (100, 2**31)),
     ],
 )
 def test_what_overflows_is_refused_before_it_runs(function, shape, dtype):

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+from collections import ChainMap
 from collections.abc import Mapping, Sequence
 
 from pullback.compiler.ir import Access, Buffer, Commit, Index, Invoke, Machine, Routine
 
 # These imports add to the rules.
-from pullback.compiler.lower import callbacks, control_flow, lapack, lists, scatters, sorting  # noqa: F401
+from pullback.compiler.lower import callbacks, control_flow, lapack, lists, scatters, small_matrices, sorting  # noqa: F401
 from pullback.compiler.lower.operations import RULES, Rule, lowers
 from pullback.compiler.lower.programs import lower_program
 from pullback.compiler.lower.tensors import Tensor, Writer
@@ -16,6 +17,8 @@ from pullback.core.program import Atom, Op, Program, Var
 from pullback.core.sequences import partition
 from pullback.core.types import Type
 from pullback.transforms.control_flow.call import shared_call
+
+_CPU_RULES = ChainMap(small_matrices.RULES, RULES)
 
 
 def _split_off_updates(program: Program, returned: Sequence[Atom], written: Sequence[Atom]) -> tuple[Program, Program]:
@@ -41,7 +44,7 @@ def lower(
     program: Program,
     machine: Machine,
     donated: Mapping[int, int],
-    rules: Mapping[Primitive | str, Rule] = RULES,
+    rules: Mapping[Primitive | str, Rule] = _CPU_RULES,
     swaps: bool = False,
 ) -> Routine:
     """`donated` maps inputs to the outputs that overwrite them. `swaps` allows `Swap` statements."""

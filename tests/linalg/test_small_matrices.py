@@ -1,0 +1,80 @@
+"""Small matrices are factorised by generated code: straight for the smallest, in loops up to a few dozen rows."""
+
+import numpy as np
+import pytest
+import scipy.linalg
+
+import pullback as pb
+
+# Batch, rows and columns: straight and in loops; alone, across the batch and across the columns; with partial vectors.
+SHAPES = [((), 3, 1), ((37,), 4, 2), ((2, 3), 2, 40), ((), 7, 5), ((19, 2), 9, 3)]
+
+
+def matrices(batch, n, dtype=np.float64):
+    """Positive definite ones, and the same with their rows shuffled and a zero where the first pivot would be."""
+    rng = np.random.default_rng(n)
+    root = rng.standard_normal((*batch, n, n))
+    definite = root @ root.mT / n + 2 * np.eye(n)
+    shuffled = np.take_along_axis(definite, rng.random((*batch, n, 1)).argsort(-2), -2)
+    shuffled[..., 0, 0] = 0
+    return definite.astype(dtype), shuffled.astype(dtype)
+
+
+def everything(definite, a, b):
+    x, pull = pb.vjp(pb.linalg.solve, a, b)
+    factor = pb.linalg.cholesky(definite)
+    return x, pull(b)[1], *pb.linalg.slogdet(a), factor, pb.linalg.cho_solve((factor, True), b)
+
+
+@pytest.mark.parametrize(("batch", "n", "k"), SHAPES)
+def test_results_are_numpys(batch, n, k):
+    dtype, tolerance = (np.float32, 1e-3) if n % 2 == 0 else (np.float64, 1e-10)
+    (definite, a), b = matrices(batch, n, dtype), np.random.default_rng(0).random((*batch, n, k)).astype(dtype)
+    solutions = [np.linalg.solve(x, b) for x in (a, a.mT, definite)]
+    expected = *solutions[:2], *np.linalg.slogdet(a), np.linalg.cholesky(definite), solutions[2]
+    for ours, theirs in zip(pb.jit(everything)(definite, a, b), expected, strict=True):
+        np.testing.assert_allclose(ours, theirs, rtol=tolerance, atol=tolerance)
+
+
+def test_threads_share_a_large_batch():
+    a = matrices((1003,), 10)[0]
+    np.testing.assert_allclose(pb.jit(pb.linalg.inv)(a), np.linalg.inv(a), atol=1e-13)
+
+
+@pytest.mark.parametrize("n", [2, 7])
+@pytest.mark.parametrize(
+    ("function", "reference", "cause"),
+    [
+        (pb.linalg.inv, np.linalg.inv, "singular"),
+        (pb.linalg.cholesky, np.linalg.cholesky, "not positive definite"),
+        (
+            lambda a: pb.linalg.solve_triangular(a, pb.eye(a.shape[-1], dtype=a.dtype), lower=True),
+            lambda a: scipy.linalg.inv(np.tril(a)),
+            "singular",
+        ),
+    ],
+)
+def test_one_bad_matrix_raises_or_spoils_only_itself(function, reference, cause, n):
+    a = matrices((21,), n)[0]
+    a[3, -1, 0] = np.inf
+    strict = pb.jit(function)
+    assert np.isnan(strict(a)[3]).all()
+    a[20, 0] = a[20, :, 0] = 0
+    with pytest.raises(np.linalg.LinAlgError, match=cause):
+        strict(a)
+    with pb.errstate(linalg="nan"):
+        results = np.asarray(pb.jit(function)(a))
+    assert np.isnan(results[[3, 20]]).all()
+    np.testing.assert_allclose(results[4:20], [reference(x) for x in a[4:20]], atol=1e-13)
+
+
+def test_a_multiple_of_a_row_is_singular_though_the_multiplier_is_rounded():
+    with pytest.raises(np.linalg.LinAlgError, match="singular"):
+        pb.jit(pb.linalg.inv)(np.array([[1.0, 2.0], [3.0, 6.0]]))
+
+
+@pytest.mark.parametrize("n", [3, 16])
+def test_the_jacobian_of_a_solve_calls_no_library(n):
+    source = pb.inspect(pb.jacfwd(pb.linalg.solve, 1), np.eye(n), np.ones(n)).source("cpu")
+    assert "getrs" not in source
+    assert n > 3 or "getrf" not in source
