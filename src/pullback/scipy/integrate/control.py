@@ -183,7 +183,7 @@ def search(problem: Problem, probes: Probes, *args: Value) -> Values:
         """Tries ever shorter steps. Gives their number; then the error, the next size, the end, a piece and states."""
 
         def attempt(tries: Value, carry: Values, _: Values) -> tuple[Value, Values, Values]:
-            end = t + sense * carry[1]
+            end, states = t + sense * carry[1], carry[4:]  # as invariants, all their multiples would be stored
             end = where(less(0, sense * (end - limit)), limit, end)
             outs = on_all(lambda own, operands: list(method.step(t, end - t, own[0], own[1], operands)))(
                 states, operands
@@ -195,7 +195,8 @@ def search(problem: Problem, probes: Probes, *args: Value) -> Values:
             factor = _SAFETY * exp(log(maximum(error, _TINY)) * (-1 / (method.order + 1)))
             size = absolute(end - t) * minimum(maximum(factor, _SHRINK), where(less(0, tries), np.float64(1), _GROW))
             again = bitwise_and(bitwise_and(less_equal(1, error), less_equal(least, size)), less(size, math.inf))
-            return again, [error, size, end, steps[0].piece, *(x for new in steps for x in new[:2])], []
+            reached = [x for new in steps for x in new[:2]]
+            return again, [error, size, end, steps[0].piece, *map(where, [again] * len(states), states, reached)], []
 
         piece = full((method.terms, *given.y0.shape), 0, given.y0.dtype)
         return run_loop(attempt, np.True_, [t, wanted, t, piece, *states], [], None)[:2]

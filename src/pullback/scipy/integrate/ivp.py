@@ -23,6 +23,7 @@ from pullback.primitives.complex_numbers import require_real
 from pullback.primitives.elementwise import (
     absolute,
     bitwise_and,
+    bitwise_not,
     bitwise_or,
     cast,
     equal,
@@ -31,6 +32,7 @@ from pullback.primitives.elementwise import (
     less_equal,
     maximum,
     minimum,
+    not_equal,
     where,
 )
 from pullback.primitives.indexing import gather
@@ -66,8 +68,14 @@ class OdeSolution:
         times, curve = as_times(t), self.__curve
         if times.ndim > 1:
             raise error(ValueError, f"sol: `t` has the shape {times.shape}", "Give a number or a vector.")
+        is_point = bitwise_and(equal(curve.t0, self.__stop), not_equal(times, curve.t0))
+        times = where(bitwise_and(is_point, bitwise_not(curve.failed)), curve.t0, times)  # over no time at all, the solution is a constant
         y = from_real(_where_reached(curve, curve.at(times), times, self.__stop, curve.failed), self.__dtype)
         return Array(move_axis(y, y.ndim - 1, 0))
+
+    @property
+    def ts(self) -> Array:
+        return _points(self.__curve, self.__stop, self.__dtype)[0]
 
     @property
     def t_min(self) -> Array:

@@ -1,0 +1,172 @@
+import numpy as np
+import pytest
+import scipy.integrate
+import scipy.linalg
+from numpy.testing import assert_allclose
+
+import pullback as pb
+from pullback.scipy.integrate import odeint, solve_ivp
+
+TIGHT = {"rtol": 1e-8, "atol": 1e-10}
+
+
+def square(t, y, k):
+    """From 1, the solution is 1 / (1 + k t)."""
+    return -k * y * y
+
+
+def squared(k, method="RK45", **options):
+    return solve_ivp(square, (0, 2), [1.0], method, args=(pb.asarray(k),), **TIGHT, **options)
+
+
+def final(k):
+    return squared(k).y[0, -1]
+
+
+def test_the_result_is_scipys():
+    ours, theirs = squared(0.5), scipy.integrate.solve_ivp(square, (0, 2), [1.0], args=(0.5,), **TIGHT)
+    assert set(ours) == set(theirs)
+    assert_allclose(ours.t, theirs.t, rtol=1e-6)
+    assert_allclose(ours.y, theirs.y, rtol=1e-6)
+    for name in ("status", "success", "message", "nfev", "njev", "sol", "t_events"):
+        assert ours[name] == theirs[name]
+
+
+@pytest.mark.parametrize("method", ["RK23", "RK45", "DOP853", "Radau", "BDF"])
+def test_each_method_between_its_steps(method):
+    times = np.linspace(0, 2, 7)
+    y, dy = pb.jvp(lambda k: squared(k, method, t_eval=times).y[0], (0.5,), (1.0,))
+    assert_allclose(y, 1 / (1 + 0.5 * times), rtol=2e-7)
+    assert_allclose(dy, -times / (1 + 0.5 * times) ** 2, rtol=2e-7)
+
+
+def test_derivatives_by_the_start_and_the_times_of_a_solve_backwards():
+    def solved(x):
+        run = solve_ivp(lambda t, y: t * y, (x[0], x[1]), x[2:3], dense_output=True, **TIGHT)
+        return run.y[0, -1] + run.sol(x[3])[0]
+
+    exact = lambda x: x[2] * (pb.exp((x[1] ** 2 - x[0] ** 2) / 2) + pb.exp((x[3] ** 2 - x[0] ** 2) / 2))
+    x = np.array([1.5, 0.2, 2.0, 0.7])
+    assert_allclose(pb.grad(solved)(x), pb.grad(exact)(x), rtol=1e-6)
+
+
+def test_a_compiled_second_derivative_with_no_bound_on_the_steps():
+    assert_allclose(pb.jit(pb.grad(pb.grad(final)))(0.5), 1.0, rtol=1e-7)
+
+
+def test_a_lane_that_fails_spoils_only_its_own_gradient():
+    assert_allclose(pb.jit(pb.vmap(pb.grad(final)))(np.array([0.5, -1.0, 2.0])), [-0.5, np.nan, -0.08], rtol=1e-7)
+
+
+def test_a_solution_that_blows_up():
+    run = squared(-1.0, t_eval=[0.5, 1.5])
+    assert run.status == -1 and not run.success and "step size" in run.message
+    assert_allclose(run.y, [[2.0]], rtol=1e-7)
+    assert np.isnan(pb.grad(final)(-1.0)) and np.isnan(pb.jvp(final, (-1.0,), (1.0,))[1])
+    assert np.isnan(pb.grad(lambda k: squared(k, t_eval=[1.5]).y.sum())(-1.0))
+
+
+def test_a_state_at_rest_whose_sensitivity_moves():
+    rest = lambda p: solve_ivp(lambda t, y: [y[1], p - 25 * y[0]], (0, 10), [0.0, 0.0], **TIGHT).y[0, -1]
+    assert_allclose(pb.grad(rest)(0.0), (1 - np.cos(50)) / 25, atol=1e-8)
+
+
+def test_checkpoints_change_no_gradient():
+    assert_allclose(pb.grad(lambda k: squared(k, t_eval=[1.0, 2.0], checkpoints=2).y.sum())(0.5), -17 / 18, rtol=1e-7)
+
+
+def test_a_stiff_system_with_a_band_takes_few_steps():
+    size, times = 40, np.array([0.0, 0.05, 0.2])
+    laplacian = (np.eye(size, k=1) + np.eye(size, k=-1) - 2 * np.eye(size)) * 1e4
+    start = np.sin(np.linspace(0, 3, size))
+
+    def heat(y, t, k):
+        padded = pb.pad(y, 1)
+        return k * 1e4 * (padded[2:] - 2 * y + padded[:-2])
+
+    def loss(k):
+        y, report = odeint(heat, start, times, (k,), full_output=True, rtol=1e-6, atol=1e-9)
+        return y[-1].sum(), report["nst"][-1]
+
+    gradient, steps = pb.grad(loss, has_aux=True)(0.5)
+    assert_allclose(gradient, (0.2 * laplacian @ scipy.linalg.expm(0.1 * laplacian) @ start).sum(), rtol=1e-5)
+    assert steps < 200  # an explicit method needs over a thousand
+
+
+def test_a_complex_state():
+    run = solve_ivp(lambda t, y: 1j * y, (0, 1), [1 + 1j], t_eval=[1.0], **TIGHT)
+    assert_allclose(run.y, [[(1 + 1j) * np.exp(1j)]], rtol=1e-7)
+
+
+def test_thresholds_that_coincide_each_have_their_derivative():
+    def end(x):
+        rates = lambda t, y: pb.where(y < x[:2], 1.0, 3.0) + pb.where(t < x[2], 0.0, 1.0)
+        return solve_ivp(rates, (0, 2), np.zeros(2), **TIGHT).y[:, -1] @ np.array([1.0, 10.0])
+
+    assert_allclose(pb.grad(end)(np.array([1.0, 1.0, 1.5])), [-2, -20, -11], rtol=1e-6)
+
+
+def test_the_second_derivative_across_a_kink():
+    end = lambda k: solve_ivp(lambda t, y: pb.maximum(t - k, 0), (0, 2), [0.0], "RK23", **TIGHT).y[0, -1]
+    assert_allclose(pb.jacfwd(pb.jacfwd(end))(0.7), 1.0, rtol=1e-6)  # of (2 - k) ** 2 / 2
+
+
+def test_sliding_along_a_threshold_has_no_derivative():
+    end = lambda k: solve_ivp(lambda t, y: -k * pb.sign(y), (0, 1), [1.0], atol=1e-3).y[0, -1]
+    assert_allclose(pb.grad(end)(0.5), -1.0)
+    assert np.isnan(pb.grad(end)(1.5))
+
+
+def test_a_script_with_an_event():
+    @pb.script
+    def landing(gravity):
+        def ground(t, y):
+            return y[0]
+
+        ground.terminal, ground.direction = True, -1
+        run = scipy.integrate.solve_ivp(lambda t, y: [y[1], -gravity], [0, 100], [0, 5], events=ground)
+        return run.t_events[0][0] + run.y_events[0][0, 1] * gravity + run.t[-1]
+
+    value, gradient = pb.value_and_grad(landing)(2.0)  # of 20 / g - 5 g
+    assert_allclose([value, gradient], [0, -10], atol=1e-9)
+
+
+def test_a_script_whose_rates_loop_branch_and_fill_an_array():
+    def rates(y, t, level):
+        change = np.zeros(2)
+        for i in range(2):
+            if y[i] < level:
+                change[i] = i + 1
+            else:
+                change[i] = 4
+        return change
+
+    total = pb.script(lambda level: scipy.integrate.odeint(rates, [0, 0], [0, 2], args=(level,))[-1].sum())
+    assert_allclose(pb.value_and_grad(total)(1.0), [12, -4], rtol=1e-5)
+
+
+def test_outside_a_script_the_error_names_our_solver():
+    with pytest.raises(TypeError, match=r"pb\.scipy\.integrate\.solve_ivp"):
+        pb.grad(lambda k: scipy.integrate.solve_ivp(square, (0, 2), [1.0], args=(k,)).y[0, -1])(0.5)
+
+
+@pytest.mark.parametrize(
+    ("change", "kind", "words"),
+    [
+        ({"method": "Euler"}, ValueError, "must be one of"),
+        ({"y0": [[1.0]]}, ValueError, "1-dimensional"),
+        ({"y0": [np.nan]}, ValueError, "finite"),
+        ({"t_eval": [3.0]}, ValueError, "not within"),
+        ({"t_eval": [1.0, 0.5]}, ValueError, "sorted"),
+        ({"atol": -1.0}, ValueError, "positive"),
+        ({"args": 1.0}, TypeError, "unpacked"),
+        ({"min_step": 0.1}, NotImplementedError, "min_step"),
+        ({"checkpoints": 4}, NotImplementedError, "needs `t_eval`"),
+        ({"fun": lambda t, y: [1.0, 2.0]}, ValueError, "shape"),
+        ({"fun": lambda t, y: 1j * y}, TypeError, "complex"),
+        ({"fun": lambda t, y: y if t < 1 else -y}, TypeError, "pb.script"),
+    ],
+)
+def test_bad_input(change, kind, words):
+    with pytest.raises(kind, match=words):
+        solve_ivp(**{"fun": lambda t, y: -y, "t_span": (0, 2), "y0": [1.0]} | change)
