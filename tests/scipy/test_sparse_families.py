@@ -17,6 +17,7 @@ CALLS = {
     "products": lambda m, a: (a * a, a * DENSE, a * MATRIX, a * ARRAY, MATRIX * a, ARRAY * a, 2 * a, a.T * 3),
     "vectors": lambda m, a: (a * DENSE[0], DENSE[0] * a, a @ DENSE[0]),
     "sums": lambda m, a: (a + ARRAY, ARRAY + a, MATRIX - a, a + DENSE, a.sum(), a.sum(0), a.sum(axis=-1), a.todense()),
+    "means": lambda m, a: (a.mean(), a[:2].mean(0)),
     "powers": lambda m, a: (a**3, a.power(2), a.multiply(a), a.tocsc() ** 1),
     "indices": lambda m, a: (a[0, 2], a[1:], a[[0, 2]], a[[0, 1], [2, 1]], a[np.ix_([0, 2], [0, 1])]),
     "diagonals": lambda m, a: (m.diags([a.data, 2], [0, -1]), m.eye(3, 4, 1), m.identity(3) * a, m.diags(a.data)),

@@ -5,7 +5,7 @@ import pytest
 import scipy.linalg
 import scipy.sparse as sp
 import scipy.special
-from scipy.sparse.linalg import LinearOperator, cg, gmres, lsqr, spilu, spsolve
+from scipy.sparse.linalg import LinearOperator, cg, gmres, lsqr, spilu, splu, spsolve
 
 import pullback as pb
 from pullback.scipy import sparse
@@ -47,13 +47,21 @@ def iterative(x):
     return gmres(a, y, rtol=1e-13, M=LinearOperator(a.shape, lambda v: factors.solve(v)))[0]
 
 
+FACTORS = splu(ARRAY[[2, 0, 1]].tocsc())
+
+
+def factorised_outside(x):
+    y = FACTORS.solve(FACTORS.solve(x * x), "T")
+    return gmres(ARRAY, y, rtol=1e-13, M=LinearOperator((3, 3), FACTORS.solve))[0]
+
+
 def dense_algebra(x):
     a = scipy.linalg.toeplitz(x) + 6 * np.eye(3)
     y = scipy.linalg.cho_solve(scipy.linalg.cho_factor(a), scipy.linalg.sqrtm(a)[0])
     return scipy.linalg.lu_solve(scipy.linalg.lu_factor(ARRAY.toarray()), y)
 
 
-@pytest.mark.parametrize("f", [in_place, older_classes, iterative, dense_algebra])
+@pytest.mark.parametrize("f", [in_place, older_classes, iterative, factorised_outside, dense_algebra])
 def test_programs_give_what_scipy_does(f):
     steps = 1e-6 * np.eye(3)
     expected = np.stack([(f(X + step) - f(X - step)) / 2e-6 for step in steps], 1)

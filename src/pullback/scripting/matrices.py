@@ -8,6 +8,7 @@ so it refuses those operations.
 from __future__ import annotations
 
 import functools
+import sys
 from collections.abc import Callable
 from types import FunctionType
 from typing import Any
@@ -109,11 +110,15 @@ def arguments(function: Any, args: tuple[Any, ...]) -> tuple[Any, ...]:
 
 
 def method(x: Any, name: str) -> Callable[..., Any] | None:
-    """One that SciPy's matrices have, for a csr `Array`, or for one of those that may be given traced values."""
+    """One of SciPy's matrices or factors that may be given traced values, or one that a csr `Array` lacks."""
 
     def call(*args: Any, **kwargs: Any) -> Any:
         return getattr(_adopted(x) if any(map(is_traced, args)) else x, name)(*args, **kwargs)
 
+    if name == "solve" and type(x) is getattr(sys.modules.get("scipy.sparse.linalg"), "SuperLU", None):
+        from pullback.scipy.sparse.direct import solve_by_scipys
+
+        return functools.partial(solve_by_scipys, x)
     if isinstance(x, SciPyMatrix):
         return call if name in ("dot", "multiply") else None
     if not _is_of_unknown_family(x):

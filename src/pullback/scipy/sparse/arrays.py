@@ -246,6 +246,10 @@ class sparray(PatternedMatrix):
         kept = 1 - to_axis(axis, 2)
         return _added_at((self.shape[kept],), values[:, None].sum(1, dtype, out), indices[kept])
 
+    def mean(self, axis: int | None = None, dtype: DTypeLike | None = None, out: None = None) -> Any:
+        """Of all elements, stored or not."""
+        return (self / (math.prod(self.shape) if axis is None else self.shape[to_axis(axis, 2)])).sum(axis, dtype, out)
+
     def diagonal(self, k: int = 0) -> Array:
         """The dense vector of the elements `[i, i + k]`."""
         values, rows, columns = self._entries()

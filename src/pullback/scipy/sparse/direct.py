@@ -17,6 +17,7 @@ from pullback.core.errors import error, user_place
 from pullback.core.sparse import CSR
 from pullback.core.trace import thread
 from pullback.core.types import BOOL, DENSE, FLOAT64, Shape, Type, Value, accumulator, is_complex, is_float
+from pullback.functional.callbacks import pure_callback
 from pullback.functional.convergence import Verdict
 from pullback.functional.implicit import custom_linear_solve
 from pullback.numpy.arguments import check_option
@@ -115,6 +116,29 @@ class SuperLU:
         types = [Type(right.shape, right.dtype), Type((), BOOL)]
         x, solved = call_for_result(on_numpy, types, right._read(), *self._operands(), takes_csr=True)
         return Array(*verdict.on([x], solved, _SINGULAR, _REMEDY))
+
+
+def solve_by_scipys(factors: Any, rhs: ArrayLike, trans: str = "N") -> Array:
+    """`factors.solve`, for a `SuperLU` that SciPy has made: a constant, and so a linear function of `rhs`."""
+    check_option("trans", trans, "N", "T", "H")
+    right, lower, upper = xp.asarray(rhs), factors.L, factors.U
+    if trans == "H":
+        return solve_by_scipys(factors, right.conj(), "T").conj()
+    if right.ndim not in (1, 2) or len(right) != factors.shape[0] or not np.can_cast(right.dtype, upper.dtype):
+        cause = f"factors of {upper.dtype}{list(factors.shape)} cannot solve for {right.dtype}{list(right.shape)}"
+        raise error(ValueError, cause)
+
+    def product(x: Array) -> Any:
+        if trans == "T":
+            return (csr_array(upper.T) @ (csr_array(lower.T) @ x[np.argsort(factors.perm_r)]))[factors.perm_c]
+        return (csr_array(lower) @ (csr_array(upper) @ x[np.argsort(factors.perm_c)]))[factors.perm_r]
+
+    def solver(trans: str) -> Callable[..., Any]:
+        return lambda _, y: pure_callback(lambda y: factors.solve(y, trans), y, y)
+
+    solvers = solver(trans), solver("N" if trans == "T" else "T")
+    x: Array = custom_linear_solve(product, right.astype(upper.dtype), *solvers, tol=math.inf)
+    return x
 
 
 def splu(
