@@ -164,3 +164,14 @@ def test_expm_of_large_and_nilpotent_matrices():
 def test_bad_arguments(function, kind, message):
     with pytest.raises(kind, match=rf"{message}.*test_linalg_edges\.py"):
         function()
+
+
+@pytest.mark.parametrize("unit", [1e4, 1e-5])
+def test_the_exponential_of_a_matrix_in_badly_matched_units(unit):
+    """A change of units commutes with the exponential, and with its derivative."""
+    full, change = np.random.default_rng(0).normal(size=(2, 4, 4))
+    factors = unit ** np.subtract.outer(np.arange(4.0), np.arange(4))
+    for a in (full, np.tril(np.triu(full, -1))):
+        found = pb.jvp(linalg.expm, a * factors, change * factors)
+        for got, expected in zip(found, scipy.linalg.expm_frechet(a, change), strict=True):
+            np.testing.assert_allclose(got / factors, expected, atol=1e-8)

@@ -12,7 +12,6 @@ from pullback.core.array import Array
 from pullback.core.mixing import combines
 from pullback.core.types import FLOAT64, INDEX
 from pullback.functional.control import fori_loop
-from pullback.linalg.norms import matrix_norm
 from pullback.linalg.operands import check_matrices, matrices
 from pullback.linalg.systems import inv, solve
 from pullback.numpy.arguments import integer
@@ -38,6 +37,19 @@ def matrix_power(a: ArrayLike, n: int) -> Array:
     return result
 
 
+def _log2_growth(a: Array) -> Array:
+    """A bound on how fast the high powers of `a` grow, as in Al-Mohy and Higham's scaling algorithm of 2009.
+
+    The norm is one too. But for a matrix such as `[[1, 1e17], [0, -1]]` it would halve the diagonal below rounding.
+    """
+    sizes = abs(a)
+    sums, logs = sizes.sum(-2, keepdims=True), []  # of the columns of each power, over the norm of the one before
+    for power in range(1, 6):
+        logs.append(xp.log2(ratio := xp.maximum(sums.max(-1, keepdims=True), np.finfo(FLOAT64).tiny)))
+        sums = (sums / ratio) @ sizes if power < 5 else sums
+    return xp.maximum(sum(logs[:4]) / 4, sum(logs) / 5)
+
+
 @combines("A")
 def expm(A: ArrayLike) -> Array:
     """The matrix exponential, by scaling and squaring."""
@@ -45,8 +57,8 @@ def expm(A: ArrayLike) -> Array:
     if 0 in given.shape:
         return finish(given)
     value = cast(given, np.promote_types(given.dtype, FLOAT64))  # each squaring doubles the rounding error
-    size = matrix_norm(Array(stop_gradient(value)), ord=1, keepdims=True)
-    halvings = xp.where(xp.isfinite(size), xp.ceil(xp.log2(xp.maximum(size / _REACH, 1))), 0)
+    excess = _log2_growth(Array(stop_gradient(value))) - math.log2(_REACH)
+    halvings = xp.where(xp.isfinite(excess), xp.ceil(xp.maximum(excess, 0)), 0)
     a = Array(value) * xp.exp2(-halvings)
     a2 = a @ a
     a4 = a2 @ a2
@@ -57,9 +69,11 @@ def expm(A: ArrayLike) -> Array:
         return xp.add(low, a6 @ (c[4] * a2 + c[5] * a4 + c[6] * a6))
 
     even, odd = even_polynomial(_PADE[::2]), a @ even_polynomial(_PADE[1::2])
+    ratio = solve(below := even - odd, above := even + odd)
+    ratio = ratio + solve(below, above - below @ ratio)  # pivoting mixes rows of very different sizes
 
     def square(i: Array, x: Array) -> Array:
         return xp.where(i < halvings, x @ x, x)
 
-    result = fori_loop(0, halvings.max().astype(INDEX), square, solve(even - odd, even + odd))
+    result = fori_loop(0, halvings.max().astype(INDEX), square, ratio)
     return finish(cast(result._read(), given.dtype))
