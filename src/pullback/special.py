@@ -29,9 +29,9 @@ from pullback.primitives.complex_numbers import require_real
 from pullback.primitives.elementary import exp, expm1, log1p, polynomial
 from pullback.primitives.elementwise import absolute, bitwise_and, cast, equal, less, log, scale, where
 from pullback.primitives.kinds import Rule
-from pullback.primitives.reduction import reduce_max
 from pullback.primitives.shape import reduce_sum, reshape_to
 from pullback.primitives.special import BERNOULLI, FAR, STIRLING, far_erfcx, lgamma, log_erfc
+from pullback.transforms.fusion import fuse
 
 # fmt: off
 __all__ = [
@@ -183,6 +183,7 @@ def beta(a: ArrayLike, b: ArrayLike, /) -> Array:
     return _apply(_beta, a, b, wide=True)
 
 
+@fuse
 def _expit(x: Value) -> Value:
     below = less(x, 0)
     small = exp(where(below, x, -x))
@@ -194,6 +195,7 @@ def expit(x: ArrayLike, /) -> Array:
     return _apply(_expit, x)
 
 
+@fuse
 def _softplus(x: Value) -> Value:
     below = less(x, 0)
     return where(below, 0, x) + log1p(exp(where(below, x, -x)))
@@ -278,19 +280,13 @@ def _normalised(rule: Rule, x: ArrayLike, axis: Integers | None) -> Array:
 @any_length
 def softmax(x: ArrayLike, axis: Integers | None = None) -> Array:
     """`exp(x)`, scaled to sum to 1 over the axes, by default all. An entry of -inf gives 0, and a row of them NaN."""
-    return _normalised(activations.softmax, x, axis)
-
-
-def _log_softmax(x: Value, axis: int) -> Value:
-    # Any constant shift gives the same function, so no derivative need pass through the maximum.
-    shifted = activations.less_peak(x, activations.along(reduce_max, ops.stop_gradient(x), axis))
-    return shifted - log(activations.along(reduce_sum, exp(shifted), axis))
+    return _normalised(fuse(activations.softmax), x, axis)
 
 
 @any_length
 def log_softmax(x: ArrayLike, axis: Integers | None = None) -> Array:
     """`log(softmax(x, axis))`, without overflow or underflow on the way."""
-    return _normalised(_log_softmax, x, axis)
+    return _normalised(fuse(activations.log_softmax), x, axis)
 
 
 def j0(x: ArrayLike, /) -> Array:

@@ -34,6 +34,12 @@ def _lengths() -> ModuleType:
     return lengths
 
 
+def _eager() -> ModuleType:
+    from pullback.backends.cpu import eager
+
+    return eager
+
+
 def _scipy_remedy() -> str:
     from pullback.scipy.advice import remedy
 
@@ -50,7 +56,7 @@ def _remark(variables: Iterable[object]) -> str:
 
 def connect() -> None:
     sparse = kernels.apply, expansion.predict, expansion.compile_sparse, store_like, exchange.from_scipy
-    provide(Services(_cpu, _gpu, _lengths, map_stacks, *sparse, _scipy_remedy))
+    provide(Services(_cpu, _gpu, _lengths, _eager, map_stacks, *sparse, _scipy_remedy))
     provide_remark(_remark)
     for name, member in (methods.members() | dispatch.PROTOCOLS).items():
         setattr(Array, name, member)

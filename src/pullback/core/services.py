@@ -31,6 +31,7 @@ class Services(NamedTuple):
     cpu: Callable[[], Backend]  # a back end is slow to import, so it is asked for when it is needed
     gpu: Callable[[], Gpu]
     lengths: Callable[[], Any]  # the package of that name, which few programs need
+    eager: Callable[[], Any]  # the CPU's package of that name, with kernels for large arrays
     map_stacks: Process  # stages a primitive on each entry of some stacks
     apply_sparse: Process  # runs a primitive that has met a value of `core.sparse`
     predict_stypes: Callable[[Primitive, Sequence[Value], Params], Sequence[str]]  # of what that would return

@@ -10,29 +10,35 @@ from pullback import special
 from pullback.core.array import Array
 from pullback.core.errors import error
 from pullback.core.tracebacks import user_facing
-from pullback.core.types import Value
+from pullback.core.types import Value, accumulator
 from pullback.numpy.arguments import check_option
 from pullback.numpy.promotion import floating, promoted, widened
 from pullback.primitives import activations, elementary
 from pullback.primitives.complex_numbers import require_real
 from pullback.primitives.elementwise import add, divide, less, multiply, scale, where
 from pullback.primitives.kinds import Rule
+from pullback.transforms.fusion import fuse
 
 
-def _apply(rule: Rule, input: ArrayLike) -> Array:
+def _apply(rule: Rule, input: ArrayLike, *numbers: float) -> Array:
     x, weak = floating(input)
-    return Array(widened(rule)(x), weak)
+    wide = accumulator(x.dtype).type
+    return Array(widened(fuse(rule))(x, *map(wide, numbers)), weak)
 
 
 def relu(input: ArrayLike) -> Array:
     """`maximum(input, 0)`, with a derivative of 0 at 0."""
     (x,), weak = promoted(input)
-    return Array(x if x.dtype.kind == "b" else activations.relu(require_real(x, "relu")), weak)
+    return Array(x if x.dtype.kind == "b" else fuse(activations.relu)(require_real(x, "relu")), weak)
+
+
+def _leaky_relu(x: Value, slope: Value) -> Value:
+    return where(less(0, x), x, scale(x, slope))
 
 
 def leaky_relu(input: ArrayLike, negative_slope: float = 0.01) -> Array:
     """`input` where it is positive, else `negative_slope * input`."""
-    return _apply(lambda x: where(less(0, x), x, scale(x, float(negative_slope))), input)
+    return _apply(_leaky_relu, input, float(negative_slope))
 
 
 def sigmoid(input: ArrayLike) -> Array:
@@ -40,9 +46,13 @@ def sigmoid(input: ArrayLike) -> Array:
     return special.expit(input)
 
 
+def _silu(x: Value) -> Value:
+    return scale(x, special.expit(Array(x))._read())
+
+
 def silu(input: ArrayLike) -> Array:
     """`input * sigmoid(input)`."""
-    return _apply(lambda x: scale(x, special.expit(Array(x))._read()), input)
+    return _apply(_silu, input)
 
 
 def _exact_gelu(x: Value) -> Value:
@@ -61,16 +71,16 @@ def gelu(input: ArrayLike, approximate: str = "none") -> Array:
     return _apply(_exact_gelu if approximate == "none" else _tanh_gelu, input)
 
 
+def _softplus(x: Value, beta: Value, threshold: Value) -> Value:
+    steep = multiply(x, beta)
+    return where(less(threshold, steep), x, divide(special.softplus(Array(steep))._read(), beta))
+
+
 def softplus(input: ArrayLike, beta: float = 1.0, threshold: float = 20.0) -> Array:
     """`log(1 + exp(beta * input)) / beta`, and `input` itself where `beta * input` is above `threshold`."""
     if beta == 0:
         raise error(ValueError, "softplus: beta must not be 0")
-
-    def rule(x: Value) -> Value:
-        steep = multiply(x, float(beta))
-        return where(less(float(threshold), steep), x, divide(special.softplus(Array(steep))._read(), float(beta)))
-
-    return _apply(rule, input)
+    return _apply(_softplus, input, float(beta), float(threshold))
 
 
 @user_facing

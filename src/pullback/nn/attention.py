@@ -11,14 +11,26 @@ from pullback import numpy as xp
 from pullback.core.array import Array
 from pullback.core.errors import error
 from pullback.core.mixing import combines
-from pullback.core.types import BOOL, FLOAT32, Shape, is_float
+from pullback.core.types import BOOL, FLOAT32, Shape, Value, accumulator, is_float
 from pullback.nn.activations import softmax
 from pullback.nn.layers import Linear, uniform_weights
 from pullback.nn.module import Module
 from pullback.nn.noise import dropout
 from pullback.nn.products import linear
 from pullback.numpy.arguments import broadcast_shapes, check_ndim
+from pullback.numpy.promotion import floating
+from pullback.primitives import activations
+from pullback.primitives.complex_numbers import require_real
+from pullback.primitives.elementwise import cast, where
 from pullback.primitives.placement import gpu_of
+from pullback.transforms.fusion import fuse
+
+
+@fuse
+def _softmax_among(scores: Value, allowed: Value, may_be_empty: bool) -> Value:
+    masked = cast(where(allowed, scores, -math.inf), accumulator(scores.dtype))
+    weights = cast(activations.softmax(masked, axis=scores.ndim - 1), scores.dtype)
+    return where(allowed, weights, 0) if may_be_empty else weights
 
 
 def _weights(query: Array, key: Array, masks: Sequence[Array], is_causal: bool, scale: float | None) -> Array:
@@ -38,9 +50,9 @@ def _weights(query: Array, key: Array, masks: Sequence[Array], is_causal: bool, 
         elif mask.dtype != BOOL:
             raise error(TypeError, f"attention: a mask must be boolean or float, not {mask.dtype}")
         allowed = allowed & mask
-    if not masks:
-        return softmax(xp.where(allowed, scores, -math.inf) if is_causal else scores)
-    return xp.where(allowed, softmax(xp.where(allowed, scores, -math.inf)), 0)
+    if not (masks or is_causal) or not scores.size:
+        return softmax(scores)
+    return Array(_softmax_among(require_real(floating(scores)[0]), allowed._read(), may_be_empty=bool(masks)))
 
 
 @combines("query", "key", "value", "attn_mask", "dropout_p", "scale")

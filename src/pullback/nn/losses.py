@@ -2,18 +2,24 @@
 
 from __future__ import annotations
 
+import functools
+
 from numpy.typing import ArrayLike
 
 from pullback import numpy as xp
 from pullback.core.array import Array
 from pullback.core.errors import error
 from pullback.core.mixing import combines
-from pullback.core.types import DType, accumulator, is_float
-from pullback.nn.activations import log_softmax
+from pullback.core.types import DType, Value, accumulator, is_float
 from pullback.nn.lookup import checked_labels
 from pullback.numpy.arguments import broadcast_shapes, check_ndim, check_option
+from pullback.numpy.conversion import read
 from pullback.numpy.promotion import floating
-from pullback.primitives.elementwise import cast, scale
+from pullback.primitives.activations import log_softmax
+from pullback.primitives.complex_numbers import require_real
+from pullback.primitives.elementwise import add, cast, divide, equal, multiply, negative, scale, subtract, where
+from pullback.primitives.shape import iota, reduce_sum, reshape_to
+from pullback.transforms.fusion import fuse
 
 
 def widen(input: ArrayLike) -> tuple[Array, DType]:
@@ -65,6 +71,20 @@ def binary_cross_entropy_with_logits(
     return _reduced(losses if weight is None else losses * _beside(who, x, "weight", weight), reduction, dtype)
 
 
+@fuse
+def _cross_entropies(
+    x: Value, target: Value, classes: Value, count: Value, smoothing: Value, *weights: Value, axis: int, smoothed: bool
+) -> Value:
+    """The target holds probabilities, or one of the `classes`, of which there are `count`."""
+    surprise = functools.reduce(scale, weights, negative(log_softmax(x, axis)))
+    # A comparison fuses with the softmax in both directions, where a gather would need a scatter into zeros.
+    terms = scale(target, surprise) if is_float(target.dtype) else where(equal(target, classes), surprise, 0)
+    losses = reduce_sum(terms, axes=(axis,))
+    if not smoothed:
+        return losses
+    return add(losses, multiply(smoothing, subtract(divide(reduce_sum(surprise, axes=(axis,)), count), losses)))
+
+
 @combines("input", "target", "weight", "ignore_index", "label_smoothing")
 def cross_entropy(
     input: ArrayLike,
@@ -91,22 +111,20 @@ def cross_entropy(
         raise error(ValueError, f"cross_entropy: the weight is {weights.shape}, for {classes} classes")
     if not 0 <= label_smoothing <= 1:
         raise error(ValueError, f"cross_entropy: label_smoothing={label_smoothing} is not between 0 and 1")
-    surprise = -xp.moveaxis(log_softmax(x, axis), axis, -1)
-    if weight is not None:
-        surprise = _weighted(weights, surprise)
+    require_real(x._read())
+    per_class = (classes,) + (1,) * (x.ndim - 1 - axis)
 
-    def smoothed(losses: Array) -> Array:
-        return losses + label_smoothing * (surprise.mean(axis=-1) - losses) if label_smoothing else losses
+    def losses(targets: Array) -> Array:
+        numbers = reshape_to(iota(count=classes), per_class), x.dtype.type(classes), read(label_smoothing, x.dtype)
+        operands = x._read(), targets._read(), *numbers, *([] if weight is None else [read(weights.reshape(per_class))])
+        return Array(_cross_entropies(*operands, axis=axis, smoothed=bool(label_smoothing)))
 
     if soft:
-        chances = xp.moveaxis(xp.astype(truth, x.dtype), axis, -1)
-        return _reduced(smoothed(_weighted(chances, surprise).sum(axis=-1)), reduction, dtype)
+        return _reduced(losses(xp.astype(truth, x.dtype)), reduction, dtype)
     counted = truth != ignore_index
     labels = checked_labels("cross_entropy", truth * counted, classes)
-    # A comparison fuses with the softmax in both directions, where a gather would need a scatter into zeros.
-    losses = xp.where(labels[..., None] == xp.arange(classes), surprise, 0).sum(axis=-1)
     total = xp.where(counted, weights[labels], 0).sum()
-    return _reduced(xp.where(counted, smoothed(losses), 0), reduction, dtype, total)
+    return _reduced(xp.where(counted, losses(xp.expand_dims(labels, axis)), 0), reduction, dtype, total)
 
 
 @combines("input", "target")

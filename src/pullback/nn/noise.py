@@ -8,10 +8,23 @@ from pullback import numpy as xp
 from pullback.core.array import Array
 from pullback.core.mixing import combines
 from pullback.core.trace import thread
-from pullback.core.types import FLOAT32
+from pullback.core.types import FLOAT32, Value
 from pullback.nn.losses import widen
-from pullback.random.sampling import Sample, device_for
-from pullback.transforms.random_state import beside
+from pullback.numpy.conversion import read
+from pullback.primitives.elementwise import less_equal, multiply, where
+from pullback.random.sampling import Sample, device_for, to_open_unit
+from pullback.transforms.fusion import fuse
+from pullback.transforms.random_state import beside, numbers_at, reserve
+
+
+@fuse
+def _is_kept(key: Value, position: Value, offsets: Value, chance: Value) -> Value:
+    return less_equal(chance, to_open_unit(numbers_at(key, position, offsets), chance.dtype)._read())
+
+
+@fuse
+def _thinned(x: Value, kept: Value, gain: Value) -> Value:
+    return where(kept, multiply(x, gain), 0)
 
 
 @combines("input", "p")
@@ -28,5 +41,5 @@ def dropout(input: ArrayLike, p: float | Array = 0.5, training: bool | None = No
         return Array(x._read())
     x, dtype = widen(x)
     with beside(x._read()):
-        kept = sample.unit() >= chance
-    return sample.finish(xp.where(kept, x * xp.asarray(xp.divide(1, 1 - p), x.dtype), 0), dtype)
+        kept = _is_kept(*reserve(x.shape, sample.device), chance._read())
+    return sample.finish(Array(_thinned(x._read(), kept, read(xp.divide(1, 1 - p), x.dtype))), dtype)

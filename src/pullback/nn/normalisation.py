@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import math
-from typing import ClassVar
+from collections.abc import Sequence
+from typing import ClassVar, NamedTuple
 
 from numpy.typing import ArrayLike, DTypeLike
 
@@ -12,11 +13,18 @@ from pullback.core.array import Array
 from pullback.core.errors import error
 from pullback.core.mixing import combines
 from pullback.core.trace import thread
-from pullback.core.types import FLOAT32, Shape, accumulator
+from pullback.core.types import FLOAT32, Shape, Value, accumulator
 from pullback.nn.losses import widen
 from pullback.nn.module import Module
 from pullback.nn.state import assign
 from pullback.numpy.arguments import Integers, check_ndim, integer, to_dtype, to_shape
+from pullback.numpy.conversion import read
+from pullback.primitives.activations import along
+from pullback.primitives.elementary import sqrt
+from pullback.primitives.elementwise import add, divide, multiply, subtract
+from pullback.primitives.kinds import Rule
+from pullback.primitives.shape import reduce_sum, reshape_to
+from pullback.transforms.fusion import fuse
 
 
 def _fitted(who: str, name: str, values: ArrayLike, shape: Shape, like: Array, trailing: int = 0) -> Array:
@@ -26,22 +34,57 @@ def _fitted(who: str, name: str, values: ArrayLike, shape: Shape, like: Array, t
     return array.reshape(shape + (1,) * trailing)
 
 
+class _Affine(NamedTuple):
+    """The weight and the bias, or those that are given, ready to broadcast."""
+
+    values: list[Value]
+    steps: tuple[Rule, ...]
+
+
 def _affine(
     who: str, x: Array, weight: ArrayLike | None, bias: ArrayLike | None, shape: Shape, trailing: int = 0
-) -> Array:
-    if weight is not None:
-        x = x * _fitted(who, "weight", weight, shape, x, trailing)
-    return x if bias is None else x + _fitted(who, "bias", bias, shape, x, trailing)
+) -> _Affine:
+    both = ("weight", weight, multiply), ("bias", bias, add)
+    given = [(name, part, step) for name, part, step in both if part is not None]
+    values = [_fitted(who, name, part, shape, x, trailing)._read() for name, part, _ in given]
+    return _Affine(values, tuple(step for *_, step in given))
+
+
+def _scaled(x: Value, variance: Value, eps: Value, affine: Sequence[Value], steps: Sequence[Rule]) -> Value:
+    y = multiply(x, divide(1, sqrt(add(variance, eps))))
+    for step, operand in zip(steps, affine, strict=True):
+        y = step(y, operand)
+    return y
+
+
+@fuse
+def _by_own_statistics(
+    x: Value, count: Value, eps: Value, *affine: Value, steps: Sequence[Rule], axes: Shape, centred: bool
+) -> list[Value]:
+    """The result, then the mean if it is `centred`, and the mean square."""
+    means = [divide(along(reduce_sum, x, *axes), count)] if centred else []
+    x = subtract(x, *means) if centred else x
+    variance = divide(along(reduce_sum, multiply(x, x), *axes), count)
+    return [_scaled(x, variance, eps, affine, steps), *means, variance]
+
+
+@fuse
+def _by_given_statistics(
+    x: Value, mean: Value, variance: Value, eps: Value, *affine: Value, steps: Sequence[Rule]
+) -> Value:
+    return _scaled(subtract(x, mean), variance, eps, affine, steps)
+
+
+def _normalised(x: Array, axes: Shape, eps: float, affine: _Affine, centred: bool = True) -> list[Array]:
+    count = x.dtype.type(math.prod(x.shape[axis] for axis in axes))
+    operands = x._read(), count, read(eps, x.dtype), *affine.values
+    return list(map(Array, _by_own_statistics(*operands, steps=affine.steps, axes=axes, centred=centred)))
 
 
 def _last_axes(who: str, x: Array, shape: Shape) -> tuple[int, ...]:
     if not shape or x.shape[-len(shape) :] != shape:
         raise error(ValueError, f"{who}: the input's shape {x.shape} does not end in normalized_shape={shape}")
-    return tuple(range(-len(shape), 0))
-
-
-def _mean_square(x: Array, axes: tuple[int, ...]) -> Array:
-    return (x * x).mean(axes, keepdims=True)
+    return tuple(range(x.ndim - len(shape), x.ndim))
 
 
 @combines("input", "weight", "bias", "eps")
@@ -55,8 +98,7 @@ def layer_norm(
     """Gives the last axes, which have `normalized_shape`, mean 0 and variance 1, then scales and shifts them."""
     (x, dtype), shape = widen(input), to_shape(normalized_shape)
     axes = _last_axes("layer_norm", x, shape)
-    x = x - x.mean(axes, keepdims=True)
-    return _affine("layer_norm", x * (1 / xp.sqrt(_mean_square(x, axes) + eps)), weight, bias, shape).astype(dtype)
+    return _normalised(x, axes, eps, _affine("layer_norm", x, weight, bias, shape))[0].astype(dtype)
 
 
 @combines("input", "weight", "eps")
@@ -65,8 +107,8 @@ def rms_norm(
 ) -> Array:
     """Gives the last axes a mean square of 1, then scales them. `eps` is by default the arithmetic's own."""
     (x, dtype), shape = widen(input), to_shape(normalized_shape)
-    square = _mean_square(x, _last_axes("rms_norm", x, shape)) + (xp.finfo(x.dtype).eps if eps is None else eps)
-    return _affine("rms_norm", x * (1 / xp.sqrt(square)), weight, None, shape).astype(dtype)
+    axes, eps = _last_axes("rms_norm", x, shape), xp.finfo(x.dtype).eps if eps is None else eps
+    return _normalised(x, axes, eps, _affine("rms_norm", x, weight, None, shape), centred=False)[0].astype(dtype)
 
 
 @combines("input", "running_mean", "running_var", "weight", "bias", "momentum", "eps")
@@ -89,24 +131,24 @@ def batch_norm(
     shape, trailing, axes = x.shape[1:2], x.ndim - 2, (0, *range(2, x.ndim))
     given = {"running_mean": running_mean, "running_var": running_var}
     running = [_fitted(who, name, old, shape, x, trailing) for name, old in given.items() if old is not None]
+    affine = _affine(who, x, weight, bias, shape, trailing)
     if thread.training if training is None else training:
         count = math.prod(x.shape[axis] for axis in axes)
         if count < 2:
             cause = f"{who}: training needs more than one value per channel, but the input is {x.shape}"
             raise error(ValueError, cause, "Use a larger batch, or call .eval().")
-        mean = x.mean(axes, keepdims=True)
-        x = x - mean
-        variance = _mean_square(x, axes)
+        y, mean, variance = _normalised(x, axes, eps, affine)
         for old, new in ((running_mean, mean), (running_var, variance * (count / (count - 1)))):
             if isinstance(old, Array):
                 assign(old, (1 - momentum) * old + momentum * new.reshape(shape))
             elif old is not None:
                 raise error(TypeError, f"{who}: cannot update a {type(old).__name__}", "Convert it with pb.asarray.")
     elif len(running) == 2:
-        x, variance = x - running[0], running[1]
+        operands = *map(read, (x, *running)), read(eps, x.dtype), *affine.values
+        y = Array(_by_given_statistics(*operands, steps=affine.steps))
     else:
         raise error(ValueError, f"{who}: outside training it needs running_mean and running_var")
-    return _affine(who, x * (1 / xp.sqrt(variance + eps)), weight, bias, shape, trailing).astype(dtype)
+    return y.astype(dtype)
 
 
 class LayerNorm(Module):
@@ -220,8 +262,9 @@ def group_norm(
     check_ndim("group_norm", x, 2)
     _check_groups("group_norm", num_groups, x.shape[1])
     groups = x.reshape(len(x), num_groups, x.shape[1] // num_groups, *x.shape[2:])
-    x = layer_norm(groups, groups.shape[2:], eps=eps).reshape(x.shape)
-    return _affine("group_norm", x, weight, bias, x.shape[1:2], x.ndim - 2).astype(dtype)
+    values, steps = _affine("group_norm", x, weight, bias, x.shape[1:2], x.ndim - 2)
+    affine = _Affine([reshape_to(part, groups.shape[1:3] + part.shape[1:]) for part in values], steps)
+    return _normalised(groups, tuple(range(2, groups.ndim)), eps, affine)[0].reshape(x.shape).astype(dtype)
 
 
 class GroupNorm(Module):

@@ -8,7 +8,12 @@ from typing import Any
 from pullback import numpy as xp
 from pullback.core.array import Array
 from pullback.core.errors import error
+from pullback.core.types import Value
+from pullback.numpy.conversion import read
 from pullback.optim.optimizer import Group, Optimizer, Slots, check_range
+from pullback.primitives.elementary import sqrt
+from pullback.primitives.elementwise import add, divide, multiply, subtract
+from pullback.transforms.fusion import fuse
 
 
 def _with_decay(parameter: Array, gradient: Array, group: Group) -> Array:
@@ -48,6 +53,14 @@ class SGD(Optimizer):
         return parameter - group["lr"] * direction, {"momentum_buffer": velocity}
 
 
+@fuse
+def _adam(parameter: Value, gradient: Value, mean: Value, square: Value, *numbers: Value) -> list[Value]:
+    old_mean, new_mean, old_square, new_square, rate, eps = numbers  # the first four are the shares in the averages
+    mean = add(multiply(old_mean, mean), multiply(new_mean, gradient))
+    square = add(multiply(old_square, square), multiply(multiply(new_square, gradient), gradient))
+    return [subtract(parameter, divide(multiply(rate, mean), add(sqrt(square), eps))), mean, square]
+
+
 class Adam(Optimizer):
     """Kingma and Ba, "Adam: a method for stochastic optimization", 2015. `weight_decay` is added to the gradient."""
 
@@ -77,13 +90,15 @@ class Adam(Optimizer):
         parameter, gradient = self._decayed(parameter, gradient, group)
         first, second = (beta if isinstance(beta, Array) else float(beta) for beta in group["betas"])
         step = slots["step"]
-        mean = first * slots["exp_avg"] + (1 - first) * gradient
-        square = second * slots["exp_avg_sq"] + (1 - second) * gradient * gradient
         # The corrections are scalars, so that each element costs one root and one division.
         root = xp.sqrt(1 - second**step)
         rate = group["lr"] * root / (1 - first**step)
-        change = rate * mean / (xp.sqrt(square) + group["eps"] * root)
-        return parameter - change, {"exp_avg": mean, "exp_avg_sq": square}
+        numbers = first, 1 - first, second, 1 - second, rate, group["eps"] * root
+        operands = (
+            read(x, parameter.dtype) for x in (parameter, gradient, slots["exp_avg"], slots["exp_avg_sq"], *numbers)
+        )
+        parameter, mean, square = map(Array, _adam(*operands))
+        return parameter, {"exp_avg": mean, "exp_avg_sq": square}
 
 
 class AdamW(Adam):

@@ -11,7 +11,18 @@ import numpy as np
 from pullback.core.primitive import NEVER, Params, Pullback, Work
 from pullback.core.types import Type, Value
 from pullback.primitives.elementary import exp
-from pullback.primitives.elementwise import Elementwise, divide, equal, maximum, not_equal, scale, subtract, where
+from pullback.primitives.elementwise import (
+    Elementwise,
+    divide,
+    equal,
+    log,
+    maximum,
+    not_equal,
+    scale,
+    stop_gradient,
+    subtract,
+    where,
+)
 from pullback.primitives.kinds import Composite, Rule
 from pullback.primitives.reduction import reduce_max
 from pullback.primitives.shape import kept, reduce_sum, reshape_to
@@ -40,9 +51,9 @@ class _LessPeak(Elementwise):
 less_peak = _LessPeak("less_peak", _less_peak, subtract.partials, cost=2)
 
 
-def along(reduction: Rule, x: Value, axis: int) -> Value:
-    """A reduction that keeps its axis, with length 1."""
-    return reshape_to(reduction(x, axes=(axis,)), kept(x.shape, [axis]))
+def along(reduction: Rule, x: Value, *axes: int) -> Value:
+    """A reduction that keeps its axes, with length 1."""
+    return reshape_to(reduction(x, axes=axes), kept(x.shape, axes))
 
 
 def _times_jacobian(out: Value, v: Value, axis: int) -> Value:
@@ -73,3 +84,9 @@ class _Softmax(Composite):
 
 
 softmax = _Softmax("softmax")
+
+
+def log_softmax(x: Value, axis: int) -> Value:
+    # Any constant shift gives the same function, so no derivative need pass through the maximum.
+    shifted = less_peak(x, along(reduce_max, stop_gradient(x), axis))
+    return subtract(shifted, log(along(reduce_sum, exp(shifted), axis)))

@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from pullback.core.primitive import NEVER, Params, Pullback, Work
+from pullback.core.services import services
 from pullback.core.types import Shape, Type, Value, accumulator
 from pullback.primitives.contraction import Bilinear, contract
 from pullback.primitives.elementwise import bitwise_or, equal, maximum, not_equal, where
@@ -32,6 +33,7 @@ from pullback.primitives.shape import (
     take_window,
 )
 
+_MANY_PRODUCTS = 1 << 20  # from here on, an eager convolution is worth loading a kernel for
 _UNROLLED_TAPS = 16  # up to this many, a maximum is a chain of elementwise steps, which NumPy and fusion both prefer
 
 
@@ -268,6 +270,15 @@ class _Convolution(Bilinear, Composite):
         if spec.computes == "output":
             return contract(b, _padded_windows(a, spec.lengths, b.shape[3:], *steps), labels=(weight, patches, output))
         return contract(_padded_windows(a, b.shape[3:], spec.lengths, *steps), b, labels=(patches, output, weight))
+
+    def eagerly(self, args: Sequence[Value], params: Params) -> Any:
+        spec = Convolution(**params)
+        shapes = dict(zip(spec.operands, (x.shape for x in args), strict=True))
+        shapes[spec.computes] = self.infer(*args, **params).shape
+        products = math.prod(shapes["output"]) * math.prod(shapes["weight"][2:])
+        is_large = products >= _MANY_PRODUCTS and all(shapes["input"])
+        result = services().eager().convolve(*args, spec) if is_large else None
+        return super().eagerly(args, params) if result is None else result
 
     def infer(self, a: Type, b: Type, **params: Any) -> Type:
         spec = Convolution(**params)

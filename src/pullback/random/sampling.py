@@ -113,4 +113,8 @@ def _fractions(words: Value, dtype: DType, bits: int, offset: float) -> Array:
 
 
 def open_unit(shape: Shape, dtype: DType, device: Device) -> Array:
-    return _fractions(draw(shape, device), dtype, finfo(dtype).nmant, 0.5)
+    return to_open_unit(draw(shape, device), dtype)
+
+
+def to_open_unit(words: Value, dtype: DType) -> Array:
+    return _fractions(words, dtype, finfo(dtype).nmant, 0.5)

@@ -84,13 +84,22 @@ def _advance(count: int) -> None:
     state._write(add(state._read(), np.array([0, count], UINT64)))
 
 
-def draw(shape: Shape, device: str | None = None) -> Value:
-    """The next numbers of the current stream, as uint64."""
+def reserve(shape: Shape, device: str | None = None) -> list[Value]:
+    """Moves the current stream on, and gives the operands of `numbers_at` for what it has passed."""
     key, position = _key_and_position(state._read())
     count = math.prod(sized(shape, UINT64).shape)
-    bits = threefry(key, add(position, cast(reshape_to(counting(count, device), shape), UINT64)))
+    offsets = reshape_to(counting(count, device), shape)
     _advance(count)
-    return bits
+    return [key, position, offsets]
+
+
+def numbers_at(key: Value, position: Value, offsets: Value) -> Value:
+    return threefry(key, add(position, cast(offsets, UINT64)))
+
+
+def draw(shape: Shape, device: str | None = None) -> Value:
+    """The next numbers of the current stream, as uint64."""
+    return numbers_at(*reserve(shape, device))
 
 
 class Split:

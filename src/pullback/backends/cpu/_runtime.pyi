@@ -27,6 +27,12 @@ def threads() -> int:
 def count_laps(address: int, stretches: int, /) -> None:
     """Has `pb_lap` on this thread add to a table of `i64` nanoseconds and visits, by stretch. Zeros stop it."""
 
+def empty(shape: Sequence[int], dtype: DTypeLike, /) -> NDArray[Any]:
+    """`np.empty`, from the buffer pool if it is large."""
+
+def run_chunks(address: int, chunks: int, /, *arguments: int | NDArray[Any]) -> None:
+    """Calls `pb_parallel` without the GIL. The task's `env` is a table of the integers and of the arrays' addresses."""
+
 @final
 class Executable:
     """Calls `void entry(Context*, void **buffers)` at `address`, without the GIL.

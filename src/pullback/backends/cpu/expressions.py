@@ -6,7 +6,7 @@ Folding here sees single elements, so the zeros of a unit vector or a padded sli
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 
 from pullback.backends.cpu import maths
 from pullback.backends.cpu.addressing import Memory, Position, position_of
@@ -72,6 +72,10 @@ class Evaluator:
     def evaluate(self, expr: Expr) -> Register:
         self._values.clear()
         return self._evaluate(expr)
+
+    def evaluate_from(self, known: Mapping[Expr, Register], exprs: Iterable[Expr]) -> list[Register]:
+        self._values = dict(known)
+        return list(map(self._evaluate, exprs))
 
     def pointer(self, access: Access) -> Register:
         self._values.clear()

@@ -374,6 +374,38 @@ static PyObject *count_laps(PyObject *Py_UNUSED(module), PyObject *args) {
     Py_RETURN_NONE;
 }
 
+static PyObject *empty(PyObject *Py_UNUSED(module), PyObject *arguments) {
+    ArrayType type = {0};
+    PyObject *pairs = PyTuple_Pack(1, arguments), *array = NULL;
+    if (pairs && parse_types(pairs, 1, &type) == 0) array = type.pooled ? new_pooled_array(&type) : new_array(&type);
+    if (array) poison(PyArray_DATA((PyArrayObject *)array), (size_t)PyArray_NBYTES((PyArrayObject *)array));
+    Py_XDECREF((PyObject *)type.dtype);
+    Py_XDECREF(pairs);
+    return array;
+}
+
+static PyObject *run_chunks(PyObject *Py_UNUSED(module), PyObject *arguments) {
+    intptr_t table[LOCAL_BUFFERS]; /* the task, the number of chunks, and then the task's own table */
+    Py_ssize_t count = PyTuple_Size(arguments);
+    if (count < 2 || count > LOCAL_BUFFERS) return PyErr_Format(PyExc_TypeError, "cannot take %zd arguments", count);
+    for (Py_ssize_t index = 0; index < count; index++) {
+        PyObject *argument = PyTuple_GetItem(arguments, index);
+        if (!PyArray_Check(argument))
+            table[index] = PyLong_AsSsize_t(argument);
+        else if (PyArray_IS_C_CONTIGUOUS((PyArrayObject *)argument))
+            table[index] = (intptr_t)PyArray_DATA((PyArrayObject *)argument);
+        else
+            PyErr_Format(PyExc_ValueError, "argument %zd is not row-major", index);
+        if (PyErr_Occurred()) return NULL;
+    }
+    if (threads_count() < 0) return NULL;
+    Context context = {.committed = true}; /* like an operation of NumPy, it ends before a signal is handled */
+    Py_BEGIN_ALLOW_THREADS
+    pb_parallel(&context, (Task)table[0], table + 2, table[1]);
+    Py_END_ALLOW_THREADS
+    Py_RETURN_NONE;
+}
+
 static PyObject *threads(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(arguments)) {
     int count = threads_count();
     return count < 0 ? NULL : PyLong_FromLong(count);
@@ -386,6 +418,8 @@ static PyModuleDef definition = {
     .m_size = -1,
     .m_methods = (PyMethodDef[]){
         {"count_laps", count_laps, METH_VARARGS, "Has pb_lap on this thread add to the table at an address."},
+        {"empty", empty, METH_VARARGS, "An uninitialised array, from the buffer pool if it is large."},
+        {"run_chunks", run_chunks, METH_VARARGS, "Runs the chunks of the task at an address on the thread pool."},
         {"threads", threads, METH_NOARGS, "How many threads run a parallel loop, the caller included."},
         {NULL, NULL, 0, NULL},
     },

@@ -1,0 +1,9 @@
+"""Kernels for eager code on large arrays. They take their lengths at run time, so a new shape compiles nothing.
+
+`plans` cuts a formula into `sweeps`, `convolutions` has the products of a convolution, and `tasks` runs them all.
+"""
+
+from pullback.backends.cpu.eager.convolutions import convolve
+from pullback.backends.cpu.eager.plans import Plan
+
+__all__ = ["Plan", "convolve"]
