@@ -61,6 +61,29 @@ def test_the_estimate_of_the_inverse_hessian_has_no_derivative():
     assert np.isnan(pb.grad(lambda a: MINIMA["BFGS"](a).hess_inv[0, 0])(2.0))
 
 
+@pytest.mark.parametrize(
+    "solve",
+    [
+        lambda f: optimize.minimize_scalar(f),
+        lambda f: optimize.minimize_scalar(f, bounds=(-3, 3)),
+        lambda f: optimize.minimize(f, [0.3], method="L-BFGS-B"),
+    ],
+)
+def test_a_minimum_on_a_kink_has_no_derivative(solve):
+    def both(a):
+        result = solve(lambda x: pb.sum(abs(x - a) + 0.1 * x * x))
+        return pb.stack([result.x.sum(), result.fun])
+
+    value, slope = pb.jvp(both, 1.0, 1.0)
+    close(value, [1, 0.1], atol=1e-4)
+    assert np.isnan([slope, pb.jacrev(both)(1.0)]).all()
+
+
+def test_the_value_has_a_derivative_where_an_unknown_runs_off():
+    least = lambda a: optimize.minimize(lambda x: pb.exp(-x[0]) + bowl(x[1], a), [0.0, 0.0]).fun
+    close(pb.grad(least)(2.0), -np.log(2), rtol=1e-4)
+
+
 def test_a_search_turns_away_from_nan():
     close(optimize.minimize(lambda x: pb.sum(100 * x - pb.log(x)), [0.5]).x, [0.01], rtol=1e-5)
 

@@ -181,10 +181,11 @@ def least_squares(
     x = squares.minimum(found, success := status > 0, sides)
     _, weighted, columns = squares.linearise(x)
     gradient = xp.sum(columns * weighted, 1)
+    cost = least_value(Squares.cost, Squares.gradient, squares, x, success, sides)
     return Solved(
         frozenset(MESSAGES.items()), success, status, x, weighted if squares.loss is None else squares.fun(x),
-        last.nfev, last.moves, jac=columns.T, cost=least_value(Squares.cost, squares, x, success, sides),
-        grad=gradient, optimality=trust_region.optimality(squares.box, x, gradient),
+        last.nfev, last.moves, jac=columns.T, cost=cost, grad=gradient,
+        optimality=trust_region.optimality(squares.box, x, gradient),
         active_mask=xp.zeros(x.shape, np.int64) if sides is None else sides,
     )  # fmt: skip
 

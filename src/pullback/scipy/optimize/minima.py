@@ -57,13 +57,16 @@ class Objective:
         value, gradient = self.function.results(x) if given else value_and_grad(self.function)(x)
         return value, gradient
 
+    def gradient(self, x: Array) -> Array:
+        return self.with_gradient(x)[1]
+
     def minimum(self, found: Array, succeeded: Array, sides: Array | None) -> Array:
         return solution(_stationary, (self, sides), found, succeeded)
 
 
 def _stationary(problem: tuple[Objective, Any], x: Array) -> Array:
     objective, sides = problem
-    gradient = objective.with_gradient(x)[1]
+    gradient = objective.gradient(x)
     return gradient if objective.box is None else objective.box.held(sides, x, gradient)
 
 
@@ -146,10 +149,10 @@ def minimize(
     x = objective.minimum(last.point.x, success, sides)
     estimates, layout = tree.flatten(last.inverse)
     inverse = layout.unflatten(part + not_differentiable(objective, x) for part in estimates)  # type: ignore[assignment]
-    least = least_value(Objective.value, objective, x, success, sides)
+    least = least_value(Objective.value, Objective.gradient, objective, x, success, sides)
     return Solved(
         frozenset(MESSAGES.items()), success, last.status, x, least, last.nfev, last.nfev, last.nit,
-        objective.with_gradient(x)[1], inverse.matrix if isinstance(inverse, Dense) else inverse,
+        objective.gradient(x), inverse.matrix if isinstance(inverse, Dense) else inverse,
     )  # fmt: skip
 
 

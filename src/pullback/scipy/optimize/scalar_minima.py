@@ -174,5 +174,5 @@ def minimize_scalar(
         best, sides = choose(held, end, best), first_of((~held, 0), (last.low == low, -1), otherwise=1)
     status = first_of((~xp.isfinite(best.f), 2), (~valid, 3), (_is_narrow(last, rtol, atol), 0), otherwise=1)
     x = objective.minimum(best.x, success := status == 0, sides)
-    least = least_value(Objective.value, objective, x, success, sides)
+    least = least_value(Objective.value, Objective.gradient, objective, x, success, sides)
     return Solved(frozenset(MESSAGES.items()), success, status, x, least, calls + last.trips, nit=last.trips)

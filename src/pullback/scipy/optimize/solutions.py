@@ -3,12 +3,14 @@
 A search runs on `stop_gradient(problem)`, where a problem is a tree of all that its functions use. The equation is not
 traced until a derivative is asked for, so a function without one can still be solved.
 
-A derivative is NaN if the search failed, if the equation is singular, or if it is far from holding, as at a jump.
+A derivative is NaN if the search failed, if the equation is singular, or if it is far from holding, as at a jump
+or a kink.
 """
 
 from __future__ import annotations
 
 import dataclasses
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -23,6 +25,7 @@ from pullback.core.types import Derivative, FlatFunction, Value
 from pullback.functional import convergence
 from pullback.functional.control import while_loop
 from pullback.functional.custom import custom_jvp
+from pullback.functional.derivatives import stop_gradient
 from pullback.primitives.elementwise import scale
 from pullback.scipy.optimize import triangles
 from pullback.scipy.optimize.problems import Map, T, epsilon, with_columns
@@ -137,8 +140,18 @@ def solution(
         return Matrix(lambda x, operands, v: [linearised(x, operands)(Array(v[0]))._read()], solve)
 
     x = Array(Equation(1, residual, matrix(False), matrix(True)).solved_by(lambda *xs: [xs[-1]], operands)[0])
-    # Where a search has failed, the equation may happen not to feel an operand that the true solution depends on.
-    return x + not_differentiable(problem, x, ~xp.any(succeeded))
+
+    def is_sound(inputs: tuple[T, Array], x: Array) -> Array:
+        """Otherwise the equation may happen not to feel an operand that the true solution depends on."""
+        problem, succeeded = inputs
+        if solver is iteratively:
+            return succeeded
+        at = Linearised(functools.partial(equation, problem), x, False)
+        y, reach = solver(at, xp.ones_like(x))
+        holds = succeeded & xp.isfinite(y) & (abs(at.equation(x)) <= slack * reach)
+        return xp.any(holds) if solver is by_element else xp.all(holds)
+
+    return x + _unless(is_sound, (problem, succeeded), x)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -162,9 +175,22 @@ class _Envelope(SolutionRule):
         return _Envelope(lambda *xs: with_lanes(*batch_flat(self.value, xs, [flags[0], *flags]), size), self.bounded)
 
 
+def _is_at_kink(gradient: Map, x: Array, sides: Array | None) -> Array:
+    """Whether the slope downhill is far from zero, yet turns uphill within a short step and then hardly grows."""
+
+    def free(x: Array) -> Array:
+        return gradient(x) if sides is None else xp.where(sides == 0, gradient(x), 0)
+
+    sizes, here = abs(x) + 1e-2, free(x)
+    step = -1e-3 * sizes * (sizes * here / xp.max(abs(sizes * here)))
+    before, after, later = (xp.sum(g * step) for g in (here, free(x + step), free(x + 2 * step)))
+    return (after > 0) & (-before > 1e-2 * after) & (later - after < 0.1 * (after - before))
+
+
 def least_value(
-    cost: Callable[[T, Array], Array], problem: T, x: Array, succeeded: Array, sides: Array | None
-) -> Array:
+    cost: Callable[[T, Array], Array], gradient: Callable[[T, Array], Array], problem: T, x: Array, succeeded: Array,
+    sides: Array | None,
+) -> Array:  # fmt: skip
     """`cost(problem, x)` at a minimum. Its first derivative needs no Hessian, so it exists where `x` is not unique."""
     operands, rebuild = _flattened((x, problem, sides))
 
@@ -175,7 +201,12 @@ def least_value(
 
     rule = _Envelope(value, sides is not None)
     least = Array(call_custom(lambda *xs: value(xs[0], *xs), rule, operands, len(operands))[0])
-    return least + not_differentiable(problem, least, ~succeeded)
+
+    def is_sound(inputs: tuple[T, Array, Array | None], x: Array) -> Array:
+        problem, succeeded, sides = inputs
+        return succeeded & ~_is_at_kink(functools.partial(gradient, problem), x, sides)
+
+    return least + _unless(is_sound, (problem, succeeded, sides), x)
 
 
 @custom_jvp
@@ -196,3 +227,20 @@ def not_differentiable(inputs: Any, like: Array, where: Any = True) -> Array:
     slope = xp.where(where, np.nan, 0).astype(xp.real(like).dtype)
     moving = [x for x in tree.flatten(inputs)[0] if isinstance(x, Array) and x.dtype.kind in "fc"]
     return sum((_zero(x, slope) for x in moving), xp.zeros_like(slope))
+
+
+def _unless(is_sound: Callable[[T, Array], Array], problem: T, x: Array) -> Array:
+    """As `not_differentiable`, where `is_sound(problem, x)` is false. That is not asked until a derivative is."""
+    operands, rebuild = _flattened(stop_gradient((problem, x)))
+
+    @custom_jvp
+    def gate(zero: Array, fixed: list[Array]) -> Array:
+        return zero
+
+    @gate.defjvp
+    def _(primals: tuple[Array, Any], tangents: tuple[Array, Any]) -> tuple[Array, Array]:
+        sound = is_sound(*rebuild([a._read() for a in stop_gradient(primals[1])]))
+        return gate(*primals), xp.where(sound, 0, tangents[0])
+
+    zero: Array = gate(not_differentiable(problem, x), list(map(Array, operands)))
+    return zero
