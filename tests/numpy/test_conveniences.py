@@ -108,7 +108,7 @@ def test_inside_a_script():
         np.fill_diagonal(y[::-1], x[0])
         lengths = np.vectorize(lambda row: abs(row[0]) if row[1] > 0 else row.sum(), signature="(n)->()")(x)
         joined = np.r_["0,2", x[0], y], np.c_[x, lengths], np.r_[1, x[x > 0]].sum(), np.r_[0 : x[0, 0] : 3j]
-        constant = np.apply_along_axis(scipy.special.airy, 0, np.ones((2, 2)))
+        constant = np.apply_along_axis(scipy.special.itairy, 0, np.ones((2, 2)))
         pieces = np.piecewise(x, [x < 0], [lambda v: -v, 1.0])
         return joined, constant, pieces, np.sum(MASK * 2.0, where=x[0] > 0), np.roots(x[1]).real, np.iscomplexobj(x)
 
