@@ -404,6 +404,7 @@ class If(Statement):
     condition: Expr
     yes: list[Statement]
     no: list[Statement]
+    rare: bool = False  # whether the condition seldom holds
 
     @property
     def operands(self) -> Sequence[Expr]:
@@ -457,6 +458,11 @@ class Call(Statement):
     @property
     def work(self) -> int:
         return self.price
+
+
+@dataclass(eq=False)
+class RuntimeCall(Call):
+    """Calls a routine of the CPU's runtime, which takes the call's context first, and may use the threads."""
 
 
 @dataclass(eq=False)

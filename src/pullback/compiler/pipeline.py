@@ -9,6 +9,7 @@ from pullback.compiler.loops.coalesce import coalesce
 from pullback.compiler.loops.fuse import fuse
 from pullback.compiler.loops.refills import shorten_refills
 from pullback.compiler.loops.segments import cut
+from pullback.compiler.loops.skips import skip_zero_terms
 from pullback.compiler.loops.swaps import resolve_swaps
 from pullback.compiler.loops.trips import schedule_trips
 from pullback.compiler.lower.routines import lower
@@ -29,6 +30,7 @@ def build_routine(program: Program, machine: Machine, donated: Mapping[int, int]
         shorten_refills(function)
         fuse(function, machine)
         schedule_trips(function, machine)
+        skip_zero_terms(function.body)
         resolve_swaps(function.body)
         cut(function.body)
     return routine

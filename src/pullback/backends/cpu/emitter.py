@@ -245,7 +245,8 @@ class _Body:
         """If the slots of a vector disagree, each side runs for those that take it."""
         f, condition, outer = self.f, self.values.evaluate(branch.condition), self.memory.active
         if condition.width == 1:
-            f.either(condition, *(functools.partial(self.inner, block, False) for block in branch.blocks))
+            sides = (functools.partial(self.inner, block, False) for block in branch.blocks)
+            f.either(condition, *sides, rare=branch.rare)
             return
         masks = [self.memory.among_active(taken) for taken in (condition, ~condition)]
         for active, block in zip(masks, branch.blocks, strict=True):
@@ -439,6 +440,10 @@ class _Outer(_Body):
             self._call_python(statement)
         elif isinstance(statement, ir.Invoke):
             self._invoke(statement)
+        elif isinstance(statement, ir.RuntimeCall):
+            f.call(statement.symbol, "void", 1, [self.context, *map(self.values.pointer, statement.pointers)])
+            self.memory.forget()
+            self._stop_if_asked()
         elif isinstance(statement, ir.Call):
             self.emitted.routines.add(statement.symbol)
             f.call(statement.symbol, "void", 1, [self.values.pointer(access) for access in statement.pointers])

@@ -23,6 +23,7 @@ from pullback.compiler.ir import (
 )
 from pullback.compiler.loops.reductions import identity
 from pullback.compiler.lower import matmul
+from pullback.compiler.lower.layouts import with_results_in_line
 from pullback.compiler.lower.tensors import Tensor, Writer, combination, domain, filled, stored
 from pullback.core.primitive import Primitive
 from pullback.core.program import Op
@@ -262,7 +263,7 @@ COMBINES: dict[Primitive, str] = {
 
 @lowers(sh.reduce_sum, reduction.reduce_max, reduction.reduce_min)
 def _reduction(writer: Writer, op: Op, x: Tensor) -> Tensor:
-    wide = x.converted(accumulator(x.dtype))
+    wide = with_results_in_line(writer, x, op.params["axes"]).converted(accumulator(x.dtype))
     return writer.reduce(wide, op.params["axes"], COMBINES[op.primitive]).converted(x.dtype)
 
 

@@ -5,6 +5,7 @@
  *   context.c  the state of one call: failures, signals, loop stacks and the profiler's clock
  *   threads.c  the thread pool
  *   buffers.c  the buffer pool
+ *   sort.c     argsort of long lines
  *
  * Generated code calls the pb_* functions, always without the GIL.
  */
@@ -71,6 +72,9 @@ void *pb_reserve(Context *context, int64_t number, int64_t bytes);
 /* threads.c */
 int threads_count(void); /* needs the GIL; -1 with an exception set */
 void pb_parallel(Context *context, Task task, void *env, int64_t chunks);
+
+/* sort.c */
+void pb_argsort(Context *context, const int64_t *sizes, uint64_t *elements, uint64_t *order, uint64_t *spare);
 
 /* buffers.c */
 int buffers_init(void);
