@@ -12,6 +12,7 @@ from pullback import numpy as xp
 from pullback.core import tree as trees
 from pullback.core.array import Array
 from pullback.core.errors import error
+from pullback.core.mixing import combines
 from pullback.core.types import is_complex
 
 __all__ = ["leaves", "map", "ravel"]
@@ -46,6 +47,7 @@ def map(f: Callable[..., Any], tree: Any, *rest: Any) -> Any:
     return structure.unflatten([f(*group) for group in zip(first, *others, strict=True)])
 
 
+@combines("tree")
 def ravel(tree: Any) -> tuple[Array, Callable[[ArrayLike], Any]]:
     """All the elements as one vector, and a function from such a vector back to a tree of the same shapes and dtypes.
 

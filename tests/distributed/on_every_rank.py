@@ -5,6 +5,7 @@ Expected values come from one process that holds all the ranks' data, stacked al
 
 import os
 import threading
+import time
 
 import numpy as np
 import pytest
@@ -363,6 +364,19 @@ def test_ranks_share_the_cores():
     share = max(1, len(os.sched_getaffinity(0)) // SIZE)
     assert _runtime.threads() == share
     assert all(library["num_threads"] <= share for library in threadpool_info())
+
+
+@each_mode
+def test_nobody_passes_a_barrier_before_the_last_rank_arrives(compiled, tmp_path):
+    letters = np.frombuffer(str(tmp_path).ljust(500).encode(), np.uint8)
+    folder = dist.broadcast(letters).numpy().tobytes().decode().strip()
+    wait = compiled(lambda: dist.barrier())
+    wait()  # which compiles it
+    if RANK == SIZE - 1:
+        time.sleep(0.05)
+    os.mkdir(os.path.join(folder, str(RANK)))
+    wait()
+    assert len(os.listdir(folder)) == SIZE
 
 
 def test_bad_arguments():

@@ -80,6 +80,7 @@ COMPOSED_LAYERS = [
     case("RNNCell", (3, 4, True, "relu"), {}, normal(3)),
     case("TransformerEncoderLayer", (6, 2), ENCODER, normal(4, 2, 6), np.eye(4) > 0, PADDED),
     case("TransformerEncoderLayer", (6, 3, 5, 0.0, "gelu", 0.1, True, True, False), {}, normal(2, 4, 6)),
+    case("ELU", (0.5,), {}, np.array([-2.0, 0, 1, 800])),
     case("L1Loss", (), {}, normal(4, 3).round(), normal(4, 3).round()),
     case("HuberLoss", ("none", 0.5), {}, normal(4, 3), normal(4, 3)),
     case("SmoothL1Loss", (), {"beta": 2.0}, 2 * normal(4, 3), normal(4, 3)),
@@ -196,6 +197,19 @@ def test_topk(arguments):
     check_function(lambda x: pb.topk(x, *arguments).values, lambda x: x.topk(*arguments).values, x)
     x[1, 2] = np.nan
     close(pb.topk(x, *arguments).indices, to_torch(x).topk(*arguments).indices)
+
+
+@pytest.mark.parametrize("arguments", [(), (1, 0), (3, -1, 1.5)])
+def test_normalize(arguments):
+    ours, theirs = (lambda x, f=f: f.normalize(x, *arguments) for f in (nn, torch.nn.functional))
+    check_function(ours, theirs, normal(4, 3))
+
+
+def test_a_tensor_is_an_operand_and_an_index():
+    x, labels = pb.asarray([2, 0, 1]), torch.tensor([2, 1, 1])
+    assert (x == labels).tolist() == (labels == x).tolist() == [True, False, True]
+    assert ((x != labels).sum(), (x * labels).tolist()) == (1, [4, 0, 1])
+    assert [x[key].tolist() for key in (labels, labels[:1], labels[0], labels == 1)] == [[1, 0, 0], [1], 1, [0, 1]]
 
 
 @pytest.mark.parametrize("classes", [-1, 5])

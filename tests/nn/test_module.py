@@ -220,8 +220,9 @@ def test_astype_makes_an_independent_copy_with_the_same_ties():
 
 def test_sequential_is_a_sequence_and_prints_its_arrays():
     model = nn.Sequential(nn.Linear(2, 3), pb.tanh).append(nn.Flatten(0))
-    assert model(X).tolist() == model[1:](model[0](X)).tolist()
-    assert (len(model), model(X).shape) == (3, (9,))
+    x = X.astype(np.float32)
+    assert model(x).tolist() == model[1:](model[0](x)).tolist()
+    assert (len(model), model(x).shape) == (3, (9,))
     assert repr(model) == "Sequential()\n  0: Linear(weight=float32[3, 2], bias=float32[3])\n  2: Flatten()"
 
 
@@ -244,7 +245,7 @@ def test_sequential_is_a_sequence_and_prints_its_arrays():
         (lambda: nn.BatchNorm1d(2).train()(X[:1]), ValueError, "more than one value"),
         (lambda: nn.BatchNorm2d(2)(X), ValueError, "4 dimensions"),
         (lambda: nn.GRU(2, 4)(X, np.zeros(4)), ValueError, "initial state"),
-        (lambda: nn.MultiheadAttention(2, 1)(X, X, X, attn_mask=X), ValueError, "attn_mask has"),
+        (lambda: nn.MultiheadAttention(2, 1, dtype=float)(X, X, X, attn_mask=X), ValueError, "attn_mask has"),
     ],
 )
 def test_bad_arguments_are_named(call, kind, message):

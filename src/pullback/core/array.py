@@ -6,6 +6,7 @@ import copy
 import math
 import operator
 import sys
+from abc import ABC
 from types import FrameType
 from typing import TYPE_CHECKING, Any
 
@@ -357,9 +358,13 @@ def supported(dtype: Any) -> DType:
     return np.dtype(native.type if native.kind == "V" else native.str)
 
 
-def _is_tensor(x: object) -> bool:
-    """Whether it is another library's array, as PyTorch's and JAX's are. A table with labels has no DLPack."""
-    return hasattr(type(x), "__dlpack__") and hasattr(type(x), "__array__")
+class ForeignTensor(ABC):  # noqa: B024
+    """Recognises another library's arrays, such as PyTorch's and JAX's. A table with labels has no DLPack."""
+
+    @classmethod
+    def __subclasshook__(cls, other: type) -> bool:
+        exchanges = hasattr(other, "__dlpack__") and hasattr(other, "__array__")
+        return exchanges and not issubclass(other, Array | np.ndarray)
 
 
 def _from_tensor(x: Any) -> Array:
@@ -371,7 +376,7 @@ def _from_tensor(x: Any) -> Array:
 
 
 def is_array_like(x: object) -> bool:
-    return isinstance(x, Array | np.ndarray | np.generic | int | float | complex | SciPyMatrix) or _is_tensor(x)
+    return isinstance(x, Array | np.ndarray | np.generic | int | float | complex | SciPyMatrix | ForeignTensor)
 
 
 def to_array(x: Any) -> Array:
@@ -394,6 +399,6 @@ def to_array(x: Any) -> Array:
         return Array(services().from_scipy(x))
     if isinstance(x, PatternedMatrix):
         return Array(x._stored())
-    if _is_tensor(x):
+    if isinstance(x, ForeignTensor):
         return _from_tensor(x)
     raise error(TypeError, f"expected an array or a number, got {type(x).__name__}")

@@ -41,6 +41,15 @@ def leaky_relu(input: ArrayLike, negative_slope: float = 0.01) -> Array:
     return _apply(_leaky_relu, input, float(negative_slope))
 
 
+def _elu(x: Value, alpha: Value) -> Value:
+    return where(less(0, x), x, multiply(elementary.expm1(x), alpha))
+
+
+def elu(input: ArrayLike, alpha: float = 1.0) -> Array:
+    """`input` where it is positive, else `alpha * (exp(input) - 1)`."""
+    return _apply(_elu, input, alpha)
+
+
 def sigmoid(input: ArrayLike) -> Array:
     """`1 / (1 + exp(-input))`."""
     return special.expit(input)

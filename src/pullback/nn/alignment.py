@@ -19,6 +19,7 @@ from pullback.nn.lookup import checked_labels
 from pullback.nn.losses import widen
 from pullback.numpy.arguments import check_ndim, check_option, extremes, integer
 from pullback.primitives.checks import Refusal, require
+from pullback.primitives.placement import gpu_of
 
 _BLANK_IN_TARGET = Refusal(ValueError, "ctc_loss: a target holds the blank", "Give the blank a class of its own.")
 _WRONG_TOTAL = Refusal(
@@ -49,9 +50,9 @@ def _states(rows: Array, counts: Array, blank: int, classes: int) -> Array:
     used = xp.arange(rows.shape[1]) < counts[:, None]
     labels = checked_labels("ctc_loss: targets", rows * used, classes)
     valid = Array(require((~used | (labels != blank))._read(), refusal=_BLANK_IN_TARGET)[0])
-    states = xp.full((len(rows), 2 * rows.shape[1] + 1), blank)
-    states[:, 1::2] = xp.where(used & valid, labels, blank)
-    return states
+    labels = xp.where(used & valid, labels, blank)
+    pairs = xp.stack([labels, xp.full_like(labels, blank)], axis=-1).reshape(len(rows), 2 * rows.shape[1])
+    return xp.pad(pairs, [(0, 0), (1, 0)], constant_values=blank)
 
 
 def _earlier(x: Array, by: int, fill: float) -> Array:
@@ -60,7 +61,8 @@ def _earlier(x: Array, by: int, fill: float) -> Array:
 
 
 def _log_likelihoods(log_probs: Array, states: Array, durations: Array, counts: Array) -> Array:
-    may_skip, numbers = states != _earlier(states, 2, -1), xp.arange(states.shape[1])
+    device = gpu_of(log_probs._read())
+    may_skip, numbers = states != _earlier(states, 2, -1), xp.arange(states.shape[1], device=device)
 
     def advance(reached: Array, step: tuple[Array, Array]) -> tuple[Array, None]:
         emitted, running = step
@@ -70,7 +72,8 @@ def _log_likelihoods(log_probs: Array, states: Array, durations: Array, counts: 
 
     start = xp.broadcast_to(xp.where(numbers == 0, 0.0, -math.inf).astype(log_probs.dtype), states.shape)
     emissions = log_probs[:, xp.arange(len(states))[:, None], states]
-    reached, _ = scan(advance, start, (emissions, xp.arange(len(log_probs))[:, None] < durations))
+    running = xp.arange(len(log_probs), device=device)[:, None] < durations
+    reached, _ = scan(advance, start, (emissions, running))
     last = 2 * counts[:, None]
     return xp.logsumexp(xp.where((numbers == last) | (numbers == last - 1), reached, -math.inf), axis=1)
 

@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 import functools
+from typing import Any
 
 from numpy.typing import ArrayLike
 
 from pullback import numpy as xp
+from pullback import special
 from pullback.core.array import Array
 from pullback.core.errors import error
+from pullback.core.lengths import Varying, needs_fixed_shape
 from pullback.core.mixing import combines
 from pullback.core.types import DType, Value, accumulator, is_float
 from pullback.nn.lookup import checked_labels
@@ -16,6 +19,7 @@ from pullback.numpy.arguments import broadcast_shapes, check_ndim, check_option
 from pullback.numpy.conversion import read
 from pullback.numpy.promotion import floating
 from pullback.primitives.activations import log_softmax
+from pullback.primitives.checks import Refusal, require
 from pullback.primitives.complex_numbers import require_real
 from pullback.primitives.elementwise import add, cast, divide, equal, multiply, negative, scale, subtract, where
 from pullback.primitives.shape import iota, reduce_sum, reshape_to
@@ -41,6 +45,20 @@ def _beside(who: str, x: Array, name: str, other: ArrayLike) -> Array:
     if broadcast_shapes(who, x.shape, other.shape) != x.shape:
         raise error(ValueError, f"{who}: the input is {x.shape}, but the {name} {other.shape}", "Give both one shape.")
     return other
+
+
+def _differ(one: tuple[Any, ...], other: tuple[Any, ...]) -> bool:
+    """For shapes. Lengths that only the run can tell, as that of `x[mask]`, are left to `_same_at_run_time`."""
+    return len(one) != len(other) or any(type(m) is type(n) is int and m != n for m, n in zip(one, other, strict=True))
+
+
+def _same_at_run_time(target: Array, shape: tuple[Any, ...]) -> Array:
+    """The target, once it has that shape. Otherwise a single label would broadcast over all the rows."""
+    for m, n in zip(target.shape, shape, strict=True):
+        if isinstance(same := m == n, Array):
+            refusal = Refusal(ValueError, "a loss's input and target differ in length", "Use one mask for both.")
+            target = xp.where(Array(require(same._read(), refusal=refusal)[0]), target, 0)
+    return target
 
 
 def _weighted(weight: Array, x: Array) -> Array:
@@ -103,6 +121,10 @@ def cross_entropy(
     check_ndim("cross_entropy", x, 1)
     axis = min(1, x.ndim - 1)
     classes, soft = x.shape[axis], is_float(truth.dtype)
+    if isinstance(x._value, Varying):  # as `logits[mask]` is under `jit`. Only array functions can take it
+        if soft or label_smoothing:
+            raise needs_fixed_shape("cross_entropy with probabilities or label_smoothing")
+        return nll_loss(special.log_softmax(x, axis), truth, weight, ignore_index, reduction).astype(dtype)
     if truth.shape != (x.shape if soft else x.shape[:axis] + x.shape[axis + 1 :]):
         cause = f"cross_entropy: logits of shape {x.shape} do not fit a {truth.dtype} target of shape {truth.shape}"
         raise error(ValueError, cause, "The classes are axis 1; integer labels have all the other axes.")
@@ -171,16 +193,17 @@ def nll_loss(
     check_ndim("nll_loss", x, 1)
     x = xp.moveaxis(x, min(1, x.ndim - 1), -1)
     classes = x.shape[-1]
-    if truth.shape != x.shape[:-1]:
+    if _differ(truth.shape, x.shape[:-1]):
         cause = f"nll_loss: an input of shape {xp.shape(input)} does not fit a target of shape {truth.shape}"
         raise error(ValueError, cause, "The classes are axis 1; the labels have all the other axes.")
+    truth = _same_at_run_time(truth, x.shape[:-1])
     weights = xp.ones(classes, x.dtype) if weight is None else xp.asarray(weight, x.dtype)
     if weights.shape != (classes,):
         raise error(ValueError, f"nll_loss: the weight is {weights.shape}, for {classes} classes")
     counted = truth != ignore_index
     labels = checked_labels("nll_loss", truth * counted, classes)
     shares = xp.where(counted, weights[labels], 0)
-    surprise = -xp.take_along_axis(x, labels[..., None], -1)[..., 0]
+    surprise = -xp.where(labels[..., None] == xp.arange(classes), x, 0).sum(axis=-1)
     return _reduced(_weighted(shares, surprise), reduction, dtype, shares.sum())
 
 

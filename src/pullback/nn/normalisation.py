@@ -8,14 +8,17 @@ from typing import ClassVar, NamedTuple
 
 from numpy.typing import ArrayLike, DTypeLike
 
+from pullback import linalg
 from pullback import numpy as xp
 from pullback.core.array import Array
 from pullback.core.errors import error
 from pullback.core.mixing import combines
 from pullback.core.trace import thread
+from pullback.core.tracebacks import user_facing
 from pullback.core.types import FLOAT32, Shape, Value, accumulator
 from pullback.nn.losses import widen
 from pullback.nn.module import Module
+from pullback.nn.precision import check_precision
 from pullback.nn.state import assign
 from pullback.numpy.arguments import Integers, check_ndim, integer, to_dtype, to_shape
 from pullback.numpy.conversion import read
@@ -44,6 +47,7 @@ class _Affine(NamedTuple):
 def _affine(
     who: str, x: Array, weight: ArrayLike | None, bias: ArrayLike | None, shape: Shape, trailing: int = 0
 ) -> _Affine:
+    check_precision(x.dtype, weight)
     both = ("weight", weight, multiply), ("bias", bias, add)
     given = [(name, part, step) for name, part, step in both if part is not None]
     values = [_fitted(who, name, part, shape, x, trailing)._read() for name, part, _ in given]
@@ -149,6 +153,13 @@ def batch_norm(
     else:
         raise error(ValueError, f"{who}: outside training it needs running_mean and running_var")
     return y.astype(dtype)
+
+
+@user_facing
+def normalize(input: ArrayLike, p: float = 2.0, axis: int = 1, eps: float = 1e-12) -> Array:
+    """Divides each vector along the axis by its `p`-norm, or by `eps` if that is larger."""
+    x, dtype = widen(input)
+    return (x / xp.maximum(linalg.vector_norm(x, axis=axis, keepdims=True, ord=p), eps)).astype(dtype)
 
 
 class LayerNorm(Module):

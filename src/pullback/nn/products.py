@@ -7,6 +7,7 @@ from numpy.typing import ArrayLike
 from pullback.core.array import Array
 from pullback.core.errors import error
 from pullback.core.types import Shape, Value
+from pullback.nn.precision import check_precision
 from pullback.nn.spatial import check_layout, per_axis, spare_lengths
 from pullback.numpy.arguments import Integers, check_ndim, check_option, integer
 from pullback.numpy.promotion import promoted
@@ -17,7 +18,9 @@ from pullback.primitives.windows import Convolution, convolution, reach, span
 
 
 def _operands(input: ArrayLike, weight: ArrayLike, bias: ArrayLike | None) -> list[Value]:
-    return [*promoted(input, weight)[0], None] if bias is None else promoted(input, weight, bias)[0]
+    values = (promoted(input, weight) if bias is None else promoted(input, weight, bias))[0]
+    check_precision(values[0].dtype, weight)
+    return [*values, None] if bias is None else values
 
 
 def _with_bias(who: str, y: Value, bias: Value, rank: int) -> Array:

@@ -78,6 +78,10 @@ class LeakyReLU(_Wrapper, function=activations.leaky_relu):
     """`leaky_relu`."""
 
 
+class ELU(_Wrapper, function=activations.elu):
+    """`elu`."""
+
+
 class Sigmoid(_Wrapper, function=activations.sigmoid):
     """`sigmoid`."""
 

@@ -16,7 +16,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from pullback.core.accumulator import SMALL, is_eager
-from pullback.core.array import Array
+from pullback.core.array import Array, ForeignTensor
 from pullback.core.devices import CPU, CUDA, device_of, mixed
 from pullback.core.errors import error, user_place
 from pullback.core.lengths import UnknownLengthError, any_length
@@ -53,7 +53,7 @@ def _item(item: Any) -> Any:
     if type(item) is slice:  # a view remembers its key, so a bound must not change
         changeable = type(item.start) is Array or type(item.stop) is Array or type(item.step) is Array
         return slice(*map(copy.copy, (item.start, item.stop, item.step))) if changeable else item
-    if isinstance(item, Array | np.ndarray | np.bool_ | bool | list | tuple | range):
+    if isinstance(item, Array | np.ndarray | np.bool_ | bool | list | tuple | range | ForeignTensor):
         value = read(item)
         if value.dtype.kind in "biu":
             return value

@@ -13,7 +13,7 @@ from typing import Any, Protocol, TypeAlias
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
-from pullback.core.array import PYTHON_DTYPES, Array, to_array
+from pullback.core.array import PYTHON_DTYPES, Array, ForeignTensor, to_array
 from pullback.core.devices import GPU_TRACES
 from pullback.core.errors import error
 from pullback.core.mixing import refuse_mixing
@@ -41,7 +41,7 @@ _ORDERING = (np.less, np.less_equal, np.greater, np.greater_equal, np.maximum, n
 _KEEP_BOOLS = (np.bitwise_and, np.bitwise_or, np.bitwise_xor, np.invert, np.maximum, np.minimum)
 
 # For anything else an operator returns NotImplemented, so that the other operand gets its turn.
-OPERANDS = (Array, float, int, complex, np.ndarray, np.generic, list, tuple, range, SciPyMatrix)
+OPERANDS = (Array, float, int, complex, np.ndarray, np.generic, list, tuple, range, SciPyMatrix, ForeignTensor)
 # For each function that `binary` made, one that does so itself, which saves a call in every operation.
 OPERATORS: dict[Callable[..., Any], Callable[..., Any]] = {}
 

@@ -76,6 +76,7 @@ class TopK(NamedTuple):
     indices: Array
 
 
+@user_facing
 def topk(input: ArrayLike, k: int, axis: SupportsIndex = -1, largest: bool = True, sorted: bool = True) -> TopK:
     """The `k` largest or smallest elements along the axis, as `(values, indices)`. It costs a whole sort.
 

@@ -97,6 +97,9 @@ nn.softmax(m), nn.log_softmax(m), nn.softmax(z, 0), nn.mse_loss(m, x[0, :, 0]), 
 nn.cross_entropy(m, j, v, label_smoothing=0.1), nn.cross_entropy(m, x[0, :, 0]), nn.dropout(m, s, True)
 nn.binary_cross_entropy_with_logits(m, x[0, :, 0], v, pos_weight=v), nn.scaled_dot_product_attention(m, x, x, b)
 nn.scaled_dot_product_attention(x, x, x, dropout_p=0.2, is_causal=True), xp.sparse.csr(u, j, [0, 1, 3], (2, 3))
+nn.interpolate(x, 5), nn.interpolate(x, 3, mode="bicubic"), nn.group_norm(x, 3, u, u), nn.one_hot(j, 3)
+nn.nll_loss(m, j, v), nn.huber_loss(m, v), nn.kl_div(m, v), nn.ctc_loss(x[0, :, :3], j[:, None] + 1, [3] * 3, j // 2)
+xp.topk(m, 2), nn.init.orthogonal_(m.copy()), nn.init.normal_(m.copy()), nn.normalize(m), xp.tree.ravel([m, v])[0]
 random.uniform(m, v), random.normal(s, size=3), random.normal(m, v), random.lognormal(v), random.exponential(v)
 random.laplace(v), random.gumbel(v), random.logistic(v), random.multivariate_normal(u, m @ m.T, 2)
 random.gamma(2, v), random.beta(xp.ceil(s), [1, 2]), random.dirichlet(j + 1), random.chisquare(j + 1)
@@ -170,7 +173,7 @@ def with_one_left(table, convert):
 
 # These only read a number from one array for another, or never combine the two.
 APART = r"xp\.(atleast_|roll|fori_loop\(0, j)"
-INDEXING = r"^\w\[|take|scatter_add|delete|repeat|csr|y\[n\]"
+INDEXING = r"^\w\[|take|scatter_add|delete|repeat|csr|ctc_loss|y\[n\]"
 
 
 @each_table
