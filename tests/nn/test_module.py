@@ -242,7 +242,7 @@ def test_sequential_is_a_sequence_and_prints_its_arrays():
         (lambda: nn.cross_entropy(X, [0, 1]), ValueError, "do not fit"),
         (lambda: nn.mse_loss(X[:, :1], X[:, 0]), ValueError, "but the target"),
         (lambda: nn.LayerNorm(3)(X), ValueError, "does not end in"),
-        (lambda: nn.BatchNorm1d(2).train()(X[:1]), ValueError, "more than one value"),
+        (lambda: nn.BatchNorm1d(2, dtype=float).train()(X[:1]), ValueError, "more than one value"),
         (lambda: nn.BatchNorm2d(2)(X), ValueError, "4 dimensions"),
         (lambda: nn.GRU(2, 4)(X, np.zeros(4)), ValueError, "initial state"),
         (lambda: nn.MultiheadAttention(2, 1, dtype=float)(X, X, X, attn_mask=X), ValueError, "attn_mask has"),
