@@ -40,10 +40,10 @@ def _eager() -> ModuleType:
     return eager
 
 
-def _scipy_remedy() -> str:
-    from pullback.scipy.advice import remedy
+def _scipy_remedy(failure: BaseException | None = None) -> str:
+    from pullback.scipy import advice
 
-    return remedy()
+    return advice.remedy() if failure is None else advice.remedy_after(failure)
 
 
 def _remark(variables: Iterable[object]) -> str:

@@ -2,9 +2,12 @@
 
 import numpy as np
 import pytest
+import scipy.integrate
 import scipy.linalg
+import scipy.optimize
 import scipy.sparse as sp
 import scipy.special
+import scipy.stats
 from scipy.sparse.linalg import LinearOperator, cg, gmres, lsqr, spilu, splu, spsolve
 
 import pullback as pb
@@ -84,10 +87,21 @@ def test_a_function_that_we_lack_is_named():
         (lambda x: sp.spdiags(x, 0, 3, 3), "sparse.spdiags"),
         (scipy.linalg.toeplitz, "linalg.toeplitz"),
         (lambda x: cg(ARRAY, x), "sparse.linalg.cg"),
+        (lambda x: sp.diags(x), "sparse.diags"),
+        (lambda x: scipy.optimize.brentq(lambda y: y - x[0], -9, 9), "optimize.brentq"),
+        (lambda x: scipy.optimize.minimize(lambda y: (y[0] - x[0]) ** 2, [0.0]).fun, "optimize.minimize"),
+        (lambda x: scipy.integrate.odeint(lambda y, t: -x[0] * y, [1.0], [0, 1])[1, 0], "integrate.odeint"),
+        (
+            lambda x: scipy.integrate.solve_ivp(lambda t, y: [-x[0] * y[0]], (0, 1), [1.0]).y[0, 1],
+            "integrate.solve_ivp",
+        ),
+        (lambda x: scipy.integrate.quad(lambda t: t * x[0], 0, 1)[0], "integrate.quad"),
+        (lambda x: scipy.special.factorial(x), "special.factorial"),
+        (lambda x: scipy.stats.norm.logpdf(x), "stats.norm"),
     ],
 )
 def test_outside_a_script_our_function_is_named(f, name):
-    with pytest.raises(TypeError, match=f"Call pb.scipy.{name},"):
+    with pytest.raises((TypeError, ValueError, SystemError), match=f"Call pb.scipy.{name},"):
         pb.grad(f)(X)
 
 

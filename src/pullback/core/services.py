@@ -38,7 +38,9 @@ class Services(NamedTuple):
     compile_sparse: Callable[[Backend, Program, Sequence[str], Mapping[int, int]], FlatFunction]
     store_like: Callable[[Value, Value], Value]
     from_scipy: Callable[[Any], Value]
-    scipy_remedy: Callable[[], str]  # what to call in place of the function of SciPy that is running, if one is
+    scipy_remedy: Callable[
+        ..., str
+    ]  # what to call in place of the function of SciPy that runs, or that raised an error
 
 
 _provided: list[Services] = []

@@ -13,7 +13,8 @@ from collections.abc import Callable, Iterator, Sequence
 from types import TracebackType
 from typing import Any, TypeVar, cast
 
-from pullback.core.errors import Place, is_ours, is_refusal, user_place
+from pullback.core.errors import Place, is_host, is_ours, is_refusal, user_frame, user_place
+from pullback.core.services import services
 from pullback.core.spellings import keyword_advice
 
 _FULL = "PULLBACK_FULL_TRACEBACK"
@@ -47,6 +48,17 @@ def _is_ours(entry: TracebackType) -> bool:
     return is_ours(entry.tb_frame.f_code.co_filename)
 
 
+def _users_place(failure: BaseException) -> Place:
+    own = [entry for entry in entries(failure) if user_frame(entry.tb_frame) is entry.tb_frame]
+    return Place(own[-1].tb_frame.f_code.co_filename, own[-1].tb_lineno) if own else user_place()
+
+
+def _in_place_of_scipy(failure: BaseException) -> str:
+    is_plain = type(failure) in (TypeError, ValueError, SystemError, RuntimeError) and "pb.scipy" not in str(failure)
+    passed_scipy = is_plain and not is_refusal(failure) and any(is_host(entry.tb_frame) for entry in entries(failure))
+    return services().scipy_remedy(failure) if passed_scipy else ""
+
+
 def explain(failure: BaseException) -> None:
     """Adds the cause and the remedy to an error whose message we did not write."""
     *_, last = None, *entries(failure)
@@ -55,8 +67,10 @@ def explain(failure: BaseException) -> None:
     is_failed_call = type(failure) is TypeError and last is failure.__traceback__ and _is_ours(last)
     if is_failed_call and (advice := keyword_advice(str(failure))):
         failure.args = (f"{failure} ({user_place()}).\n{advice}",)
+    elif remedy := _in_place_of_scipy(failure):
+        failure.args = (f"{str(failure).rstrip('.')} ({_users_place(failure)}).\n{remedy}",)
     elif str(failure).startswith("setting an array element") and is_refusal(failure.__cause__):
-        failure.args = (_NOT_STORABLE.format(Place(last.tb_frame.f_code.co_filename, last.tb_lineno)),)
+        failure.args = (_NOT_STORABLE.format(_users_place(failure)),)
         failure.__cause__ = failure.__context__ = None
 
 

@@ -3,13 +3,21 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from types import FrameType, FunctionType
 from typing import Any
 
-from pullback.core.errors import is_ours
+from pullback.core import tree
+from pullback.core.array import Array
+from pullback.core.errors import is_ours, is_refusal
+from pullback.core.sparse import is_transformed
+from pullback.core.tracebacks import entries
 from pullback.counterparts import scipy_counterpart
 from pullback.scipy.adoption import distribution_name
+
+
+def _is_scipys(frame: FrameType) -> bool:
+    return bool(frame.f_globals.get("__name__", "").startswith("scipy."))
 
 
 def _scipys_frames() -> Iterator[FrameType]:
@@ -18,7 +26,7 @@ def _scipys_frames() -> Iterator[FrameType]:
     while frame and is_ours(frame.f_code.co_filename):
         frame = frame.f_back
     while frame and not is_ours(frame.f_code.co_filename):
-        if frame.f_globals.get("__name__", "").startswith("scipy."):
+        if _is_scipys(frame):
             yield frame
         frame = frame.f_back
 
@@ -43,8 +51,20 @@ def _our_name(frame: FrameType) -> str | None:
 
 def remedy() -> str:
     """It is empty unless SciPy is running."""
-    frames = list(_scipys_frames())
-    if name := next(filter(None, map(_our_name, reversed(frames))), None):
+    return _remedy(list(_scipys_frames())[::-1])
+
+
+def remedy_after(failure: BaseException) -> str:
+    """For an error that SciPy or NumPy raised in words of their own. It is empty unless SciPy held a traced value."""
+    frames = [entry.tb_frame for entry in entries(failure) if _is_scipys(entry.tb_frame)]
+    held = tree.flatten([list(frame.f_locals.values()) for frame in frames])[0]
+    is_traced = any(isinstance(x, Array) and is_transformed(x._value) for x in held)
+    return _remedy(frames) if is_traced or is_refusal(failure.__cause__) else ""
+
+
+def _remedy(frames: Sequence[FrameType]) -> str:
+    """They are SciPy's, from the outermost inwards."""
+    if name := next(filter(None, map(_our_name, frames)), None):
         return (
             f"SciPy cannot take traced values. Call pb.scipy.{name}, or put @pb.script on the function that calls it."
         )

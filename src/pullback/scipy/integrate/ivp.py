@@ -69,7 +69,9 @@ class OdeSolution:
         if times.ndim > 1:
             raise error(ValueError, f"sol: `t` has the shape {times.shape}", "Give a number or a vector.")
         is_point = bitwise_and(equal(curve.t0, self.__stop), not_equal(times, curve.t0))
-        times = where(bitwise_and(is_point, bitwise_not(curve.failed)), curve.t0, times)  # over no time at all, the solution is a constant
+        times = where(
+            bitwise_and(is_point, bitwise_not(curve.failed)), curve.t0, times
+        )  # over no time at all, the solution is a constant
         y = from_real(_where_reached(curve, curve.at(times), times, self.__stop, curve.failed), self.__dtype)
         return Array(move_axis(y, y.ndim - 1, 0))
 
