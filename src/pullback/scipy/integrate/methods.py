@@ -27,7 +27,7 @@ from pullback.transforms.callbacks import silenced
 from pullback.transforms.control_flow.implicit import Equation, Matrix
 from pullback.transforms.control_flow.loop import Values, run_loop
 
-_WRITTEN_OUT = 400  # operations in all the copies of the rates, beyond which the stages are a loop
+_WRITTEN_OUT = 600  # operations in all the copies of the rates, beyond which the stages are a loop
 _ITERATIONS = 5  # of Newton's method, each of which gains an order at least
 
 Stage = Callable[..., Value]  # from its entry of each vector, and a weighted sum of earlier stages for each table
