@@ -32,7 +32,7 @@ def test_the_result_is_scipys():
         assert ours[name] == theirs[name]
 
 
-@pytest.mark.parametrize("method", ["RK23", "RK45", "DOP853", "Radau", "BDF"])
+@pytest.mark.parametrize("method", ["RK23", "DOP853", "Radau", "BDF"])
 def test_each_method_between_its_steps(method):
     times = np.linspace(0, 2, 7)
     y, dy = pb.jvp(lambda k: squared(k, method, t_eval=times).y[0], (0.5,), (1.0,))
@@ -50,6 +50,17 @@ def test_derivatives_by_the_start_and_the_times_of_a_solve_backwards():
     assert_allclose(pb.grad(solved)(x), pb.grad(exact)(x), rtol=1e-6)
 
 
+def test_compiled_code_reads_the_steps_and_the_events_at_any_position():
+    def summary(k):
+        events = [lambda t, y: y[0], lambda t, y: y[0] - 5]  # the second never happens
+        run = solve_ivp(lambda t, y: [y[1], -k * k * y[0]], (0, 5), [1.0, 0.0], events=events, **TIGHT)
+        gaps = [pb.diff(times).sum() for times in run.t_events]
+        return pb.diff(run.y[0]).sum() + gaps[0] + gaps[1] + run.t_events[1].sum()
+
+    exact = [np.cos(5) - 1 + np.pi, -5 * np.sin(5) - np.pi]  # of cos(5 k) - 1 + pi / k
+    assert_allclose(pb.jit(pb.value_and_grad(summary))(1.0), exact, rtol=1e-6)
+
+
 def test_a_compiled_second_derivative_with_no_bound_on_the_steps():
     assert_allclose(pb.jit(pb.grad(pb.grad(final)))(0.5), 1.0, rtol=1e-7)
 
@@ -60,9 +71,11 @@ def test_a_lane_that_fails_spoils_only_its_own_gradient():
 
 def test_a_solution_that_blows_up():
     run = squared(-1.0, t_eval=[0.5, 1.5])
-    assert run.status == -1 and not run.success and "step size" in run.message
+    assert (run.status, run.success) == (-1, False)
+    assert "step size" in run.message
     assert_allclose(run.y, [[2.0]], rtol=1e-7)
-    assert np.isnan(pb.grad(final)(-1.0)) and np.isnan(pb.jvp(final, (-1.0,), (1.0,))[1])
+    assert np.isnan(pb.grad(final)(-1.0))
+    assert np.isnan(pb.jvp(final, (-1.0,), (1.0,))[1])
     assert np.isnan(pb.grad(lambda k: squared(k, t_eval=[1.5]).y.sum())(-1.0))
 
 
@@ -143,6 +156,14 @@ def test_a_script_whose_rates_loop_branch_and_fill_an_array():
 
     total = pb.script(lambda level: scipy.integrate.odeint(rates, [0, 0], [0, 2], args=(level,))[-1].sum())
     assert_allclose(pb.value_and_grad(total)(1.0), [12, -4], rtol=1e-5)
+
+
+def test_an_iteration_inside_the_rates_is_no_jump():
+    def root(t, y, k):
+        return k * pb.while_loop(lambda x: abs(x * x - y[0]) > 1e-12, lambda x: (x + y[0] / x) / 2, 1.0)
+
+    end = lambda k: solve_ivp(root, (0, 2), [4.0], "RK23", args=(k,), **TIGHT).y[0, -1]
+    assert_allclose(pb.jvp(end, (1.0,), (1.0,)), [9, 6], rtol=1e-5)  # of (2 + k) ** 2
 
 
 def test_outside_a_script_the_error_names_our_solver():

@@ -22,8 +22,9 @@ from pullback.primitives import elementwise as ops
 from pullback.primitives.checks import Refusal
 from pullback.primitives.indexing import gather, proven_index, scatter_set
 from pullback.primitives.shape import broadcast_to, full, iota, reshape_to, storable
-from pullback.transforms.control_flow.loop import run_loop
+from pullback.transforms.control_flow.loop import run_loop, stack_length
 from pullback.transforms.control_flow.ragged import note_buffer
+from pullback.transforms.control_flow.stacks import entries_at
 
 Indices: TypeAlias = Sequence[Value]
 Lengths: TypeAlias = Sequence[Integer]
@@ -257,11 +258,13 @@ def written_into(table: Value, x: Recipe) -> Value:
     return sweep(x.lengths, grid(x.lengths)[0], x.streams, write, [table])[0]
 
 
-def streamed(stack: Value, lengths: Lengths) -> Recipe:
+def streamed(stack: Value, lengths: Lengths, table: Value = None) -> Recipe:
     """The array, with one varying axis, whose blocks are in the stack.
 
     A loop along that axis reads the stack, at the cost of the true length, and one position is found by such a loop.
-    Any other use reads a buffer of the capacity, which a staged program drops if there is no such use.
+    Any other use reads a buffer of the capacity, which a staged program drops if there is no such use. Without a
+    capacity it reads the `table`, a stack that begins with the same blocks and is never empty. In reverse mode each
+    such read costs the whole length.
     """
     (axis,) = varying_axes(lengths)
     stream, buffer, staging = Stream(stack, lengths[axis]), None, thread.staging
@@ -269,6 +272,11 @@ def streamed(stack: Value, lengths: Lengths) -> Recipe:
     def element(indices: Indices, visit: Visit) -> Value:
         if entry := visit.elements.get((id(stream), identity(indices[axis]))):
             return load(entry[0], [*indices[:axis], *indices[axis + 1 :]])
+        if buffer is None and table is not None:
+            last, shape = stack_length(table)[0] - 1, indices[axis].shape
+            positions = reshape_to(ops.maximum(ops.minimum(indices[axis], last), 0), (math.prod(shape),))
+            numbers = np.arange(math.prod(shape), dtype=INDEX).reshape(shape)
+            return load(entries_at(table, positions), [numbers, *indices[:axis], *indices[axis + 1 :]])
         if thread.staging is staging and math.prod(indices[axis].shape) == 1:  # in a loop, a search would be repeated
 
             def keep(at: Indices, found: list[Value], visit: Visit) -> list[Value]:

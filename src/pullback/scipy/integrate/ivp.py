@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import functools
 import math
 import warnings
 from collections.abc import Callable, Sequence
@@ -118,15 +117,18 @@ def _where_reached(curve: Curve, y: Value, times: Value, stop: Value, applies: V
     return spoiled(y, as_column(missed))
 
 
-def _listed(stack: Value, length: Value, transposed: bool = False) -> Array:
-    """The array of a stack's first entries. Unless that is `transposed`, they lie along its first axis."""
+def _listed(stack: Value, length: Value, transposed: bool = False, table: Value = None) -> Array:
+    """The array of a stack's first entries. Unless that is `transposed`, they lie along its first axis.
+
+    A stack that may be empty comes with a `table`, as `streamed` takes it.
+    """
     if not type_of(stack).stacked:
         x = flipped(stack) if transposed else stack
         if not isinstance(length, Tracer):
             return Array(slice_axis(x, int(transposed), 0, int(length)))
         return Array(lift(x, (x.shape[0], length) if transposed else (length, *x.shape[1:])))
     lengths = (*stack.shape, length) if transposed else (length, *stack.shape)
-    return Array(streamed(stack, lengths))
+    return Array(streamed(stack, lengths, stack if table is None else table))
 
 
 def _events(who: str, events: Any, args: Sequence[Any]) -> list[Event]:
@@ -143,8 +145,8 @@ def _events(who: str, events: Any, args: Sequence[Any]) -> list[Event]:
     return found
 
 
-def _occurrences(run: Solved, stop: Value) -> tuple[Value, list[Values]]:
-    """Where the solve stopped, and for each event the number of its occurrences, their times and their states."""
+def _occurrences(run: Solved, stop: Value, dtype: DType) -> tuple[Value, list[Array], list[Array]]:
+    """Where the solve stopped, and for each event the times and the states of its occurrences."""
     curve, problem = run.curve, run.solve.problem
     totals = entries_at(curve.path.crossings, curve.path.count - 1)
     counts = [row(totals, k) for k in range(len(problem.limits))]
@@ -152,8 +154,12 @@ def _occurrences(run: Solved, stop: Value) -> tuple[Value, list[Values]]:
     def find(which: int, occurrence: Value) -> Values:
         return curve.event(problem.events, which, occurrence, run.operands)
 
-    def listing(which: int, index: Value, *_: Values) -> tuple[Value, Values, Values]:
-        return np.True_, [], find(which, index)
+    def listed(which: int, count: Value) -> Values:
+        def each(index: Value, *_: Values) -> tuple[Value, Values, Values]:
+            t, y = find(which, index)
+            return np.True_, [], [cast(t, real_dtype(dtype)), from_real(y, dtype)]
+
+        return run_loop(each, count, [], [], None).ys
 
     if min(problem.limits) < math.inf:  # the last step may have gone on past it, to further events
         latest = [find(k, count - 1)[0] for k, count in enumerate(counts)]
@@ -167,11 +173,14 @@ def _occurrences(run: Solved, stop: Value) -> tuple[Value, list[Values]]:
             for t, n in zip(latest, counts, strict=True)
         )
         counts = [count - cast(flag, INDEX) for count, flag in zip(counts, late, strict=True)]
-    found = []
+    t_events, y_events = [], []
     for k, (count, limit) in enumerate(zip(counts, problem.limits, strict=True)):
         count = least(count, int(limit)) if isinstance(count, Tracer) and limit < math.inf else count
-        found.append([count, *run_loop(functools.partial(listing, k), count, [], [], None).ys])
-    return stop, found
+        times, states = listed(k, count)
+        all_times, all_states = listed(k, maximum(count, 1)) if type_of(times).stacked else (times, states)
+        t_events.append(_listed(times, count, table=all_times))
+        y_events.append(_listed(states, count, table=all_states))
+    return stop, t_events, y_events
 
 
 def _points(curve: Curve, stop: Value, dtype: DType) -> list[Array]:
@@ -270,11 +279,11 @@ def solve_ivp(
     run = solved(who, method, rates, listed, given, keeps_pieces=not checkpoints)
 
     curve, real = run.curve, real_dtype(y.dtype)
-    stop, t_events, y_events = _last_time(curve, end), [], []
+    stop = _last_time(curve, end)
+    t_events: list[Array] | None = None if events is None else []
+    y_events: list[Array] | None = None if events is None else []
     if listed:
-        stop, found = _occurrences(run, stop)
-        t_events = [_listed(cast(at, real), count) for count, at, _ in found]
-        y_events = [_listed(from_real(states, y.dtype), count) for count, _, states in found]
+        stop, t_events, y_events = _occurrences(run, stop, y.dtype)
     if times is None:
         t, states = _points(curve, stop, y.dtype)
     else:
@@ -286,9 +295,8 @@ def solve_ivp(
             count = least(greatest(count, 0), times.shape[0]) if isinstance(count, Tracer) else count
         t, states = _listed(cast(times, real), count), _listed(values, count, transposed=True)
     sol = OdeSolution(curve, stop, y.dtype) if dense_output else None
-    happened = (None, None) if events is None else (t_events, y_events)
     nfev, njev, nlu = map(Array, run.counts())
-    return OdeResult(t, states, sol, *happened, nfev, njev, nlu, Array(curve.path.status))
+    return OdeResult(t, states, sol, t_events, y_events, nfev, njev, nlu, Array(curve.path.status))
 
 
 def _is_scipys(method: Any) -> bool:

@@ -217,7 +217,7 @@ class Switches:
         return root_in_time(gap, lambda *given: [np.float64(0)], [which, *at.flat()])
 
     def _across(self, before: _Point, after: _Point, size: Value, change: Value, spread: Value) -> Values:
-        """The shift between two points on either side of one switch, and whether there is no such derivative.
+        """The shift between points on either side of a switch, whether it is undefined, and whether the rates jump.
 
         The other arguments are the changes of the time, of the state and of the rates over the whole step.
         """
@@ -237,7 +237,7 @@ class Switches:
         first = self._flow(before, delay)
         second = self._flow(_Point(after.t + delay, after.y + first, after.operands), -delay)
         slides = less(closing * opening, 0)
-        return [first + second, bitwise_and(jumps, bitwise_or(slides, ops.not_equal(gap, gap)))]
+        return [first + second, bitwise_and(jumps, bitwise_or(slides, ops.not_equal(gap, gap))), jumps]
 
     def shifted(self, start: Value, end: Value, y: Value, y_end: Value, operands: Values) -> Value:
         """`y_end`, with the derivatives that it owes to the switches in a step from `y`."""
@@ -252,7 +252,7 @@ class Switches:
             return self._levels(_on_the_way(first, size, change, fraction))
 
         def next_switch(_: Value, carry: Values, entries: Values) -> tuple[Value, Values, Values]:
-            passed, levels, shift, is_lost = carry
+            passed, levels, shift, is_lost, has_jumped = carry
 
             def halve(_: Value, bracket: Values, entries: Values) -> tuple[Value, Values, Values]:
                 middle = (bracket[0] + bracket[1]) / 2
@@ -265,14 +265,18 @@ class Switches:
             rounding = stop_gradient(where(is_inside, 0, last.t - after.t)), where(is_inside, 0, last.y - after.y)
             after = _Point(after.t + rounding[0], after.y + stop_gradient(rounding[1]), after.operands)
             spread = self._rates(*last.flat())[0] - self._rates(*first.flat())[0]
-            more, loses = self._across(before, after, size, change, spread)
+            more, loses, jumps = self._across(before, after, size, change, spread)
             levels = where(is_inside, levels_at(high), final)
-            return _differ(levels, final), [high, levels, shift + more, bitwise_or(is_lost, loses)], []
+            return (
+                _differ(levels, final),
+                [high, levels, shift + more, bitwise_or(is_lost, loses), bitwise_or(has_jumped, jumps)],
+                [],
+            )
 
         most = where(_differ(initial, final), np.int64(16 + 4 * final.shape[0]), 0)
-        carry = [np.float64(0), initial, full(y.shape, 0, y.dtype), np.False_]
-        _, levels, shift, is_lost = run_loop(next_switch, most, carry, [], None).carry
-        is_lost = bitwise_or(is_lost, _differ(levels, final))
+        carry = [np.float64(0), initial, full(y.shape, 0, y.dtype), np.False_, np.False_]
+        _, levels, shift, is_lost, has_jumped = run_loop(next_switch, most, carry, [], None).carry
+        is_lost = bitwise_or(is_lost, bitwise_and(has_jumped, _differ(levels, final)))  # too many to follow
         for x in filter(_is_real, [y, *operands]):
             shift = shift + cast(reduce_sum(nan_slope(x, is_lost), axes=tuple(range(x.ndim))), y.dtype)
         return y_end + shift

@@ -60,7 +60,7 @@ class _AddEntries(Primitive):
         return super().__call__(*args, **params) if isinstance(args[0], Tracer) else self.compute(*args, **params)
 
     def compute(self, length: Value, entries: Value, positions: Value, lanes: int) -> Values:
-        (stack,) = self.infer(*map(type_of, (length, entries, positions)), lanes=lanes)
+        (stack,) = self.infer(type_of(length), type_of(entries), type_of(positions), lanes)
         return [scatter_add(full((int(length), *stack.shape), 0, stack.dtype), entries, *_indices(positions, lanes))]
 
     def infer(self, length: Type, entries: Type, positions: Type, lanes: int) -> list[Type]:
