@@ -37,7 +37,8 @@ def stored_entries(value: Value, use: str) -> tuple[Value, Any, Any]:
 
 def _csr_value(x: Array, name: str) -> Value:
     if x.stype != CSR:
-        raise error(AttributeError, f"only a csr array has .{name}", "Make one with .tostype('csr').")
+        as_in_torch = " For PyTorch's .data, write x.detach() to read and x[...] = v to assign." * (name == "data")
+        raise error(AttributeError, f"only a csr array has .{name}", f"Make one with .tostype('csr').{as_in_torch}")
     return x._read()
 
 
