@@ -21,6 +21,38 @@ def test_compiled_transforms_of_any_length(n):
     assert_close(pb.jit(f)(z), f(z))
 
 
+@pytest.mark.parametrize(
+    ("shape", "axis", "dtype"),
+    [
+        ((37, 6), 1, "F"),
+        ((21, 15), 1, "D"),
+        ((2, 34, 19), 1, "D"),
+        ((3, 360), 1, "F"),
+        ((225, 3), 0, "D"),
+        ((70_000,), 0, "F"),
+    ],
+)
+def test_compiled_real_transforms_across_lines_and_along_them(shape, axis, dtype):
+    z, n = sample(*shape).astype(dtype), shape[axis]
+    f = lambda z: [np.fft.rfft(z.real, axis=axis), np.fft.irfft(z, n, axis)]
+    assert_close(pb.jit(f)(z), f(z))
+
+
+@pytest.mark.parametrize("n", [7, 12])
+def test_compiled_gradients_of_real_transforms_are_their_matrices(n):
+    def f(x):
+        return pb.fft.irfft(pb.fft.rfft(x) * weights, n)
+
+    weights = sample(n // 2 + 1)
+    assert_close([pb.jit(pb.jacrev(f))(np.ones(n))], [np.fft.irfft(np.fft.rfft(np.eye(n)) * weights, n).T])
+
+
+def test_a_nan_stays_in_its_line():
+    x = sample(20, 16).real
+    x[3, 5] = np.nan
+    assert np.isnan(pb.jit(lambda x: pb.fft.irfft(pb.fft.rfft(x)))(x).numpy()).any(1).nonzero()[0].tolist() == [3]
+
+
 def every_transform(fft, z):
     x = z.real
     results = [f(z, n, 1, norm) for f in (fft.fft, fft.ifft, fft.irfft, fft.hfft) for n, norm in OPTIONS]

@@ -16,13 +16,11 @@ from pullback.core.array import Array
 from pullback.core.errors import error
 from pullback.core.mixing import combines
 from pullback.core.tracebacks import user_facing
-from pullback.core.types import Value, complex_dtype, is_complex
+from pullback.core.types import Value, complex_dtype, is_complex, real_dtype
 from pullback.numpy.arguments import Integers, check_option, integer, integers, refuse_out, to_axes, to_axis, to_dtype
 from pullback.numpy.conversion import read
-from pullback.primitives.complex_numbers import conjugated, real_part
 from pullback.primitives.elementwise import cast, multiply
-from pullback.primitives.fourier import fourier
-from pullback.primitives.shape import concatenate, embed, move_axis, slice_axis
+from pullback.primitives.fourier import Half, fourier, resized
 
 # fmt: off
 __all__ = [
@@ -42,43 +40,38 @@ def _length(n: SupportsIndex) -> int:
     return length
 
 
-def _resized(z: Value, n: int) -> Value:
-    if n > z.shape[-1]:
-        return embed(z, window=((0, 1),) * z.ndim, shape=(*z.shape[:-1], n))
-    return z if n == z.shape[-1] else slice_axis(z, z.ndim - 1, 0, n)
+def _along(x: Value, steps: Sequence[tuple[_Length, int]], norm: str | None, inverse: bool, half: str | None) -> Value:
+    """Transforms axes to lengths. The last axis may have `half` a spectrum as its "input" or its "output".
 
-
-def _along(x: Value, n: _Length, axis: SupportsIndex, norm: str | None, inverse: bool, half: str | None) -> Value:
-    """`half` says whether the "input" or the "output" is only the first half of a spectrum, the other being real."""
+    The other side is then real: a real input starts with that axis, and a real output ends with it.
+    """
     check_option("norm", norm, None, "backward", "ortho", "forward")
     if half == "output" and is_complex(x.dtype):
         raise error(TypeError, f"this Fourier transform takes real numbers, not {x.dtype}", "Use fft or fftn.")
-    axis, last = to_axis(axis, x.ndim), x.ndim - 1
-    z = cast(move_axis(x, axis, last), complex_dtype(x.dtype))
-    n = _length((2 * (z.shape[-1] - 1) if half == "input" else z.shape[-1]) if n is None else n)
-    z = _resized(z, n // 2 + 1 if half == "input" else n)
-    if half == "input" and n > 2:
-        z = concatenate(z, conjugated(slice_axis(z, last, (n - 1) // 2, (n - 1) // 2, -1)), axis=last)
-    elif half == "input":
-        z = _resized(z, n)
-    z = fourier(z, inverse=inverse)
-    z = real_part(z) if half == "input" else _resized(z, n // 2 + 1) if half else z
-    if norm == "ortho" or (norm == "forward") != inverse:
-        z = multiply(z, n**-0.5 if norm == "ortho" else 1 / n)
-    return move_axis(z, last, axis)
+    dtype, points = complex_dtype(x.dtype), 1
+    z = cast(x, real_dtype(dtype) if half == "output" else dtype)
+    for position in range(len(steps))[:: 1 if half == "input" else -1]:
+        (wanted, axis), halved = steps[position], half if position == len(steps) - 1 else None
+        n = _length((2 * (z.shape[axis] - 1) if halved == "input" else z.shape[axis]) if wanted is None else wanted)
+        z, points = resized(z, axis, n // 2 + 1 if halved == "input" else n), points * n
+        kind = Half(real_input=halved == "output", n=n, doubled=halved == "input") if halved else None
+        z = fourier(z, axis=axis, inverse=inverse, half=kind)
+    if points > 1 and (norm == "ortho" or (norm == "forward") != inverse):
+        z = multiply(z, points**-0.5 if norm == "ortho" else 1 / points)
+    return z
 
 
 def _once(
     a: ArrayLike, n: _Length, axis: SupportsIndex, norm: str | None, out: None, inverse: bool, half: str | None = None
 ) -> Array:
     refuse_out(out)
-    return Array(_along(read(a), n, axis, norm, inverse, half))
+    x = read(a)
+    return Array(_along(x, [(n, to_axis(axis, x.ndim))], norm, inverse, half))
 
 
 def _several(
     a: ArrayLike, s: _Several, axes: _Several, norm: str | None, out: None, inverse: bool, half: str | None = None
 ) -> Array:
-    """The last of the axes is the halved one: a real input starts with it, and a real output ends with it."""
     refuse_out(out)
     x = read(a)
     if axes is None:
@@ -89,10 +82,7 @@ def _several(
         cause = f"a Fourier transform got {len(lengths)} lengths for {len(chosen)} axes"
         raise error(ValueError, cause, "Give one length for each axis; a real transform needs at least one.")
     steps = [(x.shape[axis] if n == -1 else n, axis) for n, axis in zip(lengths, chosen, strict=True)]
-    order = range(len(steps)) if half == "input" else reversed(range(len(steps)))
-    for position in order:
-        x = _along(x, *steps[position], norm, inverse, half if position == len(steps) - 1 else None)
-    return Array(x if steps else cast(x, complex_dtype(x.dtype)))
+    return Array(_along(x, steps, norm, inverse, half))
 
 
 def _opposite(norm: str | None) -> str | None:

@@ -360,8 +360,8 @@ def test_every_varying_form_is_in_some_program():
     "name", [pytest.param(x, marks=[pytest.mark.on_cpu] * (x == "stack_length")) for x in PRIMITIVES if x != "lapack"]
 )
 def test_every_primitive_in_a_random_program(name, monkeypatch):
-    """Only the compiler makes `lapack`, out of a complex factorisation such as `eig`, and shelves."""
-    featured = "reverse_postponed" if name in ("shelve", "unshelve") else name
+    """Only the compiler makes `lapack`, out of a complex factorisation such as `eig`, shelves and `fourier_parts`."""
+    featured = "reverse_postponed" if name in ("shelve", "unshelve") else name.removesuffix("_parts")
     program, called, original = generate(name, featured=featured), set(), Primitive.__call__
     print(program)
     monkeypatch.setattr(

@@ -26,6 +26,7 @@ from pullback.sparse_kernels.expansion import expand
 CASES, PLAIN = load()
 REGISTERED = list(PRIMITIVES.values())  # before any test declares one of its own
 ONLY_COMPILED = [complex_call]  # the cases of the complex factorisations run it
+ONLY_COMPILED += [PRIMITIVES["fourier_parts"]]  # and that of `fourier` this
 # These are gone before a program is lowered.
 ONLY_COMPILED += [PRIMITIVES["shelve"], PRIMITIVES["unshelve"]]  # and that of `reverse_postponed` these
 REWRITTEN = [PRIMITIVES[name] for name in ("compiled_call", "custom_call", "store", "stored_rows")]

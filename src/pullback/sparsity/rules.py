@@ -177,7 +177,7 @@ def _fold(graph: Graph, op: Op, args: list[Fact]) -> Fact:
 
 @_rule(fourier)
 def _each_line(graph: Graph, op: Op, args: list[Fact]) -> Fact:
-    return spread_to(graph.total(dense(graph, args[0]), [len(args[0].shape) - 1]), _shape(op))
+    return spread_to(graph.total(dense(graph, args[0]), [op.params["axis"]]), _shape(op))
 
 
 def _each_matrix(graph: Graph, op: Op, args: list[Fact]) -> list[Fact]:

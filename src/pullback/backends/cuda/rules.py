@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
-from pullback.backends.cuda import lists, solvers, sparse
+from pullback.backends.cuda import fourier, lists, solvers, sparse
 from pullback.compiler.ir import Access, Axis, Buffer, Call, Expr, Index, Indices, Statement
 from pullback.compiler.ir import expression as e
 from pullback.compiler.loops.reductions import identity
@@ -23,6 +23,7 @@ from pullback.core.program import Op
 from pullback.core.types import INDEX, Type, accumulator, is_float
 from pullback.primitives import reduction
 from pullback.primitives.contraction import contract, extents, roles
+from pullback.primitives.fourier import fourier_parts
 from pullback.primitives.lists import combine
 from pullback.primitives.sorting import argsort
 
@@ -190,6 +191,7 @@ RULES = ChainMap[Primitive | str, operations.Rule](
         reduction.cumprod: _running,
         argsort: _argsort,
         combine: sparse.combine,
+        fourier_parts: fourier.lower,
         LAPACK: solvers.call,
     },
     lists.RULES,

@@ -8,11 +8,13 @@ from __future__ import annotations
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from pullback.compiler.ir import Axis, Buffer, For, Index, Indices, Machine
+from pullback.compiler.ir import Axis, Buffer, For, Index, Indices, Machine, walk
 from pullback.compiler.loops.schedule import CHUNK_WORK, PARALLEL_WORK
 from pullback.compiler.loops.vectorise import power_of_two_below
 from pullback.compiler.lower.tensors import Writer
 from pullback.core.types import DType, Shape
+
+_PARALLEL_WORK = 4 * PARALLEL_WORK  # these bodies count many loads and stores that stay in registers
 
 
 def width_for(members: int, dtype: DType, machine: Machine) -> int:
@@ -45,7 +47,8 @@ class BatchLoop:
         loop = vectors
         for other in reversed(others):
             loop = For([other], other.length, [loop])
-        if loop.work >= PARALLEL_WORK:
+        has_threads = any(isinstance(statement, For) and statement.parallel for statement in walk(body))
+        if loop.work >= _PARALLEL_WORK and not has_threads:
             step = self.width if loop is vectors else 1
             size = max(1, loop.extent // min(loop.work // CHUNK_WORK, 64) // step) * step
             if (chunk := Axis(loop.extent // size)).length > 1:

@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections import ChainMap
 from collections.abc import Mapping, Sequence
 
-from pullback.compiler.ir import Access, Buffer, Commit, Index, Invoke, Machine, Routine
+from pullback.compiler.ir import Access, Buffer, Commit, Machine, Routine
 
 # These imports add to the rules.
-from pullback.compiler.lower import callbacks, control_flow, lapack, lists, scatters, small_matrices, sorting  # noqa: F401
+from pullback.compiler.lower import callbacks, control_flow, fourier, lapack, lists, scatters, small_matrices, sorting  # noqa: F401
 from pullback.compiler.lower.operations import RULES, Rule, lowers
 from pullback.compiler.lower.programs import lower_program
 from pullback.compiler.lower.tensors import Tensor, Writer
@@ -58,11 +58,7 @@ def _call(writer: Writer, op: Op, *args: Tensor) -> list[Tensor]:
         inner = Writer(writer.machine, writer.rules, writer.swaps)
         inner.routines = writer.routines
         writer.routines[program] = _routine(inner, program, {})
-    routine, results = writer.routines[program], [writer.allocate(var.type) for var in op.outputs]
-    buffers = [x.buffer or writer.materialise(x) for x in (*args, *results)]
-    pointers = [Access(buffer, (Index(),) * len(buffer.shape)) for buffer in buffers]
-    writer.statements.append(Invoke("", pointers, sum(statement.work for statement in routine.body), routine))
-    return results
+    return writer.invoke(writer.routines[program], args, [var.type for var in op.outputs])
 
 
 def _routine(writer: Writer, program: Program, donated: Mapping[int, int]) -> Routine:

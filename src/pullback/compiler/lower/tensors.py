@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
@@ -19,6 +19,7 @@ from pullback.compiler.ir import (
     Grow,
     Index,
     Indices,
+    Invoke,
     Machine,
     Repeat,
     Routine,
@@ -29,7 +30,6 @@ from pullback.compiler.ir import (
 from pullback.compiler.loops.reductions import identity
 from pullback.core.errors import Place
 from pullback.core.primitive import Primitive
-from pullback.core.program import Program
 from pullback.core.staging import FOLD_LIMIT
 from pullback.core.types import INDEX, DType, Shape, Type, Value
 
@@ -138,7 +138,7 @@ class Writer:
         self.machine, self.rules = machine, rules
         self.swaps = swaps  # whether it may write a `Swap`
         self.statements: list[Statement] = []
-        self.routines: dict[Program, Routine] = {}  # of the functions that are called
+        self.routines: dict[Hashable, Routine] = {}  # of the functions that are called
         self.place: Place | None = None  # of the operation being lowered
         self.lanes: list[Axis] = []  # of the `Lanes` around it, which all keep their entries in one stack
         self.shelves: dict[object, list[Tensor]] = {}  # the stacks of each
@@ -268,6 +268,14 @@ class Writer:
         result = self.allocate(source.type)
         self.overwrite(result, source)
         return result
+
+    def invoke(self, routine: Routine, args: Sequence[Tensor], types: Sequence[Type]) -> list[Tensor]:
+        """Calls a routine whose results have these types."""
+        results = list(map(self.allocate, types))
+        buffers = [x.buffer or self.materialise(x) for x in (*args, *results)]
+        pointers = [Access(buffer, (Index(),) * len(buffer.shape)) for buffer in buffers]
+        self.statements.append(Invoke("", pointers, sum(statement.work for statement in routine.body), routine))
+        return results
 
     def as_view(self, source: Tensor) -> Tensor:
         """The same values, stored unless reading one is already a bare load."""

@@ -121,7 +121,7 @@ def _fold(site: Site, x: Padded) -> Value:
 
 
 def _fourier(site: Site, x: Padded) -> Value:
-    pin(x.lengths[-1:])
+    pin(lengths[site.op.params["axis"]] for lengths in (x.lengths, *site.results))
     return _unchanged(site, x)
 
 
