@@ -78,3 +78,14 @@ def test_the_jacobian_of_a_solve_calls_no_library(n):
     source = pb.inspect(pb.jacfwd(pb.linalg.solve, 1), np.eye(n), np.ones(n)).source("cpu")
     assert "getrs" not in source
     assert n > 3 or "getrf" not in source
+
+
+def test_the_gradient_of_det_holds_towards_and_at_a_singular_matrix():
+    """Cofactors by their definition. The quick formula serves the first two batches, and the smooth one the last."""
+    u, _, vt = np.linalg.svd(matrices((9,), 5)[1])
+    gradient = pb.jit(pb.grad(lambda a: pb.linalg.det(a).sum()))
+    for smallest in [1, 1], [1e-3, 1e-13], [1, 0]:
+        a = u * [3, 2, 1, *smallest] @ vt
+        minors = [[np.linalg.det(np.delete(np.delete(a, i, 1), j, 2)) for j in range(5)] for i in range(5)]
+        expected = np.moveaxis(minors, -1, 0) * (-1) ** np.indices((5, 5)).sum(0)
+        np.testing.assert_allclose(gradient(a), expected, atol=1e-13)

@@ -13,6 +13,7 @@ from pullback.core.array import Array
 from pullback.core.errors import error
 from pullback.core.mixing import combines, refuse_mixing
 from pullback.core.types import Value, accumulator, real_dtype
+from pullback.linalg import determinants
 from pullback.linalg.factorisations import triangle
 from pullback.linalg.operands import check_matrices, matrices
 from pullback.numpy.arguments import broadcast_shapes, check_option
@@ -100,7 +101,7 @@ def inv(a: ArrayLike) -> Array:
 def det(a: ArrayLike) -> Array:
     """The determinant. Its derivatives are right at singular matrices too."""
     x, finish = matrices("det", a, square=True)
-    return finish(*linalg.det(x))
+    return finish(*determinants.det(x))
 
 
 def slogdet(a: ArrayLike) -> SlogdetResult:

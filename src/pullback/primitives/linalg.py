@@ -22,7 +22,7 @@ from pullback.primitives import elementwise as ops
 from pullback.primitives.complex_numbers import conjugated, magnitude, phase, real_part
 from pullback.primitives.contraction import contract
 from pullback.primitives.elementary import exp
-from pullback.primitives.elementwise import cast, equal, less, less_equal, scale, stop_gradient, where
+from pullback.primitives.elementwise import cast, equal, less, less_equal, scale, where
 from pullback.primitives.indexing import gather
 from pullback.primitives.kinds import General, Rule
 from pullback.primitives.probes import probe
@@ -32,7 +32,6 @@ from pullback.primitives.shape import (
     broadcast_to,
     concatenate,
     embed,
-    full,
     iota,
     kept,
     move_axis,
@@ -104,19 +103,19 @@ def _diagonal(x: Value) -> Value:
     return move_axis(gather(move_axis(move_axis(x, last, 0), last, 0), positions, positions), 0, last - 1)
 
 
-def _columns(x: Value, start: int, stop: int) -> Value:
+def columns_of(x: Value, start: int, stop: int) -> Value:
     return slice_axis(x, x.ndim - 1, start, stop - start)
 
 
-def _rows(x: Value, start: int, stop: int) -> Value:
+def rows_of(x: Value, start: int, stop: int) -> Value:
     return slice_axis(x, x.ndim - 2, start, stop - start)
 
 
-def _reduced(reduction: Rule, x: Value, axis: int) -> Value:
+def reduced_along(reduction: Rule, x: Value, axis: int) -> Value:
     return reshape_to(reduction(x, axes=(x.ndim + axis,)), kept(x.shape, [x.ndim + axis]))
 
 
-def _inner(a: Value, b: Value) -> Value:
+def inner(a: Value, b: Value) -> Value:
     return reduce_sum(scale(a, b), axes=(a.ndim - 2, a.ndim - 1))
 
 
@@ -273,7 +272,7 @@ def inverse(a: Value, **how: Any) -> Value:
     return solve(a, identity_like(a), transposed=False, **how)[0]
 
 
-class _Determinant(OnMatrices):
+class Determinant(OnMatrices):
     def expand(self, a: Value) -> list[Value]:
         factors, pivots = lu(a)
         exchanged = ops.not_equal(pivots, cast(ops.add(iota(count=a.shape[-1]), 1), PIVOT))
@@ -289,69 +288,15 @@ class _Determinant(OnMatrices):
         return [sign * cast(where(less(reach, -math.log(limits.tiny)), plain, exp(logarithm)), a.dtype)]
 
 
-def _small_cofactors(a: Value) -> Value:
-    n = a.shape[-1]
-
-    def turned(down: int, across: int) -> Value:
-        rows = concatenate(_rows(a, down, n), _rows(a, 0, down), axis=a.ndim - 2)
-        return concatenate(_columns(rows, across, n), _columns(rows, 0, across), axis=a.ndim - 1)
-
-    if n == 3:
-        return turned(1, 1) * turned(2, 2) - turned(1, 2) * turned(2, 1)
-    return where(mask(equal, a), turned(1, 1), -turned(1, 1)) if n == 2 else full(a.shape, 1, a.dtype)
-
-
-def _balance(a: Value, axis: int) -> Value:
-    """Constants by which to divide the rows or columns to make them equally large. Their product is 1."""
-    size = _reduced(reduce_max, magnitude(stop_gradient(a)), axis)
-    logarithm = ops.log(where(equal(size, 0), 1, size))
-    return cast(exp(logarithm - _reduced(reduce_sum, logarithm, -3 - axis) / a.shape[-1]), a.dtype)
-
-
-def _cofactors(a: Value) -> Value:
-    """The gradient of the determinant, by a formula that is smooth at singular matrices too.
-
-    Constant rotations gather the three smallest singular values in a corner, whose cofactors are polynomials. Only
-    the rest is inverted, so derivatives up to the fourth are accurate at any rank.
-    """
-    n, k = a.shape[-1], a.shape[-1] - 3
-    if k <= 0:
-        return _small_cofactors(a)
-    weights = _balance(a, -1)
-    weights = weights * _balance(a / weights, -2)
-    a = a / weights
-    u, s, vt = svd(stop_gradient(a), vectors="reduced")[:3]
-    s, largest = as_row(s), _columns(as_row(s), 0, 1)
-    floor = where(less(iota(count=n), k), where(equal(largest, 0), 1, largest) * float(np.finfo(a.dtype).eps), 0)
-    b = identity_like(a) * cast(ops.maximum(s, floor), a.dtype) + product(adjoint(u), a - stop_gradient(a), adjoint(vt))
-    top, bottom = _rows(b, 0, k), _rows(b, k, n)
-    regular, corner = _columns(top, 0, k), _columns(bottom, k, n)
-    inverted = inverse(regular)
-    right = concatenate(-product(inverted, _columns(top, k, n)), identity_like(corner), axis=a.ndim - 2)
-    left = concatenate(-product(_columns(bottom, 0, k), inverted), identity_like(corner), axis=a.ndim - 1)
-    complement = product(bottom, right)
-    minors = _small_cofactors(complement)
-    volume = as_matrix(_inner(complement, minors) / 3)
-    padded = embed(volume * inverted, window=((0, 1),) * a.ndim, shape=a.shape)
-    adjugate = padded + product(right, flipped(minors), left)
-    factor = as_matrix(slogdet(product(u, vt))[0] * det(regular)[0])
-    return factor * product(conjugated(u), flipped(adjugate), conjugated(vt)) / weights
-
-
 def _log_det_tangent(out: list[Value], args: Sequence[Value], tangents: Sequence[Value]) -> list[Value]:
     singular = as_matrix(equal(out[0], 0))
     partial = flipped(inverse(where(singular, identity_like(args[0]), args[0])))
-    moving = as_matrix(_inner(args[0], probe(args[0])))  # which makes the derivatives of the NaN NaN too
-    change = _inner(tangents[0], where(singular, moving * math.nan, partial))
+    moving = as_matrix(inner(args[0], probe(args[0])))  # which makes the derivatives of the NaN NaN too
+    change = inner(tangents[0], where(singular, moving * math.nan, partial))
     return [scale(_imaginary(change), out[0]) if is_complex(change.dtype) else None, real_part(change)]
 
 
-def _det(a: Value) -> list[Value]:
-    return [np.linalg.det(a)]
-
-
-det: OnMatrices = _Determinant("det", _det, lambda m, n: [()], lambda out, a, da: [_inner(da[0], _cofactors(a[0]))])
-slogdet: OnMatrices = _Determinant("slogdet", np.linalg.slogdet, lambda m, n: [(), _Real()], _log_det_tangent)
+slogdet: OnMatrices = Determinant("slogdet", np.linalg.slogdet, lambda m, n: [(), _Real()], _log_det_tangent)
 
 
 def symmetric(a: Value) -> Value:
@@ -380,7 +325,7 @@ def _over(gaps: Value, values: Value, at_tie: float) -> Value:
     """The reciprocals of the gaps between pairs of values, with zeros on the diagonal."""
     if gaps.shape[-1] == 0:
         return gaps
-    noise = _reduced(reduce_max, magnitude(as_row(values)), -1) * (4 * float(np.finfo(gaps.dtype).eps))
+    noise = reduced_along(reduce_max, magnitude(as_row(values)), -1) * (4 * float(np.finfo(gaps.dtype).eps))
     return where(mask(equal, gaps), 0, where(less_equal(magnitude(gaps), noise), at_tie, 1 / gaps))
 
 
@@ -416,7 +361,10 @@ def _eig_tangent(
     if not vectors:
         return [_diagonal(rotated)]
     dv = product(v, scale(rotated, _over(as_row(w) - as_column(w), w, math.inf)))
-    return [_diagonal(rotated), dv - v * _reduced(reduce_sum, scale(dv, conjugated(v)), -2)]  # their length stays 1
+    return [
+        _diagonal(rotated),
+        dv - v * reduced_along(reduce_sum, scale(dv, conjugated(v)), -2),
+    ]  # their length stays 1
 
 
 eig: OnMatrices = OnMatrices(  # of complex matrices
@@ -433,7 +381,7 @@ def _completed(q: Value, leading: Value, tangent: Value) -> Value:
     k, n = tangent.shape[-1], q.shape[-1]
     if k == n:
         return tangent
-    rest = -product(_columns(q, 0, k), product(adjoint(leading), _columns(q, k, n)))
+    rest = -product(columns_of(q, 0, k), product(adjoint(leading), columns_of(q, k, n)))
     return concatenate(tangent, rest, axis=q.ndim - 1)
 
 
@@ -455,7 +403,7 @@ def _svd_tangent(
 ) -> Any:
     shown_u, s, shown_vt, all_u, all_vt = out if vectors else svd(*args, vectors="reduced", **how)
     (da,), k = tangents, s.shape[-1]
-    u, v = _columns(all_u, 0, k), _columns(adjoint(all_vt), 0, k)
+    u, v = columns_of(all_u, 0, k), columns_of(adjoint(all_vt), 0, k)
     moved = product(da, v)
     ds = where(equal(s, 0), 0, real_part(reduce_sum(scale(moved, conjugated(u)), axes=(da.ndim - 2,))))  # as for `abs`
     if not vectors:
@@ -463,10 +411,10 @@ def _svd_tangent(
     p, s = product(adjoint(u), moved), cast(s, da.dtype)
 
     def side(basis: Value, turn: Value, image: Value, within: Value, at_tie: float) -> Value:
-        tangent = product(_columns(basis, 0, k), turn)
+        tangent = product(columns_of(basis, 0, k), turn)
         if basis.shape[-2] == k:
             return tangent
-        leaving = image - product(_columns(basis, 0, k), within)
+        leaving = image - product(columns_of(basis, 0, k), within)
         return tangent + scale(leaving, as_row(where(equal(s, 0), at_tie, 1 / s)))
 
     def both(left: Value, right: Value, at_tie: float) -> tuple[Value, Value]:
@@ -495,8 +443,10 @@ def _qr_tangent(
     out: list[Value], args: Sequence[Value], tangents: Sequence[Value], mode: str, **how: Any
 ) -> list[Value]:
     (da,), k = tangents, min(args[0].shape[-2:])
-    q, r = _columns(out[0], 0, k), _rows(out[1], 0, k)
-    divided = flipped(solve_lower(flipped(_columns(r, 0, k)), flipped(_columns(da, 0, k)), transposed=False, **how)[0])
+    q, r = columns_of(out[0], 0, k), rows_of(out[1], 0, k)
+    divided = flipped(
+        solve_lower(flipped(columns_of(r, 0, k)), flipped(columns_of(da, 0, k)), transposed=False, **how)[0]
+    )
     within = product(adjoint(q), divided)
     below = where(mask(less, within), within, 0)
     turn = below - adjoint(below)

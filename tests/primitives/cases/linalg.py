@@ -3,6 +3,7 @@ import scipy.linalg
 
 import pullback as pb
 from primitives.table import Case
+from pullback.linalg import determinants
 from pullback.primitives import linalg
 
 REGULAR = np.array([[2.0, -0.5, 0.3], [0.4, 1.5, 0.2], [-0.7, 0.6, 3.0]])
@@ -36,7 +37,8 @@ CASES = [
     case(linalg.solve_lower, [REGULAR, (3, 2)], lambda a, b: np.linalg.solve(np.tril(a).T, b), {"transposed": True}),
     case(linalg.lu, [EXCHANGED], factored, order=0),
     case(linalg.lu_solve, [EXCHANGED, (3, 2)], lambda a, b: np.linalg.solve(a.T, b), through=through_factors, order=0),
-    case(linalg.det, [(2, 3, 3)], np.linalg.det),
+    case(determinants.cofactors, [(2, 4, 4)], lambda a: np.linalg.det(a)[:, None, None] * np.linalg.inv(a).mT),
+    case(determinants.det, [(2, 3, 3)], np.linalg.det),
     case(linalg.slogdet, [EXCHANGED], np.linalg.slogdet),
     case(linalg.cholesky, [REGULAR], np.linalg.cholesky),
     case(linalg.eigh, [REGULAR], spectrum(np), through=spectrum(pb)),
