@@ -68,6 +68,7 @@ def test_one_bad_matrix_raises_or_spoils_only_itself(function, reference, cause,
     np.testing.assert_allclose(results[4:20], [reference(x) for x in a[4:20]], atol=1e-13)
 
 
+@pytest.mark.on_cpu
 def test_a_multiple_of_a_row_is_singular_though_the_multiplier_is_rounded():
     with pytest.raises(np.linalg.LinAlgError, match="singular"):
         pb.jit(pb.linalg.inv)(np.array([[1.0, 2.0], [3.0, 6.0]]))

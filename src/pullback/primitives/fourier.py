@@ -151,7 +151,8 @@ class _Fourier(Linear):
             half is None
         ):  # swapping the parts conjugates a number and turns it by a quarter, which changes the direction
             order = -1 if inverse else 1
-            return compose(*forwards(*parts(z)[::order], axis=axis)[::order])
+            x, y = parts(z)[::order]
+            return compose(*forwards(x, y, axis)[::order])
         counts = half.counts(z, z.ndim - 1)
         weights = counts ** (half.doubled if half.real_input else half.doubled - 1)
         imaginary = weights * (counts - 1) * (-1 if inverse == half.real_input else 1)  # the ends have no such part

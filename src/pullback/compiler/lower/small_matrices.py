@@ -264,7 +264,7 @@ def _cholesky(writer: Writer, op: Op, a: Tensor) -> Sequence[Tensor]:
         factor, accepted = s.copy(a), s.array(dtype=a.dtype)
         blemish = _blemish(s, factor, n)
         for k in s.steps(0, n):
-            i, j = s.span(k, n), s.span(0, k)
+            j, i = s.span(0, k), s.span(k, n)
             s.set(factor(i, k), _less_product(factor(i, k), factor(i, j), factor(k, j)))
             s.set(factor(k, k), e("sqrt", factor(k, k)))
             i = s.span(k.plus(1), n)
