@@ -2,13 +2,18 @@
 """Times uncompiled code beside eager PyTorch: operations, forward and backward, and whole training steps.
 
 "tape" is `autograd.record`, and "grad" is `pb.grad` without `jit`. Each figure after PyTorch's time is our time over
-that: below 1, we are ahead. Exits 1 if any answers differ.
+that: below 1, we are ahead. In a "changing" row each step has a new shape.
+Exits 1 if any answers differ.
 """
 
 import argparse
+import functools
+import gc
+import itertools
 import os
 import sys
 import time
+import timeit
 
 parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
 parser.add_argument("names", nargs="*", help="run only the rows whose names contain one of these")
@@ -29,14 +34,17 @@ B, DTYPE, ROUNDS = OPTIONS.batch, OPTIONS.dtype, 3
 CLOCK = time.process_time if OPTIONS.one_core else time.perf_counter
 RANDOM = np.random.default_rng(0)
 TOKENS, IMAGES, SCORES = (B, 64, 256), (B, 32, 32, 32), (B, 4, 64, 64)
+TABLE_ROWS = 200_000  # a parameter with so many has a sparse gradient
 
 
 class Ours:
     F, optim, array, swap = pb.nn, pb.optim, staticmethod(pb.asarray), staticmethod(pb.swapaxes)
+    lookup, sparse_adam = staticmethod(pb.nn.embedding), pb.optim.Adam
 
 
 class Theirs:
     F, optim, array, swap = torch.nn.functional, torch.optim, staticmethod(torch.tensor), staticmethod(torch.swapaxes)
+    lookup, sparse_adam = staticmethod(functools.partial(F.embedding, sparse=True)), torch.optim.SparseAdam
 
 
 def normal(*shape):
@@ -112,7 +120,7 @@ def transformer(lib, new, tokens, width=128, heads=4):
     F, (batch, length) = lib.F, tokens.shape
     dense = lambda x, outputs: F.linear(x, new(outputs, x.shape[-1]), new(outputs))
     norm = lambda x: F.layer_norm(x, (width,), new(width), new(width))
-    x = F.embedding(tokens, new(1000, width)) + new(length, width)
+    x = F.embedding(tokens, new(1000, width)) + new(128, width)[:length]
     for _ in range(2):
         h = norm(x)
         q, k, v = (lib.swap(dense(h, width).reshape(batch, length, heads, -1), 1, 2) for _ in range(3))
@@ -124,6 +132,18 @@ def transformer(lib, new, tokens, width=128, heads=4):
 def convolved(lib, new, x, channels, size, stride=1, groups=1):
     weight = new(channels, x.shape[1] // groups, size, size)
     return batch_norm(lib.F, lib.F.conv2d(x, weight, None, stride, size // 2, 1, groups), new(channels), new(channels))
+
+
+def lenet(lib, new, x):
+    for channels in (32, 64):
+        x = lib.F.max_pool2d(lib.F.relu(lib.F.conv2d(x, new(channels, x.shape[1], 3, 3), new(channels))), 2)
+    x = x.reshape(len(x), -1)
+    return lib.F.linear(lib.F.relu(lib.F.linear(x, new(128, x.shape[1]), new(128))), new(10, 128), new(10))
+
+
+def embeddings(lib, new, tokens):
+    x = lib.lookup(tokens, new(TABLE_ROWS, 32)).reshape(len(tokens), -1)
+    return lib.F.linear(lib.F.relu(lib.F.linear(x, new(128, x.shape[1]), new(128))), new(10, 128), new(10))
 
 
 def classified(lib, new, x):
@@ -148,56 +168,100 @@ def mobilenet(lib, new, x):
     return classified(lib, new, x)
 
 
-# A model, its input, how many rows of logits it gives, and its optimiser.
+def sgd(lib, weights):
+    return [lib.optim.SGD(weights, 0.01, momentum=0.9)]
+
+
+def plain_sgd(lib, weights):
+    return [lib.optim.SGD(weights, 0.01)]
+
+
+def adam(lib, weights):
+    return [lib.optim.AdamW(weights)]
+
+
+def sparse_adam(lib, weights):
+    return [lib.sparse_adam(weights[:1]), lib.optim.Adam(weights[1:])]
+
+
+def tokens(count, *shape):
+    return RANDOM.integers(0, count, shape)
+
+
+def near(*lengths):
+    """Each shape within a quarter of this one, in a random order."""
+    shapes = list(itertools.product(*(range(n - n // 4, n + n // 4 + 1) for n in lengths)))
+    return [shapes[n] for n in RANDOM.permutation(len(shapes))]
+
+
+# A model, its optimisers, and what makes its batches.
 STEPS = {
-    "step: mlp": (mlp, normal(8 * B, 784), 8 * B, lambda optim, w: optim.Adam(w, 1e-3)),
-    "step: transformer": (transformer, RANDOM.integers(0, 1000, (B, 64)), 64 * B, lambda optim, w: optim.AdamW(w)),
-    "step: resnet": (resnet, normal(B, 3, 32, 32), B, lambda optim, w: optim.SGD(w, 0.01, momentum=0.9)),
-    "step: mobilenet": (mobilenet, normal(B, 3, 32, 32), B, lambda optim, w: optim.SGD(w, 0.01, momentum=0.9)),
+    "step: mlp": (mlp, adam, lambda: [normal(8 * B, 784)]),
+    "step: transformer": (transformer, adam, lambda: [tokens(1000, B, 64)]),
+    "step: lenet": (lenet, adam, lambda: [normal(2 * B, 1, 28, 28)]),
+    "step: resnet": (resnet, sgd, lambda: [normal(B, 3, 32, 32)]),
+    "step: mobilenet": (mobilenet, sgd, lambda: [normal(B, 3, 32, 32)]),
+    "step: sparse, SGD": (embeddings, plain_sgd, lambda: [tokens(TABLE_ROWS, 16 * B, 16) for _ in range(8)]),
+    "step: sparse, Adam": (embeddings, sparse_adam, lambda: [tokens(TABLE_ROWS, 16 * B, 16) for _ in range(8)]),
+    "changing: transformer": (transformer, adam, lambda: [tokens(1000, *shape) for shape in near(B, 64)[:200]]),
+    "changing: resnet": (resnet, sgd, lambda: [normal(n, 3, h, w) for n, h, w in near(B, 32, 32)[:200]]),
 }
 
 
 def step(name):
-    """Calls that each train on one batch, and give the loss from before."""
-    model, data, rows, make_optimiser = STEPS[name]
-    labels, start = RANDOM.integers(0, 10, rows), []
+    """Calls that each train on the next batch, and give the loss from before."""
+    model, make_optimisers, make_batches = STEPS[name]
+    batches, start = make_batches(), []
 
     def initial(*shape):
         start.append(normal(*shape) / np.array(np.prod(shape[1:]), DTYPE) ** 0.5)
         return torch.tensor(start[-1])
 
-    model(Theirs, initial, torch.tensor(data))
+    model(Theirs, initial, torch.tensor(batches[0]))
+    labels = tokens(10, max(x.size for x in batches))
 
     def trainer(lib, weights):
-        x, y = lib.array(data), lib.array(labels)
+        inputs, targets = itertools.cycle(list(map(lib.array, batches))), lib.array(labels)
 
         def loss(weights):
             each = iter(weights)
-            return lib.F.cross_entropy(model(lib, lambda *shape: next(each), x), y)
+            logits = model(lib, lambda *shape: next(each), next(inputs))
+            return lib.F.cross_entropy(logits, targets[: len(logits)])
 
-        return weights, make_optimiser(lib.optim, weights), loss
+        return weights, make_optimisers(lib, weights), loss
 
-    def theirs(weights, optimiser, loss):
-        optimiser.zero_grad()
+    def theirs(weights, optimisers, loss):
         (value := loss(weights)).backward()
-        optimiser.step()
+        for optimiser in optimisers:
+            optimiser.step()
+            optimiser.zero_grad()
         return [value.detach()]
 
-    def tape(weights, optimiser, loss):
+    def tape(weights, optimisers, loss):
         with pb.autograd.record():
             value = loss(weights)
         value.backward()
-        optimiser.step()
+        for optimiser in optimisers:
+            optimiser.step()
         return [value]
 
-    def grad(weights, optimiser, loss):
+    def grad(weights, optimisers, loss):
         value, gradients = pb.value_and_grad(loss)(weights)
-        optimiser.step(gradients)
+        optimisers[0].step(gradients)
         return [value]
 
-    states = [trainer(Theirs, [torch.tensor(w, requires_grad=True) for w in start])]
-    states += [trainer(Ours, list(map(pb.asarray, start))) for _ in range(2)]
-    return [lambda f=f, state=state: f(*state) for f, state in zip((theirs, tape, grad), states, strict=True)]
+    def variable(value):
+        x = pb.asarray(value)
+        x.attach_grad(stype="row_sparse" if len(x) == TABLE_ROWS else "default")
+        return x
+
+    calls = [
+        functools.partial(theirs, *trainer(Theirs, [torch.tensor(w, requires_grad=True) for w in start])),
+        functools.partial(tape, *trainer(Ours, list(map(variable, start)))),
+    ]
+    if model is embeddings:  # only the tape gives a dense table a sparse gradient
+        return calls
+    return [*calls, functools.partial(grad, *trainer(Ours, list(map(pb.asarray, start))))]
 
 
 def agree(name, expected, found):
@@ -209,19 +273,14 @@ def agree(name, expected, found):
     return True
 
 
-def seconds(call):
-    """The median time of a call. The threads of whatever ran before are first given time to fall asleep."""
+def seconds(call, count):
+    """The times of so many calls. The threads of whatever ran before are first given time to fall asleep."""
     time.sleep(0 if OPTIONS.one_core else 0.1)
-    times = []
-    while len(times) < 2 or sum(times) < OPTIONS.seconds / ROUNDS:
-        start = CLOCK()
-        call()
-        times.append(CLOCK() - start)
-    return np.median(times)
+    return timeit.repeat(call, "gc.enable()", CLOCK, count, 1, {"gc": gc})
 
 
 def main():
-    print(f"{'':20}{'PyTorch, ms':>12}{'tape':>8}{'grad':>8}")
+    print(f"{'':22}{'PyTorch, ms':>12}{'tape':>8}{'grad':>8}")
     for name in [*OPERATIONS, *STEPS]:
         if OPTIONS.names and not any(part in name for part in OPTIONS.names):
             continue
@@ -230,8 +289,11 @@ def main():
             expected, *results = [call() for call in calls]
             if not all(agree(name, expected, found) for found in results):
                 sys.exit(f"{name}: the answers differ")
-        theirs, *ours = np.min([list(map(seconds, calls)) for _ in range(ROUNDS)], axis=0)
-        print(f"{name:20}{theirs * 1e3:12.2f}" + "".join(f"{t / theirs:8.2f}" for t in ours), flush=True)
+        count = int(np.clip(OPTIONS.seconds / ROUNDS / min(seconds(call, 1)[0] for call in calls), 2, 30))
+        times = np.array([[seconds(call, count) for call in calls] for _ in range(ROUNDS)])
+        # Where shapes change, every step counts, so that a rare compilation would show.
+        theirs, *ours = times.mean((0, 2)) if name.startswith("changing") else np.median(times, 2).min(0)
+        print(f"{name:22}{theirs * 1e3:12.2f}" + "".join(f"{t / theirs:8.2f}" for t in ours), flush=True)
 
 
 if __name__ == "__main__":

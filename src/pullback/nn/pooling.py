@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -14,9 +15,25 @@ from pullback.nn.spatial import check_layout, per_axis, spare_lengths
 from pullback.numpy.arguments import Integers, integer
 from pullback.numpy.conversion import read, stack_values
 from pullback.numpy.promotion import floating
-from pullback.primitives.elementwise import cast, divide, where
+from pullback.primitives.elementwise import add, bitwise_or, cast, divide, less_equal, not_equal, where
 from pullback.primitives.shape import full, reduce_sum, reshape_to, slice_axis
-from pullback.primitives.windows import placed, reach, sliding, tap_axes, window_max
+from pullback.primitives.windows import placed, reach, sliding, strided_taps, tap_axes, window_max
+from pullback.transforms.fusion import fuse, is_worth_fusing
+
+_FUSED_TAPS = 16
+
+
+@fuse
+def _first_largest(best: Value, *taps: Value) -> Value:
+    """The first NaN counts as the largest."""
+    for tap in taps:
+        best = where(bitwise_or(less_equal(tap, best), not_equal(best, best)), best, tap)
+    return best
+
+
+@fuse
+def _total(*taps: Value) -> Value:
+    return functools.reduce(add, taps)
 
 
 class _Pool:
@@ -49,20 +66,32 @@ class _Pool:
         self.counts = tuple(min(room, n + p - 1) // s + 1 for room, n, p, s in axes)
         self.covered = reach(self.counts, self.sizes, self.strides, self.dilations)
 
-    def windows(self, x: Value, fill: float = 0) -> Value:
+    def _padded(self, x: Value, fill: float = 0) -> Value:
         padded = placed(x, self.padding, self.covered)
         if fill and (any(self.padding) or any(m > n for m, n in zip(self.covered, self.lengths, strict=True))):
-            padded = where(placed(full(self.lengths, True, BOOL), self.padding, self.covered), padded, fill)
-        return sliding(padded, self.sizes, self.strides, self.dilations)
+            inside = placed(full(self.lengths, True, BOOL), self.padding, self.covered)
+            return fuse(where)(inside, padded, x.dtype.type(fill))
+        return padded
+
+    def _is_fused(self, x: Value) -> bool:
+        """Whether each tap had better be an operand of a fusible."""
+        return math.prod(self.sizes) <= _FUSED_TAPS and is_worth_fusing([x])
 
     def maximum(self, x: Value) -> Array:
-        lowest = value_range(x.dtype)[0]
-        return Array(window_max(self.windows(x, lowest), rank=self.rank))
+        padded, steps = self._padded(x, value_range(x.dtype)[0]), (self.sizes, self.strides, self.dilations)
+        if self._is_fused(x):
+            return Array(_first_largest(*strided_taps(padded, self.counts, *steps)))
+        return Array(window_max(sliding(padded, *steps), rank=self.rank))
 
     def average(self, x: Value, count_include_pad: bool, divisor: int | None = None) -> Array:
-        taps = self.windows(cast(x, accumulator(x.dtype)))
-        divisors = self._populations(count_include_pad).astype(taps.dtype) if divisor is None else divisor
-        return Array(cast(divide(reduce_sum(taps, axes=tap_axes(taps, self.rank)), divisors), x.dtype))
+        padded, steps = self._padded(cast(x, accumulator(x.dtype))), (self.sizes, self.strides, self.dilations)
+        divisors = self._populations(count_include_pad).astype(padded.dtype) if divisor is None else divisor
+        if self._is_fused(x):
+            sums = _total(*strided_taps(padded, self.counts, *steps))
+        else:
+            taps = sliding(padded, *steps)
+            sums = reduce_sum(taps, axes=tap_axes(taps, self.rank))
+        return Array(cast(divide(sums, divisors), x.dtype))
 
     def _populations(self, count_include_pad: bool) -> Value:
         """How many elements each window averages; one number along an axis where all agree."""

@@ -15,6 +15,7 @@ from pullback.primitives.contraction import contract
 from pullback.primitives.elementwise import add
 from pullback.primitives.shape import reshape_to
 from pullback.primitives.windows import Convolution, convolution, reach, span
+from pullback.transforms.fusion import fuse
 
 
 def _operands(input: ArrayLike, weight: ArrayLike, bias: ArrayLike | None) -> list[Value]:
@@ -31,7 +32,7 @@ def _with_bias(who: str, y: Value, bias: Value, rank: int) -> Array:
     if bias.shape != (features,):
         cause = f"{who}: the bias has the shape {bias.shape}"
         raise error(ValueError, cause, f"Give one number for each output feature: ({features},).")
-    return Array(add(y, reshape_to(bias, (features,) + (1,) * rank)))
+    return Array(fuse(add)(y, reshape_to(bias, (features,) + (1,) * rank)))
 
 
 def linear(input: ArrayLike, weight: ArrayLike, bias: ArrayLike | None = None) -> Array:

@@ -53,6 +53,8 @@ def extents(a: Type, b: Type, labels: Labels) -> dict[int, int]:
 def _compute(a: Value, b: Value, labels: Labels) -> Value:
     batch, rows, columns, summed = roles(labels)
     lengths = extents(a, b, labels)
+    if rows and columns and list(labels[2]) == batch + columns + rows:  # so that the result is row-major
+        return _compute(b, a, (labels[1], labels[0], labels[2]))
 
     def matrices(x: Value, own: Sequence[int], *groups: list[int]) -> Value:
         ordered = x.transpose([own.index(label) for group in groups for label in group])

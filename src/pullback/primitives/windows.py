@@ -123,6 +123,12 @@ def sliding(x: Value, sizes: Shape, strides: Shape, dilations: Shape) -> Value:
     return permute(tiles, [*range(leading), *range(leading + 1, end, 2), *range(leading, end, 2)])
 
 
+def strided_taps(x: Value, counts: Shape, sizes: Shape, strides: Shape, dilations: Shape) -> list[Value]:
+    """For each tap, in row-major order, the slice of `x` that it reads."""
+    taps = (zip(tap, dilations, strides, strict=True) for tap in np.ndindex(sizes))
+    return [_slice_last(x, [(k * d, s) for k, d, s in tap], counts) for tap in taps]
+
+
 def tap_axes(x: Value | Type, rank: int) -> tuple[int, ...]:
     return tuple(range(len(x.shape) - 2 * rank, len(x.shape) - rank))
 

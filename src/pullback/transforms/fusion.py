@@ -1,6 +1,6 @@
-"""Formulas that eager code runs as a few passes over memory, and records as one step, if their operands are large.
+"""*Fusibles*: functions that eager code runs on large arrays as a few passes over memory, and records as one step.
 
-Everywhere else a formula is only its primitives, and its kernels and their derivatives are made from those.
+Everywhere else a fusible is only its primitives, and its kernels and their derivatives are made from those.
 Which way is taken depends on the types of the operands alone, so equal calls give equal bits.
 """
 
@@ -25,11 +25,12 @@ from pullback.transforms.autodiff.reverse import vjp_flat
 from pullback.transforms.batching import batch_flat
 
 LARGE = 1 << 15  # elements
-_MAX_RANK = 12  # the stand-ins of a formula with more axes would be too large
+_NUMPY = np.ndarray, np.generic
+_MAX_RANK = 12  # the stand-ins of a fusible with more axes would be too large
 
 
 @dataclass(frozen=True)
-class Formula:
+class Fusible:
     rule: Rule
     settings: tuple[tuple[str, Hashable], ...] = ()
 
@@ -42,13 +43,13 @@ class Formula:
 
 
 @functools.lru_cache(512)
-def _plan(formula: Formula, operands: Sequence[tuple[DType, Sequence[bool]]], active: Sequence[bool]) -> Any:
-    return services().eager().Plan(formula, operands, active)
+def _plan(fusible: Fusible, operands: Sequence[tuple[DType, Sequence[bool]]], active: Sequence[bool]) -> Any:
+    return services().eager().Plan(fusible, operands, active)
 
 
-def _run(formula: Formula, args: Sequence[Value], active: Sequence[bool]) -> tuple[list[Value], Pullback]:
+def _run(fusible: Fusible, args: Sequence[Value], active: Sequence[bool]) -> tuple[list[Value], Pullback]:
     operands = tuple([(x.dtype, tuple([n > 1 for n in x.shape])) for x in args])
-    result: tuple[list[Value], Pullback] = _plan(formula, operands, tuple(active)).run(args, np.broadcast(*args).shape)
+    result: tuple[list[Value], Pullback] = _plan(fusible, operands, tuple(active)).run(args, np.broadcast(*args).shape)
     return result
 
 
@@ -59,7 +60,7 @@ def is_worth_fusing(values: Sequence[Value]) -> bool:
     largest = 0
     for x in values:
         primal = x.primal if isinstance(x, ReverseTracer) else x
-        if not isinstance(primal, np.ndarray | np.generic) or primal.dtype.kind == "c":
+        if not isinstance(primal, _NUMPY) or primal.dtype.kind == "c":
             return False
         if not primal.size or primal.ndim > _MAX_RANK:
             return False
@@ -70,41 +71,42 @@ def is_worth_fusing(values: Sequence[Value]) -> bool:
 class _Fused(Primitive):
     work, fails_on, keeps_zeros, multiple = Work.SWEEP, NEVER, True, True
 
-    def expand(self, *values: Value, formula: Formula) -> list[Value]:
-        return formula(*values)
+    def expand(self, *values: Value, fusible: Fusible) -> list[Value]:
+        return fusible(*values)
 
-    def infer(self, *types: Type, formula: Formula) -> list[Type]:
-        return stage_closed(formula, types).output_types
+    def infer(self, *types: Type, fusible: Fusible) -> list[Type]:
+        return stage_closed(fusible, types).output_types
 
     def eagerly(self, args: Sequence[Value], params: Params) -> list[Value]:
         with unstaged():
             if is_worth_fusing(args):
-                return _run(params["formula"], args, [False] * len(args))[0]
+                return _run(params["fusible"], args, [False] * len(args))[0]
             return self.expand(*args, **params)
 
     def jvp(self, args: Sequence[Value], tangents: Sequence[Value], params: Params) -> tuple[Any, Any]:
-        return jvp_flat(params["formula"], args, tangents)
+        return jvp_flat(params["fusible"], args, tangents)
 
     def vjp(self, args: Sequence[Value], active: Sequence[bool], params: Params) -> tuple[Any, Pullback]:
-        formula = params["formula"]
+        fusible = params["fusible"]
         if not (is_eager(*args) and is_worth_fusing(args)):
-            return vjp_flat(formula, args, active)
-        outs, of_first = _run(formula, args, active)
+            return vjp_flat(fusible, args, active)
+        outs, of_first = _run(fusible, args, active)
         if len(outs) == 1:
             return outs, lambda cts: of_first(*cts)
 
         def pullback(cts: Sequence[Derivative]) -> Sequence[Derivative]:
-            return of_first(cts[0]) if all(ct is None for ct in cts[1:]) else vjp_flat(formula, args, active)[1](cts)
+            return of_first(cts[0]) if all(ct is None for ct in cts[1:]) else vjp_flat(fusible, args, active)[1](cts)
 
         return outs, pullback
 
     def batch(self, args: Sequence[Value], batched: Sequence[bool], params: Params) -> tuple[Any, Any]:
-        return batch_flat(params["formula"], args, batched)
+        return batch_flat(params["fusible"], args, batched)
 
 
 fused = _Fused("fused")
 
 
+@functools.cache
 def fuse(rule: Rule) -> Callable[..., Any]:
     """For `rule(*values, **settings)`, which gives a value or a list of several.
 
@@ -114,9 +116,10 @@ def fuse(rule: Rule) -> Callable[..., Any]:
     """
 
     def call(*values: Value, **settings: Hashable) -> Any:
-        formula = Formula(rule, tuple(settings.items()))
-        results = fused(*values, formula=formula) if is_worth_fusing(values) else formula(*values)
+        if not is_worth_fusing(values):
+            return rule(*values, **settings)
+        results = fused(*values, fusible=Fusible(rule, tuple(settings.items())))
         return results if len(results) > 1 else results[0]
 
-    call.__name__ = repr(Formula(rule))
+    call.__name__ = repr(Fusible(rule))
     return call

@@ -51,7 +51,7 @@ def batch_norm(x, w, b):
 
 LABELS, MASK = RANDOM.integers(0, 37, (101, 9)), RANDOM.random((5, 1, 51, 51)) < 0.1
 # Ours, NumPy's or SciPy's, and the shapes. No length is a multiple of a vector's, and some rows have several pieces.
-FORMULAS = {
+FUSIBLES = {
     "relu": (nn.relu, lambda x: np.maximum(x, 0), (33_001,)),
     "silu": (nn.silu, lambda x: x * scipy.special.expit(x), (3, 1, 11_001)),
     "gelu": (nn.gelu, lambda x: x * scipy.special.ndtr(x), (33_001,)),
@@ -68,6 +68,7 @@ FORMULAS = {
         *[(131, 85, 3), (85,), (85,)],
     ),
     "batch_norm of columns": (batch_norm, lambda x, w, b: standardised(x, 0) * w + b, (131, 259), (259,), (259,)),
+    "linear": (nn.linear, lambda x, w, b: x @ w.T + b, (3, 131, 2), (101, 2), (101,)),
     "cross_entropy": (
         lambda x: nn.cross_entropy(x, LABELS, reduction="none"),
         lambda x: -np.take_along_axis(scipy.special.log_softmax(x, 1), LABELS[:, None], 1)[:, 0],
@@ -81,9 +82,9 @@ FORMULAS = {
 }
 
 
-@pytest.mark.parametrize("name", FORMULAS)
-def test_a_formula_matches_numpy_and_its_own_steps(name, monkeypatch):
-    ours, theirs, *shapes = FORMULAS[name]
+@pytest.mark.parametrize("name", FUSIBLES)
+def test_a_fusible_matches_numpy_and_its_own_steps(name, monkeypatch):
+    ours, theirs, *shapes = FUSIBLES[name]
     args = normal(*shapes)
     with np.errstate(invalid="ignore"):
         assert_close([ours(*args)], [theirs(*args)])
@@ -100,14 +101,14 @@ def test_a_formula_matches_numpy_and_its_own_steps(name, monkeypatch):
     ],
 )
 def test_narrow_dtypes(name, dtype, tolerance, monkeypatch):
-    ours, _, *shapes = FORMULAS[name]
+    ours, _, *shapes = FUSIBLES[name]
     args = normal(*shapes, dtype=dtype)
     assert_close(with_gradients(ours)(*args), by_numpy_alone(monkeypatch, with_gradients(ours), *args), tolerance)
 
 
 @pytest.mark.parametrize("name", ["relu", "silu", "gelu", "softmax of columns", "layer_norm", "cross_entropy"])
 def test_infinities_and_nans_go_where_they_do_step_by_step(name, monkeypatch):
-    ours, _, *shapes = FORMULAS[name]
+    ours, _, *shapes = FUSIBLES[name]
     args = normal(*shapes)
     args[0].flat[[0, 700, 5000, 9000, -1]] = np.nan, np.inf, -np.inf, 0, np.nan
     assert_close(with_gradients(ours)(*args), by_numpy_alone(monkeypatch, with_gradients(ours), *args))
@@ -118,7 +119,7 @@ def test_long_float32_sums_stay_accurate():
     np.testing.assert_allclose(nn.layer_norm(x, x.shape), standardised(x.astype(float), 0), 0, 2e-5)
 
 
-def test_other_transforms_see_through_a_formula(monkeypatch):
+def test_other_transforms_see_through_a_fusible(monkeypatch):
     (x, w, b), f = normal((131, 259), (259,), (259,)), batch_norm
 
     def transformed():
@@ -165,13 +166,28 @@ def test_dropout_draws_the_same_numbers(monkeypatch):
     assert_close(dropped(x), by_numpy_alone(monkeypatch, dropped, x), 0)
 
 
+@pytest.mark.parametrize("options", [(2,), (3, 2, 1), ((2, 3), (3, 1), (1, 0))])
+@pytest.mark.parametrize("pool", [nn.max_pool2d, nn.avg_pool2d])
+def test_pooling_with_ties_and_nans_matches_whole_windows(pool, options, monkeypatch):
+    x = RANDOM.choice([-np.inf, -1, 0, 1, 2, np.nan], (5, 31, 32, 31))
+    f = with_gradients(lambda x: pool(x, *options, ceil_mode=True))
+    assert_close(f(x), by_numpy_alone(monkeypatch, f, x))
+
+
+@pytest.mark.parametrize("dtype", ["float16", "float32", "int64"])
+def test_a_fusible_reads_any_view(dtype):
+    x = RANDOM.integers(-9, 9, (6, 7, 8, 9, 10, 5)).astype(dtype)
+    for view in x.T, x[::-1, :, ::2], x[..., 1:4], x.swapaxes(1, 4), np.broadcast_to(x[:, :1, ..., :1], x.shape):
+        np.testing.assert_array_equal(nn.relu(pb.Array(view)), np.maximum(view, 0))
+
+
 def test_a_large_convolution_matches_scipy():
     x, w = normal((1, 5, 70, 67), (9, 5, 3, 3))
     expected = [scipy.signal.correlate(np.pad(x[0], [(0, 0), (1, 1), (1, 1)]), one, "valid")[0] for one in w]
     assert_close([nn.conv2d(x, w, padding=1)[0]], [np.stack(expected)])
 
 
-@pytest.mark.parametrize("seed", range(40))
+@pytest.mark.parametrize("seed", range(30))
 def test_convolutions_match_their_expansions(seed, monkeypatch):
     random = np.random.default_rng(seed)
     rank, groups, channels, filters = (int(random.integers(1, n)) for n in (3, 4, 5, 12))

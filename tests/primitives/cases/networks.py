@@ -6,7 +6,7 @@ import scipy.special
 from primitives.table import Case
 from pullback.primitives.activations import log_softmax, softmax
 from pullback.primitives.windows import convolution, fold, window_max, windows
-from pullback.transforms.fusion import Formula, fused
+from pullback.transforms.fusion import Fusible, fused
 
 STEPS = {"strides": (2,), "dilations": (3,)}
 # SELECTS[k, p, i]: whether tap k of window p is element i, without padding and with 1.
@@ -35,6 +35,6 @@ CASES = [
     Case(softmax, [(3, 19)], lambda x: scipy.special.softmax(x, 1), {"axis": 1}),
     Case(softmax, [(3, 19)], lambda x: scipy.special.softmax(x, 0), {"axis": 0}),
     Case(
-        fused, [(3, 19)], lambda x: scipy.special.log_softmax(x, 1), {"formula": Formula(log_softmax, (("axis", 1),))}
+        fused, [(3, 19)], lambda x: scipy.special.log_softmax(x, 1), {"fusible": Fusible(log_softmax, (("axis", 1),))}
     ),
 ]

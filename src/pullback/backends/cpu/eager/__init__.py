@@ -1,6 +1,6 @@
 """Kernels for eager code on large arrays. They take their lengths at run time, so a new shape compiles nothing.
 
-`plans` cuts a formula into `sweeps`, `convolutions` has the products of a convolution, and `tasks` runs them all.
+`plans` cuts a fusible into `sweeps`, `convolutions` has the products of a convolution, and `tasks` runs them all.
 """
 
 from pullback.backends.cpu.eager.convolutions import convolve

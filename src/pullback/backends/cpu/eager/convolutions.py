@@ -16,12 +16,14 @@ import numpy as np
 
 from pullback.backends.cpu import _runtime, llvm
 from pullback.backends.cpu.eager import products
+from pullback.backends.cpu.eager.copies import copy, row_major
 from pullback.core.types import FLOAT32, FLOAT64, Shape, Value
 from pullback.primitives import summation
 from pullback.primitives.windows import Convolution
 
 _KEPT_MASKS, _MAX_MASKS = 1 << 16, 1 << 26  # bytes
-_CHUNK_PRODUCTS = 1 << 16  # of vectors
+_CHUNK_PRODUCTS = 1 << 15  # of vectors
+_CACHED_VECTORS = 2048  # of the source, which each block of filters reads again
 _SUMMED_VECTORS = 256  # for one partial result of the weight
 
 
@@ -80,8 +82,7 @@ class _Layout:
         if len(parts) == 1 and parts[0].shape[3:] == self.grid and parts[0].flags.c_contiguous:
             return parts[0]
         planes: Value = _runtime.empty((*parts[0].shape[:3], len(parts), *self.grid), parts[0].dtype)
-        for number, part in enumerate(parts):
-            planes[(..., number, *map(slice, part.shape[3:]))] = part
+        copy([planes[(..., number, *map(slice, part.shape[3:]))] for number, part in enumerate(parts)], parts)
         return planes
 
 
@@ -91,15 +92,17 @@ _kept_layout = functools.lru_cache(256)(_Layout)
 def _correlated(source: Value, weight: Value, taps: _Taps, layout: _Layout, planes: int) -> Value:
     """The sums over the terms, on the grid. The weight is [group, filter, channel, tap]."""
     samples, (groups, filters, channels, _) = len(source), weight.shape
-    kernel, (rows, columns) = products.correlation(source.dtype, many=filters > 2)
-    blocks, terms, vectors = -(-filters // rows), taps.terms(channels, planes * layout.size), samples * layout.vectors
+    kernel, (rows, _) = products.correlation(source.dtype, many=filters > 2)
+    blocks, terms = -(-filters // rows), taps.terms(channels, planes * layout.size)
     if filters % rows:
         weight = weight[:, np.minimum(np.arange(blocks * rows), filters - 1)]
-    packed = weight.reshape(groups, blocks, rows, len(terms)).swapaxes(2, 3).copy()
-    share = -(-_CHUNK_PRODUCTS // (filters * len(terms) * columns)) * columns
+    (packed,) = row_major(weight.reshape(groups, blocks, rows, channels, -1).transpose(0, 1, 3, 4, 2))
+    piece = 4 * max(1, _CACHED_VECTORS // (4 * channels * planes))
+    pieces = -(-layout.vectors // piece)
+    total, share = samples * groups * pieces, -(-_CHUNK_PRODUCTS // (filters * len(terms) * min(piece, layout.vectors)))
     out = _runtime.empty((samples, groups, filters, *layout.grid), source.dtype)
     sizes = groups, filters, len(terms), layout.size, channels * planes * layout.size, taps.masks[0].size
-    kernel(groups * -(-vectors // share), *sizes, source, terms, taps.masks, share, vectors, packed, out)
+    kernel(-(-total // share), *sizes, source, terms, taps.masks, share, total, pieces, piece, packed, out)
     return out
 
 
@@ -110,14 +113,14 @@ def _output(x: Value, weight: Value, layout: _Layout) -> Value:
 
 def _input(weight: Value, y: Value, layout: _Layout) -> Value:
     source, flat = layout.on_grid([y]), weight.reshape(*weight.shape[:3], -1).swapaxes(1, 2)
-    phases = (_correlated(source, flat[..., taps.numbers], taps, layout, 1) for taps in layout.backward)
     if max(layout.strides) == 1:
-        return next(phases)[(..., *map(slice, layout.inputs))]
+        return _correlated(source, flat, layout.backward[0], layout, 1)[(..., *map(slice, layout.inputs))]
     x = _runtime.empty((*y.shape[:2], weight.shape[2], *layout.inputs), y.dtype)
     if len(layout.phases) < math.prod(layout.strides):
         x.fill(0)
-    for target, phase in zip(layout.phases_of(x), phases, strict=True):
-        target[...] = phase[tuple(map(slice, target.shape))]
+    phases = [_correlated(source, flat[..., taps.numbers], taps, layout, 1) for taps in layout.backward]
+    targets = layout.phases_of(x)
+    copy(targets, [phase[tuple(map(slice, target.shape))] for phase, target in zip(phases, targets, strict=True)])
     return x
 
 
@@ -148,4 +151,4 @@ def convolve(a: Value, b: Value, spec: Convolution) -> Value | None:
     make = _kept_layout if masks <= _KEPT_MASKS else _Layout
     layout = make(inputs, sizes, outputs, (spec.padding, spec.strides, spec.dilations), width)
     result = {"input": _input, "weight": _weight, "output": _output}[spec.computes](a, b, layout)
-    return result.reshape(*result.shape[:3], *spec.lengths)
+    return row_major(result)[0].reshape(*result.shape[:3], *spec.lengths)

@@ -1,4 +1,4 @@
-"""A formula and its pullback as sweeps over the large arrays, with NumPy for the small ones between them.
+"""A fusible and its pullback as sweeps over the large arrays, with NumPy for the small ones between them.
 
 A large term is computed again in each sweep that needs it. So the pullback keeps only operands, results and statistics.
 """
@@ -52,7 +52,7 @@ class Plan:
         self, function: FlatFunction, operands: Sequence[tuple[DType, Sequence[bool]]], active: Sequence[bool]
     ) -> None:
         rank = max(len(varies) for _, varies in operands)
-        with Expanding("a formula") as trace:
+        with Expanding("a fusible") as trace:
             args = [trace.input(Type(stand_in(varies, rank), dtype)) for dtype, varies in operands]
             outs, pullback = vjp_flat(function, args, active)
             slopes = pullback([trace.input(Type(outs[0].shape, outs[0].dtype)), *[None] * len(outs[1:])])

@@ -1,4 +1,4 @@
-"""One pass over the whole shape of a formula, which stores or reduces some elementwise terms.
+"""One pass over the whole shape of a fusible, which stores or reduces some elementwise terms.
 
 Neighbouring axes that no array tells apart form a *group*. The last group is the vector loop, and the others number the
 *rows*. A chunk is a piece of a block of rows. A reduction leaves a partial result for each piece of a row or each block
@@ -19,6 +19,7 @@ from pullback.backends.cpu import _runtime, llvm
 from pullback.backends.cpu.addressing import Memory, slot_numbers
 from pullback.backends.cpu.arithmetic import instructions_for
 from pullback.backends.cpu.builder import Register
+from pullback.backends.cpu.eager.copies import row_major
 from pullback.backends.cpu.eager.tasks import Kernel, Task
 from pullback.backends.cpu.eager.terms import Term, needed
 from pullback.backends.cpu.expressions import Evaluator
@@ -70,8 +71,8 @@ class Sweep:
         rows, first = math.prod(extents[:-1]), self.groups[-1][0]
         block = _SUMMED_ROWS if Keeps.COLUMNS in self.keeps else -(-_BLOCK_ELEMENTS // extents[-1])
         blocks, pieces = -(-rows // block), -(-extents[-1] // _PIECE)
-        for x in self.inputs:
-            values[x] = np.asarray(values[x], order="C")
+        inputs = row_major(*[values[x] for x in self.inputs])
+        values.update(zip(self.inputs, inputs, strict=True))
         stored = []
         for result, keeps in zip(self.results, self.keeps, strict=True):
             if keeps is Keeps.COLUMNS:
@@ -81,7 +82,7 @@ class Sweep:
             else:
                 shape = [*lengths[:first], pieces, *[1] * (len(lengths) - first - 1)]
                 stored.append(_runtime.empty(shape if keeps is Keeps.ROWS else lengths, result.dtype))
-        self._kernel(blocks * pieces, rows, block, pieces, *extents, *[values[x] for x in self.inputs], *stored)
+        self._kernel(blocks * pieces, rows, block, pieces, *extents, *inputs, *stored)
         for result, partial in zip(self.results, stored, strict=True):
             is_final = partial.shape == result.shape(lengths)
             values[result] = partial if is_final else result.by_primitive({result.operands[0]: partial}, lengths)

@@ -3,16 +3,25 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from typing import NamedTuple
 
 from pullback.backends import cache
 from pullback.backends.cpu import _runtime, llvm
 from pullback.backends.cpu.builder import Function, Module, Register, type_suffix
+from pullback.core.types import Value
 
 _SYMBOL = "task"
 
-Kernel = Callable[..., None]  # `kernel(chunks, *arguments)`, where an argument is an integer or a row-major array
+
+class Kernel(NamedTuple):
+    address: int
+    owner: object  # of the code
+
+    def __call__(self, chunks: int, *arguments: Value) -> None:
+        """An argument is an integer or an array."""
+        _runtime.run_chunks(self.address, chunks, *arguments)
 
 
 class Task(Function):
@@ -51,6 +60,14 @@ class Task(Function):
         self.store(pointer, initial)
         return pointer
 
+    def pinned(self, pointer: Register) -> Register:
+        """The same address, which LLVM cannot compute again inside a loop."""
+        return self.impure("ptr", 1, f'call ptr asm sideeffect "", "=r,0"({pointer})')
+
+    def prefetch(self, pointer: Register) -> None:
+        """Into the second level of cache. Any address is harmless."""
+        self.call("llvm.prefetch.p0", "void", 1, [pointer, *(self.constant("i32", n) for n in (0, 2, 1))])
+
     def load_where(self, mask: Register | None, pointer: Register, kind: str, width: int) -> Register:
         """Outside the mask, nothing is touched and the slots are zero."""
         if mask is None:
@@ -73,14 +90,11 @@ class Task(Function):
     def compiled(self) -> Kernel:
         self.effect("ret void")
         self.define(_SYMBOL, "void", linkage="")
-        return functools.partial(_runtime.run_chunks, _loaded(str(self.module))[0])
+        return _loaded(str(self.module))
 
 
-@functools.cache  # which also keeps the code alive
-def _loaded(source: str) -> tuple[int, object]:
+@functools.cache
+def _loaded(source: str) -> Kernel:
     target = llvm.host_target()
-
-    def build(sources: Sequence[str]) -> list[bytes]:
-        return llvm.compile_objects(sources, target)
-
-    return llvm.load(cache.cached(f"{llvm.VERSION} {target}", [source], build), _SYMBOL)
+    build = functools.partial(llvm.compile_objects, target=target)
+    return Kernel(*llvm.load(cache.cached(f"{llvm.VERSION} {target}", [source], build), _SYMBOL))

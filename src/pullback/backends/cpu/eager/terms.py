@@ -1,4 +1,4 @@
-"""A formula as a graph in which a value has no lengths, only the set of axes along which it varies.
+"""A fusible as a graph in which a value has no lengths, only the set of axes along which it varies.
 
 It is traced on stand-ins whose axis `n` has the length `n + 2`, so a shape tells which axes it has, however it has been
 reshaped. When it runs, every value but a scalar has all the axes, with length 1 for those that it lacks.
@@ -66,7 +66,7 @@ def _axes(x: Atom) -> frozenset[int]:
 
 
 def terms_of(program: Program) -> tuple[list[Term], list[Term]]:
-    """The inputs and the outputs. Since a formula reads no lengths, all the elements of a constant are equal."""
+    """The inputs and the outputs. Since a fusible reads no lengths, all the elements of a constant are equal."""
     terms: dict[Atom, Term] = {x: Term(_axes(x), x.type.dtype) for x in program.inputs}
 
     def term(x: Atom) -> Term:
@@ -83,7 +83,7 @@ def terms_of(program: Program) -> tuple[list[Term], list[Term]]:
         if op.primitive in (reshape, broadcast, stop_gradient) or (made.reduces and not made.params["axes"]):
             made = operands[0] if made.axes == operands[0].axes else Term(made.axes, made.dtype, None, operands)
         elif not made.reduces:
-            assert isinstance(op.primitive, Elementwise), f"a formula cannot use {op.primitive}"
+            assert isinstance(op.primitive, Elementwise), f"a fusible cannot use {op.primitive}"
             made.operands = [x.operands[0] if x.operands and not x.primitive else x for x in operands]
         terms[out] = made
     return list(map(term, program.inputs)), list(map(term, program.outputs))

@@ -390,12 +390,8 @@ static PyObject *run_chunks(PyObject *Py_UNUSED(module), PyObject *arguments) {
     if (count < 2 || count > LOCAL_BUFFERS) return PyErr_Format(PyExc_TypeError, "cannot take %zd arguments", count);
     for (Py_ssize_t index = 0; index < count; index++) {
         PyObject *argument = PyTuple_GetItem(arguments, index);
-        if (!PyArray_Check(argument))
-            table[index] = PyLong_AsSsize_t(argument);
-        else if (PyArray_IS_C_CONTIGUOUS((PyArrayObject *)argument))
-            table[index] = (intptr_t)PyArray_DATA((PyArrayObject *)argument);
-        else
-            PyErr_Format(PyExc_ValueError, "argument %zd is not row-major", index);
+        table[index] =
+            PyArray_Check(argument) ? (intptr_t)PyArray_DATA((PyArrayObject *)argument) : PyLong_AsSsize_t(argument);
         if (PyErr_Occurred()) return NULL;
     }
     if (threads_count() < 0) return NULL;
