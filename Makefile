@@ -8,7 +8,7 @@ INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check --ed
 GPU_TESTS := backends/cuda compiler/test_random_programs.py graph linalg nn optim primitives random sparse transforms
 CUPY := from pullback.backends.cuda.driver import cupy
 
-.PHONY: bench bench-gpu demo gpu-present growth lint peers search search-script test test-aarch64 test-asan test-gpu test-huge test-models test-tsan
+.PHONY: bench bench-gpu demo docs gpu-present growth lint peers search search-script serve-docs test test-aarch64 test-asan test-gpu test-huge test-models test-tsan
 
 # `make demo CSV=path` fits your own counts.
 demo: $(VENV)/.demo
@@ -49,6 +49,13 @@ lint: $(INSTALLED)
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-cache
+
+# Writes the site to build/site. Its search needs a server, such as that of `make serve-docs`.
+docs: $(INSTALLED)
+	$(BIN)/mkdocs build --strict
+
+serve-docs: $(INSTALLED)
+	$(BIN)/mkdocs serve
 
 # Adds PyTorch and transformers. Until then, `make test` skips the comparisons with them.
 peers: $(VENV)/.peers

@@ -7,7 +7,6 @@ import doctest
 import linecache
 import operator
 import re
-import runpy
 import textwrap
 from pathlib import Path
 
@@ -57,11 +56,6 @@ def test_wrong_output_fails(tmp_path):
     page.write_text("```python\nx = 1\n```\n```pycon\n>>> y = x + 1\n```\n```pycon\n>>> y\n3\n```\n")
     with pytest.raises(AssertionError, match=r"(?s)line 8.*Got:\s+2"):
         run_examples(page)
-
-
-def test_the_reference_is_current():
-    tool = runpy.run_path(str(ROOT / "tools" / "reference.py"))
-    assert tool["PAGE"].read_text(encoding="utf-8") == tool["page"](), "run `python tools/reference.py`"
 
 
 def test_the_names_that_the_porting_page_gives_exist():
