@@ -101,7 +101,7 @@ def test_a_function_that_we_lack_is_named():
     ],
 )
 def test_outside_a_script_our_function_is_named(f, name):
-    with pytest.raises((TypeError, ValueError, SystemError), match=f"Call pb.scipy.{name},"):
+    with pytest.raises((TypeError, ValueError, AttributeError, SystemError), match=f"Call pb.scipy.{name},"):
         pb.grad(f)(X)
 
 

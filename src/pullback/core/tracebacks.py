@@ -54,7 +54,8 @@ def _users_place(failure: BaseException) -> Place:
 
 
 def _in_place_of_scipy(failure: BaseException) -> str:
-    is_plain = type(failure) in (TypeError, ValueError, SystemError, RuntimeError) and "pb.scipy" not in str(failure)
+    kinds = TypeError, ValueError, AttributeError, SystemError, RuntimeError
+    is_plain = type(failure) in kinds and "pb.scipy" not in str(failure)
     passed_scipy = is_plain and not is_refusal(failure) and any(is_host(entry.tb_frame) for entry in entries(failure))
     return services().scipy_remedy(failure) if passed_scipy else ""
 

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from types import FrameType, FunctionType
 from typing import Any
 
@@ -54,10 +55,24 @@ def remedy() -> str:
     return _remedy(list(_scipys_frames())[::-1])
 
 
+def _within_reach(objects: Iterable[Any], seen: set[int]) -> Iterator[Any]:
+    """The leaves of these trees, and of all that the functions among them close over."""
+    for leaf in tree.flatten(list(objects))[0]:
+        yield leaf
+        if isinstance(leaf, FunctionType) and id(leaf) not in seen:
+            seen.add(id(leaf))
+            for cell in leaf.__closure__ or ():
+                with contextlib.suppress(ValueError):  # an empty cell
+                    yield from _within_reach([cell.cell_contents], seen)
+
+
 def remedy_after(failure: BaseException) -> str:
-    """For an error that SciPy or NumPy raised in words of their own. It is empty unless SciPy held a traced value."""
+    """For an error in other words than ours. It is empty unless SciPy held a traced value, or a function of one.
+
+    The C code of `brentq` and its kin goes on after our refusal, so that some unrelated error takes its place.
+    """
     frames = [entry.tb_frame for entry in entries(failure) if _is_scipys(entry.tb_frame)]
-    held = tree.flatten([list(frame.f_locals.values()) for frame in frames])[0]
+    held = _within_reach((x for frame in frames for x in frame.f_locals.values()), set())
     is_traced = any(isinstance(x, Array) and is_transformed(x._value) for x in held)
     return _remedy(frames) if is_traced or is_refusal(failure.__cause__) else ""
 

@@ -35,6 +35,7 @@ from pullback.primitives.checks import Refusal, require
 from pullback.primitives.complex_numbers import compose, deinterleave, interleave, parts, require_real
 from pullback.primitives.elementwise import cast, less, less_equal, maximum, stop_gradient, where
 from pullback.primitives.shape import broadcast_to, reshape_to
+from pullback.scipy.arguments import advice_on_tracing
 from pullback.scipy.integrate.control import Inputs, Path, Problem
 from pullback.scipy.integrate.curve import Curve
 from pullback.scipy.integrate.methods import METHODS
@@ -48,10 +49,6 @@ from pullback.transforms.random_state import Split
 Function = Callable[[Array, Array], Any]
 
 _KEPT = 32  # problems, with their compiled code
-_UNTRACEABLE = (
-    "The function is traced, not called with numbers. Return a list, build arrays with pullback's functions, and "
-    "branch with pb.where; or make the call inside a function under @pb.script, where NumPy and `if` work unchanged."
-)
 
 
 class Event(NamedTuple):
@@ -126,13 +123,8 @@ def _traced(who: str, fun: Function, events: Sequence[Event], y0: Value) -> tupl
         values = [reshape_to(cast(x, FLOAT64), ()) for x in values]
         return [as_real(slope), rows_of(values) if values else np.zeros(0)]
 
-    try:
-        with split:
-            program, captured = stage(both, [Type((), FLOAT64), type_of(as_real(y0))], f"the functions of {who}")
-    except (TypeError, ValueError) as failure:
-        if "needs the value of a traced" in f"{failure} {failure.__cause__}":
-            failure.add_note(_UNTRACEABLE)
-        raise
+    with advice_on_tracing(), split:
+        program, captured = stage(both, [Type((), FLOAT64), type_of(as_real(y0))], f"the functions of {who}")
     split.closure.refuse_mixing([y0, *captured])
     outer, (t, y) = partition(program.inputs, len(captured))
     program, data = Program([t, *outer, y], program.ops, program.outputs), list[Value]()

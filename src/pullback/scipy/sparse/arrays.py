@@ -397,7 +397,7 @@ class sparray(PatternedMatrix):
             return NotImplemented
         if isinstance(other, SciPyMatrix):
             return adopted(other).dot(self)
-        other = xp.asarray(other)
+        other = xp.asarray(other)  # type: ignore[arg-type]  # it takes a foreign tensor too
         if other.ndim not in (1, 2) or other.shape[-1] != self.shape[0]:
             cause = f"cannot multiply the shape {other.shape} by a sparse array of shape {self.shape}"
             raise error(ValueError, cause, f"Give a vector of {self.shape[0]} elements, or as many columns.")
