@@ -6,6 +6,7 @@ from numpy.testing import assert_allclose
 
 import pullback as pb
 from pullback.scipy.integrate import odeint, solve_ivp
+from pullback.scipy.integrate.values import nan_slope
 
 TIGHT = {"rtol": 1e-8, "atol": 1e-10}
 
@@ -122,6 +123,54 @@ def test_thresholds_that_coincide_each_have_their_derivative():
 def test_the_second_derivative_across_a_kink():
     end = lambda k: solve_ivp(lambda t, y: pb.maximum(t - k, 0), (0, 2), [0.0], "RK23", **TIGHT).y[0, -1]
     assert_allclose(pb.jacfwd(pb.jacfwd(end))(0.7), 1.0, rtol=1e-6)  # of (2 - k) ** 2 / 2
+
+
+def slope(f):
+    return lambda x: pb.jvp(f, (x,), (1.0,))[1]
+
+
+def integral(rates, size=1):
+    """From 0 to 2, as a function of `k`."""
+    return lambda k: solve_ivp(lambda t, y: rates(t, k), (0, 2), np.zeros(size), "RK23", **TIGHT).y[:, -1]
+
+
+def test_the_second_derivative_across_a_change_of_order():
+    def ramps(t, k):
+        x = pb.stack([0 * t, 0 * t, t - k])
+        return [x.max(), -(-x).min(), pb.sort(x)[2]]
+
+    assert_allclose(slope(slope(integral(ramps, 3)))(0.7), 1.0, rtol=1e-6)
+
+
+def test_a_kink_whose_place_is_not_known_has_only_a_first_derivative():
+    def ramp(t, k):
+        x = pb.stack([0 * t, t - k])
+        return x[pb.argmax(x)]
+
+    assert_allclose(pb.jvp(slope(integral(ramp)), (0.7,), (1.0,)), [[-1.3], [np.nan]], rtol=1e-6)
+
+
+def test_the_jump_at_a_branch_cut():
+    angles = lambda t, k: [pb.arctan2(k - t, -1.0), pb.log(1j * (k - t) - 1).imag]
+    assert_allclose(slope(integral(angles, 2))(0.7), np.arctan2(0.7, -1) - np.arctan2(-1.3, -1), rtol=1e-6)
+
+
+@pytest.mark.parametrize("first", [1, 2, 3, 5])
+def test_orders_that_a_switch_cannot_give_are_nan(first):
+    """A whole solve of the fifth order takes too long to compile."""
+    f = lambda x: pb.Array(nan_slope(x._read(), np.True_, first))
+    for order in range(1, min(first + 1, 5) + 1):
+        f = slope(f)
+        assert_allclose(f(0.3), np.nan if order >= first else 0)
+
+
+def test_mxstep_limits_the_steps_between_two_times():
+    times = np.array([0.0, 1.0, 2.0, 12.0])
+    wave = lambda most: odeint(lambda y, t: [y[1], -y[0]], [0.0, 1.0], times, mxstep=most, full_output=True)
+    needed = int(np.diff(wave(10**6)[1]["nst"]).max())
+    assert_allclose(wave(needed)[0][:, 0], np.sin(times), atol=1e-6)
+    with pytest.warns(scipy.integrate.ODEintWarning, match="mxstep"):
+        assert_allclose(wave(needed - 1)[0][:, 0], [*np.sin(times[:3]), np.nan], atol=1e-6)
 
 
 def test_sliding_along_a_threshold_has_no_derivative():

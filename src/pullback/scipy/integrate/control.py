@@ -17,6 +17,7 @@ import numpy as np
 from pullback.core.program import Program
 from pullback.core.sequences import partition, pick, spread
 from pullback.core.types import FLOAT64, INDEX, Value, finfo, real_dtype
+from pullback.primitives import sorting
 from pullback.primitives.complex_numbers import magnitude
 from pullback.primitives.elementary import exp, sqrt
 from pullback.primitives.elementwise import (
@@ -59,7 +60,9 @@ class Inputs(NamedTuple):
     atol: Value
     first_step: Value  # 0 to have it chosen
     max_step: Value
-    breaks: Value  # times at which a step must end
+    breaks: Value = np.zeros(0)  # times at which a step must end
+    outputs: Value = np.zeros(0)  # sorted times, between two of which only `most_steps` may be taken
+    most_steps: Value = np.int64(1)
 
 
 class Path(NamedTuple):
@@ -171,6 +174,14 @@ def _first_size(method: Method, given: Inputs, slope: Value, operands: Values, s
     return where(less(0, given.first_step), given.first_step, where(less(0, size), size, 1e-6))
 
 
+def _steps_left(given: Inputs, sense: Value, left: Value, start: Value, end: Value) -> Value:
+    """After a step. One that reaches an output renews the allowance."""
+    if not given.outputs.shape[0]:
+        return left
+    before, after = (sorting.search(sense * given.outputs, sense * t, side="right") for t in (start, end))
+    return where(equal(before, after), left - 1, given.most_steps)
+
+
 def search(problem: Problem, probes: Probes, *args: Value) -> Values:
     """The `Path`, from the `Inputs` and the operands."""
     given, operands = Inputs(*args[: len(Inputs._fields)]), list(args[len(Inputs._fields) :])
@@ -202,13 +213,14 @@ def search(problem: Problem, probes: Probes, *args: Value) -> Values:
         return run_loop(attempt, np.True_, [t, wanted, t, piece, *states], [], None)[:2]
 
     def step(index: Value, carry: Values, _: Values) -> tuple[Value, Values, Values]:
-        _, attempts, t, wanted, values, crossings, *states = carry
+        _, attempts, left, t, wanted, values, crossings, *states = carry
         is_real, least = less(0, index), maximum(absolute(t) * (10 * _EPSILON), _TINY)
         ahead = where(less(sense * t, sense * given.breaks), sense * given.breaks, math.inf)
         limit = sense * reduce_min(concatenate(reshape_to(sense * given.end, (1,)), ahead, axis=0), axes=(0,))
         size = minimum(maximum(wanted, least), given.max_step)
         tries, (error, following, end, piece, *new) = accepted(t, size, least, where(is_real, limit, t), states)
         moved = bitwise_and(bitwise_and(less(error, 1), less_equal(least, size)), less(absolute(end), math.inf))
+        moved = bitwise_and(moved, less(0, left))
         end, piece = where(moved, end, t), where(moved, piece, 0)
         (new_values,) = problem.events(end, *operands, new[0])
         crossings = crossings + cast(
@@ -221,12 +233,12 @@ def search(problem: Problem, probes: Probes, *args: Value) -> Values:
         wanted = where(is_cut, maximum(wanted, finite_or_zero(following)), following)
         piece = concatenate(reshape_to(states[0], (1, *states[0].shape)), piece, axis=0)
         record = [t, end, crossings, piece if problem.keeps_pieces else np.zeros(0, piece.dtype)]
-        return equal(status, _RUNNING), [status, attempts + tries, end, wanted, new_values, crossings, *new], record
+        counts = attempts + tries, _steps_left(given, sense, left, t, end)
+        return equal(status, _RUNNING), [status, *counts, end, wanted, new_values, crossings, *new], record
 
-    size, (values,) = (
-        _first_size(method, given, slopes[0], operands, sense),
-        problem.events(given.t0, *operands, given.y0),
-    )
-    start = [np.int64(_RUNNING), np.int64(-1), given.t0, size, values, np.zeros(values.shape, INDEX), *states]
+    size = _first_size(method, given, slopes[0], operands, sense)
+    (values,) = problem.events(given.t0, *operands, given.y0)
+    counts = np.int64(-1), given.most_steps + 1  # step 0 is neither an attempt nor a step
+    start = [np.int64(_RUNNING), *counts, given.t0, size, values, np.zeros(values.shape, INDEX), *states]
     count, (status, attempts, *_), stacks = run_loop(step, np.True_, start, [], None)
     return [status, count, attempts, *stacks]

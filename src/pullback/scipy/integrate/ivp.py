@@ -53,6 +53,7 @@ _MESSAGES = {
     FINISHED: "The solver successfully reached the end of the integration interval.",
     STOPPED: "A termination event occurred.",
 }
+_OUT_OF_STEPS = "More than `mxstep` steps were needed between two times, or the step size underflowed."
 _ODEINT_TOLERANCE = 1.49012e-8
 _ABOUT_JACOBIANS = ("jac", "jac_sparsity", "lband", "uband")  # ours is exact, and we find its pattern
 
@@ -68,9 +69,8 @@ class OdeSolution:
         if times.ndim > 1:
             raise error(ValueError, f"sol: `t` has the shape {times.shape}", "Give a number or a vector.")
         is_point = bitwise_and(equal(curve.t0, self.__stop), not_equal(times, curve.t0))
-        times = where(
-            bitwise_and(is_point, bitwise_not(curve.failed)), curve.t0, times
-        )  # over no time at all, the solution is a constant
+        is_constant = bitwise_and(is_point, bitwise_not(curve.failed))  # as the solution is over no time at all
+        times = where(is_constant, curve.t0, times)
         y = from_real(_where_reached(curve, curve.at(times), times, self.__stop, curve.failed), self.__dtype)
         return Array(move_axis(y, y.ndim - 1, 0))
 
@@ -274,7 +274,7 @@ def solve_ivp(
     if checkpoints and (times is None or dense_output or listed):
         cause = f"{who}: `checkpoints` needs `t_eval`, and allows neither `dense_output` nor `events`"
         raise error(NotImplementedError, cause, "The other results are read from all the steps, which are then kept.")
-    given = Inputs(t0, y, end, *_settings(who, method, options, y, absolute(end - t0)), np.zeros(0))
+    given = Inputs(t0, y, end, *_settings(who, method, options, y, absolute(end - t0)))
     rates = lambda t, y: fun(t, y[:, None] if vectorized else y, *args)
     run = solved(who, method, rates, listed, given, keeps_pieces=not checkpoints)
 
@@ -322,6 +322,13 @@ def _settings(
     return *found, np.float64(0) if first is None else first, longest
 
 
+def _most_steps(mxstep: Any) -> int:
+    remedy = "Give the most steps to take between two times, or 0 for no limit."
+    if (most := integer(mxstep, "odeint", "mxstep", remedy)) < 0:
+        raise error(ValueError, f"odeint: mxstep is {most}", remedy)
+    return most
+
+
 def odeint(
     func: Callable[..., Any], y0: Any, t: Any, args: Any = (), Dfun: Any = None, col_deriv: Any = 0,
     full_output: Any = 0, ml: Any = None, mu: Any = None, rtol: Any = None, atol: Any = None, tcrit: Any = None,
@@ -330,10 +337,10 @@ def odeint(
 ) -> Any:  # fmt: skip
     """Solves `dy/dt = func(y, t, *args)` from `y0` at `t[0]`, and gives a row for each time in `t`.
 
-    It runs `solve_ivp`'s stiff method Rodas5P, and has the same derivatives. `Dfun`, `ml` and `mu` are not needed, and
-    `mxstep` sets no limit. After a failure the remaining rows are NaN, and it warns unless it is compiled. With
-    `full_output` it also gives a dict of `nst`, `nfe` and `nje`, the totals up to each time, and of `hu`, `tcur` and
-    `message`.
+    It runs `solve_ivp`'s stiff method Rodas5P, and has the same derivatives. `Dfun`, `ml` and `mu` are not needed. It
+    fails if it needs more than `mxstep` steps between two times; 0 sets no limit. After a failure the remaining rows
+    are NaN, and it warns unless it is compiled. With `full_output` it also gives a dict of `nst`, `nfe` and `nje`, the
+    totals up to each time, and of `hu`, `tcur` and `message`.
 
     >>> from pullback.scipy.integrate import odeint
     >>> rise = lambda p: odeint(lambda y, t: p - y, 0.0, [0.0, 1.0])[-1, 0]
@@ -362,11 +369,14 @@ def odeint(
     breaks, longest = as_times([] if tcrit is None else tcrit), absolute(as_times(hmax))
     sizes = absolute(as_times(h0)), where(equal(longest, 0), math.inf, longest)
     given = Inputs(t0, y, end, *limits, *sizes, reshape_to(breaks, (math.prod(breaks.shape),)))
+    if most_steps := _most_steps(mxstep):
+        given = given._replace(outputs=times, most_steps=np.int64(most_steps))
     rates = lambda t, y: func(t, y, *args) if tfirst else func(y, t, *args)
     run = solved(who, "LSODA", rates, [], given, keeps_pieces=not checkpoints)
     states = Array(_states_at(run, times, _last_time(run.curve, end), checkpoints))
     failed = known(run.curve.failed)
-    message = "See the states." if failed is None else _MESSAGES[FAILED] if failed else "Integration successful."
+    failure = _OUT_OF_STEPS if most_steps else _MESSAGES[FAILED]
+    message = "See the states." if failed is None else failure if failed else "Integration successful."
     if failed or (printmessg and failed is not None):
         from scipy.integrate import ODEintWarning
 

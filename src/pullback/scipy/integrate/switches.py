@@ -2,13 +2,17 @@
 
 If the rates jump where the state passes a threshold, or at a time that is a parameter, then moving that moment moves
 the whole solution after it. No derivative of a step sees this, since a comparison has none. So each operation with a
-jump or a kink is a *switch*: it has a *level*, which is constant on either side, and a smooth *gap*, which has a fixed
-value wherever the level changes. Error control makes a step across a switch short. After it, the state gets a *shift*:
-zero, with the derivatives of following the old rates up to the moved moment, and the new ones back.
+jump or a kink is a *switch*. It has a *level*, which is constant on either side, and a *mark*, which has another smooth
+formula on each side, as a maximum has. The difference of those formulas, the *gap*, has a fixed value wherever the
+level changes.
+
+Error control makes a step across a switch short. After it, the state gets a *shift*: zero, with the derivatives of
+following the old rates up to the moved moment, and the new ones back. The orders that this cannot give are NaN.
 """
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
@@ -20,57 +24,97 @@ from pullback.core.sequences import partition
 from pullback.core.staging import stage_closed
 from pullback.core.types import FLOAT64, Value, finfo, type_of
 from pullback.primitives import elementwise as ops
+from pullback.primitives.complex_numbers import parts
 from pullback.primitives.elementwise import absolute, bitwise_and, bitwise_or, cast, less, stop_gradient, where
 from pullback.primitives.indexing import gather
-from pullback.primitives.reduction import argmax
-from pullback.primitives.shape import broadcast_to, concatenate, full, reduce_sum, reshape_to
-from pullback.scipy.integrate.values import finite_or_zero, nan_slope, root_in_time
+from pullback.primitives.reduction import argmax, argmin
+from pullback.primitives.shape import broadcast_to, concatenate, full, permute, reduce_sum, reshape_to
+from pullback.primitives.sorting import argsort
+from pullback.primitives.windows import tap_axes
+from pullback.scipy.integrate.values import displacement, finite_or_zero, nan_slope, root_in_time, row, rows_of
 from pullback.transforms.autodiff.forward import jvp_flat, or_zeros
+from pullback.transforms.batching import batch_flat, with_lanes
 from pullback.transforms.control_flow.branch import branch, run_branch
 from pullback.transforms.control_flow.loop import Loop, Values, loop, run_loop
 
 _HALVINGS = 40  # of a step, to find a switch
 _NUDGED = 4096  # elements of an operand, beyond which it is taken for a table and not for thresholds
 _NODES, _WEIGHTS = np.array([0, 1, 1, 2]) / 2, np.array([1, 2, 2, 1]) / 6  # of the classical Runge-Kutta method
+_PAST_THE_FLOW = 5  # the lowest order of derivative that this method gets wrong
+_JUMP, _KINK, _BEND = 1, 2, 3  # the lowest order of the solution's derivatives that such a switch changes
+_NO_ORDER = np.int64(_PAST_THE_FLOW + 1)
 
-Switch = tuple[Value, Value]  # a level and a gap, which is NaN if it is not known
+Switch = tuple[Value, Value]  # a level and a mark, which is NaN if it is not known
 _UNKNOWN = np.float64(math.nan)
 
 
-def _in_table(found: Value, table: Value, x: Value) -> Switch:
+def _threshold(level: Value, x: Value) -> Switch:
+    """For a level that changes at fixed values of `x`."""
+    return level, stop_gradient(cast(level, x.dtype)) * x
+
+
+def _at_zero(x: Value) -> Switch:
+    return _threshold(less(x, 0), x)
+
+
+def _in_table(found: Value, table: Value, x: Value, side: str) -> Switch:
     last = table.shape[0] - 1
     below, above = (x - gather(table, ops.minimum(ops.maximum(found - k, 0), last)) for k in (1, 0))
-    return found, where(less(absolute(below), absolute(above)), below, above)
+    return _threshold(found, where(less(absolute(below), absolute(above)), below, above))
 
 
-# By the name of a primitive on real numbers: from its result and its operands to its switch.
+def _extreme(position: Callable[..., Value], out: Value, x: Value, axes: Sequence[int]) -> Switch:
+    order = [*(axis for axis in range(x.ndim) if axis not in axes), *axes]
+    rivals = reshape_to(permute(x, order), (*out.shape, math.prod(x.shape[axis] for axis in axes)))
+    return position(rivals, axis=out.ndim), out
+
+
+# By the name of a primitive on real numbers: from its result, its operands and its parameters to its switch.
 _KINDS: dict[str, Callable[..., Switch]] = {
-    "less less_equal": lambda out, a, b: (out, a - b),
-    "maximum minimum": lambda out, a, b: (ops.sign(a - b), a - b),
-    "sign floor ceil trunc rint convert": lambda out, x: (out, x),
-    "absolute relu": lambda out, x: (ops.sign(x), x),
-    "floor_divide remainder": lambda out, a, b: (ops.floor_divide(a, b), a / b),
-    "argmax argmin argsort": lambda out, x: (out, _UNKNOWN),
-    "copysign": lambda out, x, sign: (less(sign, 0), sign),
+    "less less_equal": lambda out, a, b: _threshold(out, a - b),
+    "sign floor ceil trunc rint convert": lambda out, x, **_: _threshold(out, x),
+    "floor_divide remainder": lambda out, a, b: _threshold(ops.floor_divide(a, b), a / b),
+    "copysign": lambda out, x, sign: _at_zero(sign),
+    "atan2": lambda out, y, x: _at_zero(y),
     "search": _in_table,
+    "maximum minimum": lambda out, a, b: (ops.sign(a - b), out),
+    "absolute relu": lambda out, x: (ops.sign(x), out),
+    "max": functools.partial(_extreme, argmax),
+    "min": functools.partial(_extreme, argmin),
+    "window_max": lambda out, x, rank: _extreme(argmax, out, x, tap_axes(x, rank)),
+    "sort": lambda out, x: (argsort(x), out),
+    "argmax argmin argsort": lambda out, x, **_: (out, _UNKNOWN),
 }
-_SWITCHES = {name: find for names, find in _KINDS.items() for name in names.split()}
+_BRANCH_CUTS: dict[str, Callable[..., Switch]] = {  # the same, on complex numbers
+    "sqrt power log log2 log10 log1p asin acos acosh atanh": lambda out, z, *_: _at_zero(parts(z)[1]),
+    "atan asinh": lambda out, z: _at_zero(parts(z)[0]),
+}
+_SWITCHES = {
+    (name, kind): find
+    for kind, table in (("f", _KINDS), ("c", _BRANCH_CUTS))
+    for names, find in table.items()
+    for name in names.split()
+}
 
 
-def _is_switch(op: Op) -> bool:
+def _switch_of(op: Op) -> Callable[..., Switch] | None:
     if op.primitive.name == "convert" and op.outputs[0].type.dtype.kind not in "iu":
-        return False
-    return op.primitive.name in _SWITCHES and all(
-        x.type.dtype.kind == "f" and not x.type.stacked and math.prod(x.type.shape) for x in op.inputs
-    )
+        return None
+    if not op.inputs or any(x.type.stacked or not math.prod(x.type.shape) for x in op.inputs):
+        return None
+    return _SWITCHES.get((op.primitive.name, op.inputs[0].type.dtype.kind))
 
 
 def _has_switches(op: Op) -> bool:
-    return any(map(_is_switch, Program([], [op], []).walk()))
+    return any(map(_switch_of, Program([], [op], []).walk()))
+
+
+def _has_unknown_mark(op: Op) -> bool:
+    return op.primitive in (argmax, argmin, argsort) or (op.primitive is loop and op.params["length"] is None)
 
 
 def _joined(switches: Sequence[Switch]) -> Values:
-    """A vector of all the levels, and one of the gaps."""
+    """A vector of all the levels, and one of the marks."""
 
     def flat(x: Value, like: Value) -> Value:
         return reshape_to(broadcast_to(cast(x, FLOAT64), like.shape), (math.prod(like.shape),))
@@ -81,11 +125,11 @@ def _joined(switches: Sequence[Switch]) -> Values:
 
 
 def _watched(program: Program) -> Program:
-    """The program, with its levels and its gaps as two more results. A cause comes before its effects."""
+    """The program, with its levels and its marks as two more results. A cause comes before its effects."""
 
     def run(*args: Value) -> Values:
         values: dict[Atom, Value] = dict(zip(program.inputs, args, strict=True))
-        unstopped: dict[Atom, Value] = {}  # `searchsorted` stops the derivatives that its gap needs
+        unstopped: dict[Atom, Value] = {}  # `searchsorted` stops the derivatives that its mark needs
         read = lambda x: x.value if isinstance(x, Constant) else values[x]
         switches: list[Switch] = []
         for op in program.ops:
@@ -97,9 +141,9 @@ def _watched(program: Program) -> Program:
                 outs = Program(op.inputs, [op], op.outputs)(*operands)  # type: ignore[arg-type]
             else:
                 switches.append((outs[-2], outs[-1]))
-            if _is_switch(op):
+            if find := _switch_of(op):
                 given = map(unstopped.get, op.inputs, operands) if op.primitive.name == "search" else operands
-                switches.append(_SWITCHES[op.primitive.name](outs[0], *given))
+                switches.append(find(outs[0], *given, **op.params))
             values.update(zip(op.outputs, outs, strict=False))
         return [*map(read, program.outputs), *_joined(switches)]
 
@@ -107,7 +151,7 @@ def _watched(program: Program) -> Program:
 
 
 def _inside(op: Op, operands: Values) -> Values | None:
-    """The results of a call, a branch or a loop, followed by the levels and the gaps within it."""
+    """The results of a call, a branch or a loop, followed by the levels and the marks within it."""
     if (called := op.primitive.called(op.params)) is not None:
         return _watched(called)(*operands)
     if op.primitive is loop:
@@ -117,9 +161,9 @@ def _inside(op: Op, operands: Values) -> Values | None:
     sides = [_watched(op.params[name]) for name in ("yes", "no")]
 
     def take(chosen: int) -> Values:
-        *outs, levels, gaps = sides[chosen](*operands[1:])
+        *outs, levels, marks = sides[chosen](*operands[1:])
         both: list[Switch] = [(np.zeros(side.output_types[-1].shape),) * 2 for side in sides]
-        both[chosen] = levels, gaps
+        both[chosen] = levels, marks
         return [*outs, *_joined(both)]
 
     return run_branch(operands[0], lambda: take(0), lambda: take(1))
@@ -130,13 +174,13 @@ def _inside_loop(spec: Loop, operands: Values) -> Values:
     (trips, invariants, carry, xs), body = spec.operands(operands), _watched(spec.body)
 
     def trip(index: Value, carry: Values, entries: Values) -> tuple[Value, Values, Values]:
-        *outs, levels, gaps = body(index, *invariants, *carry[1:], *entries)
+        *outs, levels, marks = body(index, *invariants, *carry[1:], *entries)
         again, following, ys = spec.results(outs)
         total = carry[0] + 1 + reduce_sum(finite_or_zero(levels), axes=(0,))
-        return again, [total, *following], [*ys, levels, gaps]
+        return again, [total, *following], [*ys, levels, marks]
 
-    count, (total, *final), (*ys, levels, gaps) = spec.run(trip, trips, [np.float64(0), *carry], xs)
-    return [count, *final, *ys, *((total, _UNKNOWN) if spec.length is None else (levels, gaps))]
+    count, (total, *final), (*ys, levels, marks) = spec.run(trip, trips, [np.float64(0), *carry], xs)
+    return [count, *final, *ys, *((total, _UNKNOWN) if spec.length is None else (levels, marks))]
 
 
 class _Point(NamedTuple):
@@ -175,12 +219,28 @@ def _on_the_way(start: _Point, size: Value, change: Value, fraction: Value) -> _
     return _Point(start.t + fraction * size, y, operands)
 
 
+def _along(function: Callable[[_Point], Value], at: _Point, dt: Value, dy: Value) -> Value:
+    """Its derivative in that direction."""
+    (value,), (change,) = jvp_flat(lambda t, y: [function(_Point(t, y, at.operands))], [at.t, at.y], [dt, dy])
+    return or_zeros(change, value)
+
+
+def _nan_from(order: Value, values: Values) -> Value:
+    """Zero, whose derivatives by the values are NaN from that order on. Irregular weights keep them from cancelling."""
+    random, total = np.random.default_rng(0), np.float64(0)
+    for x in filter(_is_real, values):
+        weighted = displacement(cast(x, FLOAT64)) * random.uniform(1, 2, x.shape)
+        total = total + reduce_sum(weighted, axes=tuple(range(x.ndim)))
+    return sum(nan_slope(total, ops.equal(order, k), k) for k in (_JUMP, _KINK, _BEND, _PAST_THE_FLOW))
+
+
 class Switches:
     """Of `rates(t, *operands, y)`, which must have no effects."""
 
     def __init__(self, rates: Program) -> None:
         self._rates, moving = rates, rates.dependents(rates.inputs[1:])
         self._can_move = any(_has_switches(op) and not moving.isdisjoint(op.inputs) for op in rates.ops)
+        self._has_unknown_marks = any(map(_has_unknown_mark, rates.walk()))
 
     def _levels(self, at: _Point) -> Value:
         return finite_or_zero(self._part(-2)(*at.flat())[0])
@@ -200,24 +260,28 @@ class Switches:
         start = [full(at.y.shape, 0, at.y.dtype)] * 2
         return run_loop(stage, np.int64(len(_NODES)), start, [_NODES, _WEIGHTS], len(_NODES)).carry[1]
 
-    def _gap(self, which: Value, at: _Point, dt: Value, dy: Value) -> Values:
-        """Its value, and its derivative in that direction."""
-        gap = lambda t, y: [gather(self._part(-1)(t, *at.operands, y)[0], which)]
-        (value,), (change,) = jvp_flat(gap, [at.t, at.y], [dt, dy])
-        return [value, or_zeros(change, value)]
+    def _mark(self, which: Value, at: _Point) -> Value:
+        return gather(self._part(-1)(*at.flat())[0], which)
 
-    def _delay(self, which: Value, at: _Point) -> Value:
+    def _delay(self, which: Value, before: _Point, after: _Point) -> Value:
         """Zero, with the derivatives of the time that it takes until the gap has its present value again."""
 
         def gap(delay: Value, given: Sequence[Value]) -> Value:
-            (which, t), operands, (y,) = partition(given, 2, len(at.operands))
-            later = _Point(t + delay, y + self._flow(_Point(t, y, operands), delay), operands)
-            return gather(self._part(-1)(*later.flat())[0], which)
+            (which, t, y, t_after, y_after), operands = partition(given, 5)
+            moved = self._flow(_Point(t, y, operands), delay)
+            old, new = _Point(t + delay, y + moved, operands), _Point(t_after + delay, y_after + moved, operands)
+            return self._mark(which, old) - self._mark(which, new)
 
-        return root_in_time(gap, lambda *given: [np.float64(0)], [which, *at.flat()])
+        given = [which, before.t, before.y, after.t, after.y, *before.operands]
+        return root_in_time(gap, lambda *given: [np.float64(0)], given)
+
+    def _kinks(self, old: _Point, new: _Point, size: Value, change: Value) -> Value:
+        """Whether the slope of the rates along the step differs on the two sides."""
+        a, b = (_along(lambda at: self._rates(*at.flat())[0], side, size, change) for side in (old, new))
+        return _anywhere(less(float(finfo(a.dtype).eps) ** 0.4 * (absolute(a) + absolute(b)), absolute(a - b)))
 
     def _across(self, before: _Point, after: _Point, size: Value, change: Value, spread: Value) -> Values:
-        """The shift between points on either side of a switch, whether it is undefined, and whether the rates jump.
+        """The shift between points on either side of a switch, the order that feels it, and the first that is wrong.
 
         The other arguments are the changes of the time, of the state and of the rates over the whole step.
         """
@@ -226,18 +290,23 @@ class Switches:
         )
         which = argmax(cast(ops.not_equal(self._levels(old), self._levels(new)), FLOAT64), axis=0)
         (f,), (g,) = self._rates(*old.flat()), self._rates(*new.flat())
-        (gap, closing), (_, opening) = (
-            self._gap(which, old, size, f * cast(size, f.dtype)),
-            self._gap(which, new, size, g * cast(size, f.dtype)),
-        )
         noise = math.sqrt(finfo(f.dtype).eps) * absolute(f)
         jumps = _anywhere(less(0.1 * absolute(spread) + noise, absolute(f - g)))
-        is_crossed = less(1e-6 * absolute(self._gap(which, old, size, change)[1]), absolute(closing))
-        delay = where(bitwise_or(jumps, is_crossed), self._delay(which, before), 0)  # a kink may only be touched
+
+        # How the mark of each side changes over the step: with the old rates, with the new ones, and in fact.
+        mark, ways = functools.partial(self._mark, which), rows_of([x * cast(size, f.dtype) for x in (f, g)] + [change])
+        changes = lambda way: [_along(mark, side, size, way) for side in (old, new)]
+        of_old, of_new = with_lanes(*batch_flat(changes, [ways], [True]), 3)
+        closing, opening, in_fact = (row(of_old - of_new, k) for k in range(3))
+        is_crossed = less(1e-6 * absolute(in_fact) + 1e-9 * absolute(row(of_old, 0)), absolute(closing))
+
+        delay = where(bitwise_or(jumps, is_crossed), self._delay(which, before, after), 0)  # a kink may be only touched
         first = self._flow(before, delay)
         second = self._flow(_Point(after.t + delay, after.y + first, after.operands), -delay)
-        slides = less(closing * opening, 0)
-        return [first + second, bitwise_and(jumps, bitwise_or(slides, ops.not_equal(gap, gap))), jumps]
+        kinks = self._kinks(old, new, size, change) if self._has_unknown_marks else np.True_
+        felt = where(jumps, np.int64(_JUMP), where(kinks, np.int64(_KINK), _BEND))
+        slides, is_unknown = bitwise_and(jumps, less(closing * opening, 0)), ops.not_equal(mark(old), mark(old))
+        return [first + second, felt, where(bitwise_or(slides, is_unknown), felt, _PAST_THE_FLOW)]
 
     def shifted(self, start: Value, end: Value, y: Value, y_end: Value, operands: Values) -> Value:
         """`y_end`, with the derivatives that it owes to the switches in a step from `y`."""
@@ -252,7 +321,7 @@ class Switches:
             return self._levels(_on_the_way(first, size, change, fraction))
 
         def next_switch(_: Value, carry: Values, entries: Values) -> tuple[Value, Values, Values]:
-            passed, levels, shift, is_lost, has_jumped = carry
+            passed, levels, shift, first_felt, first_wrong = carry
 
             def halve(_: Value, bracket: Values, entries: Values) -> tuple[Value, Values, Values]:
                 middle = (bracket[0] + bracket[1]) / 2
@@ -265,18 +334,13 @@ class Switches:
             rounding = stop_gradient(where(is_inside, 0, last.t - after.t)), where(is_inside, 0, last.y - after.y)
             after = _Point(after.t + rounding[0], after.y + stop_gradient(rounding[1]), after.operands)
             spread = self._rates(*last.flat())[0] - self._rates(*first.flat())[0]
-            more, loses, jumps = self._across(before, after, size, change, spread)
+            more, felt, wrong = self._across(before, after, size, change, spread)
             levels = where(is_inside, levels_at(high), final)
-            return (
-                _differ(levels, final),
-                [high, levels, shift + more, bitwise_or(is_lost, loses), bitwise_or(has_jumped, jumps)],
-                [],
-            )
+            orders = ops.minimum(first_felt, felt), ops.minimum(first_wrong, wrong)
+            return _differ(levels, final), [high, levels, shift + more, *orders], []
 
         most = where(_differ(initial, final), np.int64(16 + 4 * final.shape[0]), 0)
-        carry = [np.float64(0), initial, full(y.shape, 0, y.dtype), np.False_, np.False_]
-        _, levels, shift, is_lost, has_jumped = run_loop(next_switch, most, carry, [], None).carry
-        is_lost = bitwise_or(is_lost, bitwise_and(has_jumped, _differ(levels, final)))  # too many to follow
-        for x in filter(_is_real, [y, *operands]):
-            shift = shift + cast(reduce_sum(nan_slope(x, is_lost), axes=tuple(range(x.ndim))), y.dtype)
-        return y_end + shift
+        carry = [np.float64(0), initial, full(y.shape, 0, y.dtype), _NO_ORDER, _NO_ORDER]
+        _, levels, shift, first_felt, first_wrong = run_loop(next_switch, most, carry, [], None).carry
+        first_wrong = where(_differ(levels, final), first_felt, first_wrong)  # there were too many to follow
+        return y_end + shift + cast(_nan_from(first_wrong, [y, *operands]), y.dtype)

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Callable, Sequence
 
 import numpy as np
 
 from pullback.core.types import FlatFunction, Value
+from pullback.primitives.elementary import expm1
 from pullback.primitives.elementwise import absolute, cast, less, scale, stop_gradient, where
 from pullback.primitives.shape import concatenate, reshape_to, slice_axis
 from pullback.transforms.autodiff.forward import jvp_flat, or_zeros
@@ -19,9 +21,14 @@ def finite_or_zero(x: Value) -> Value:
     return where(less(absolute(x), math.inf), x, 0)
 
 
-def nan_slope(x: Value, condition: Value) -> Value:
-    """Zeros, whose derivative by `x` is NaN if the condition holds."""
-    zero = finite_or_zero(x) - stop_gradient(finite_or_zero(x))
+def displacement(x: Value) -> Value:
+    """Zeros, with the derivatives of `x`."""
+    return finite_or_zero(x) - stop_gradient(finite_or_zero(x))
+
+
+def nan_slope(x: Value, condition: Value, order: int = 1) -> Value:
+    """Zeros. If the condition holds, their derivatives by `x` are NaN from that order on."""
+    zero = functools.reduce(scale, [expm1(displacement(x))] * order)  # unlike a power of x, it has all higher orders
     return scale(zero, cast(where(condition, np.float64(math.nan), 0), x.dtype))
 
 
