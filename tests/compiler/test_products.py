@@ -61,3 +61,19 @@ def test_random_convolution(seed, target):
 
     for got, expected in zip(pb.jit(both_ways)(x, w), both_ways(x, w), strict=True):
         np.testing.assert_array_equal(got, expected)
+
+
+@pytest.mark.parametrize(
+    ("subscripts", "left", "right"),
+    [
+        ("ik,kj->ij", (7, 4201), (4201, 301)),  # streams, in two chunks
+        ("ki,kj->ij", (1003, 333), (1003, 5)),
+        ("ki,kj->ij", (300, 1024), (300, 530)),  # several blocks of panels
+        ("ik,jk->ij", (1100, 401), (70, 401)),  # and of tiles
+        ("bhik,bhkj->bihj", (2, 3, 33, 20), (2, 3, 20, 17)),
+    ],
+)
+def test_large_product(subscripts, left, right, target):
+    a, b = (np.random.default_rng(0).integers(-1, 2, shape).astype(float) for shape in (left, right))
+    got = pb.jit(lambda a, b: pb.einsum(subscripts, a, b))(a, b)
+    np.testing.assert_array_equal(got, np.einsum(subscripts, a, b, optimize=True))

@@ -15,6 +15,7 @@ import pullback as pb
 from primitives.table import arity, borrowed, edge_values, listed, load
 from pullback.backends.cpu import llvm
 from pullback.backends.cpu.executable import emit
+from pullback.compiler.lower.blocks import in_blocks
 from pullback.compiler.lower.lapack import complex_call
 from pullback.compiler.lower.operations import RULES
 from pullback.core.primitive import PRIMITIVES, Primitive
@@ -27,6 +28,7 @@ CASES, PLAIN = load()
 REGISTERED = list(PRIMITIVES.values())  # before any test declares one of its own
 ONLY_COMPILED = [complex_call]  # the cases of the complex factorisations run it
 ONLY_COMPILED += [PRIMITIVES["fourier_parts"]]  # and that of `fourier` this
+ONLY_COMPILED += [in_blocks]  # tests/compiler/test_chains.py runs it
 # These are gone before a program is lowered.
 ONLY_COMPILED += [PRIMITIVES["shelve"], PRIMITIVES["unshelve"]]  # and that of `reverse_postponed` these
 REWRITTEN = [PRIMITIVES[name] for name in ("compiled_call", "custom_call", "store", "stored_rows")]

@@ -350,6 +350,7 @@ class For(Enclosing):
     slot: Axis | None = None
     part: tuple[Axis, int, int] | None = None
     parallel: bool = False
+    scheduled: bool = True  # if not, fusion has yet to make the loops inside it, and to find its private buffers
 
     @property
     def work(self) -> int:
@@ -485,6 +486,17 @@ class Invoke(Call):
     @property
     def stores(self) -> Sequence[Access]:
         return self.pointers[len(self.routine.inputs) :]
+
+
+@dataclass(eq=False)
+class Prefetch(Statement):
+    """Starts to bring an element into the cache. It may lie outside its buffer."""
+
+    element: Access
+
+    @property
+    def operands(self) -> Sequence[Expr]:
+        return [self.element.load()]
 
 
 @dataclass(eq=False)

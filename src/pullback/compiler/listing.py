@@ -106,6 +106,8 @@ class Listing:
             return ", ".join([f"repeat {self._name(s.counter)}", span, *manner]) + ":"
         if isinstance(s, ir.If):
             return f"if {self._expr(s.condition)}:"
+        if isinstance(s, ir.Prefetch):
+            return f"prefetch {self._access(s.element)}"
         if isinstance(s, ir.Grow):
             return f"grow {self._name(s.stack.buffer)} to {self._expr(s.entries)}"
         if isinstance(s, ir.Commit | ir.Segment):

@@ -115,6 +115,9 @@ class _Body:
                 self._repeat(statement) if statement.width == 1 else self._repeat_in_vectors(statement)
             elif isinstance(statement, ir.If):
                 self._branch(statement)
+            elif isinstance(statement, ir.Prefetch):
+                how = [self.f.constant("i32", n) for n in (0, 3, 1)]  # to read, into every cache, as data
+                self.f.call("llvm.prefetch.p0", "void", 1, [self.values.pointer(statement.element), *how])
             elif isinstance(statement, ir.Lap):
                 self.f.call("pb_lap", "void", 1, [self.f.constant("i64", statement.stretch)])
             else:

@@ -57,11 +57,20 @@ class _Fuser:
             if position in groups:
                 result += self._loop(groups[position], [block[n] for n in bits(groups[position].members)], nesting)
                 continue
-            if not isinstance(block[position], For):  # which came scheduled
-                for inner in block[position].blocks:
-                    inner[:] = self.block(inner, nesting)
+            self._enter(block[position], nesting)
             result.append(block[position])
         return result
+
+    def _enter(self, statement: Statement, nesting: Nesting) -> None:
+        """Fuses the blocks of a statement that stays as it is."""
+        if isinstance(statement, For):
+            if statement.scheduled:
+                return
+            inside = set(walk(statement.body))
+            statement.private = [buffer for buffer in users_of(statement.body) if self._only_used_by(inside, buffer)]
+            statement.scheduled, nesting = True, nesting._replace(parallel=nesting.parallel or statement.parallel)
+        for inner in statement.blocks:
+            inner[:] = self.block(inner, nesting)
 
     def _best_group(self, graph: Graph, position: int, statement: Statement, nesting: Nesting) -> Group | None:
         """Of the axes that suit the statement's largest part, the one whose group keeps the most data out of memory."""

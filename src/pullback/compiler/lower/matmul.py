@@ -1,19 +1,20 @@
 """Large contractions as register-blocked matrix products, written in the loop IR itself.
 
-For each stretch of the summed terms, a task copies each of its panels of `b` into consecutive vectors and sweeps
-its tiles over it; `tiling` explains the words. A last tile, panel or stretch that would stick out moves back to
-overlap its neighbour: tiles and panels then store the same bits again, and a stretch skips what was summed before.
+For each stretch of the summed terms, a task copies its panels of `b` into consecutive vectors and multiplies its
+tiles by them; `tiling` explains the words. A last tile, panel or stretch that would stick out moves back to overlap
+its neighbour: tiles and panels then store the same bits again, and a stretch skips what was summed before.
 """
 
 from __future__ import annotations
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from typing import NamedTuple
 
-from pullback.compiler.ir import Access, Axis, Buffer, Expr, For, Index, Repeat, constant, expression
+from pullback.compiler.ir import Access, Axis, Buffer, Expr, For, If, Index, Prefetch, Repeat, constant, expression
 from pullback.compiler.loops.vectorise import power_of_two_below
-from pullback.compiler.lower.tensors import Tensor, Writer, combination, domain, stored
+from pullback.compiler.lower.tensors import Tensor, Writer, applied, combination, digits, domain, stored
 from pullback.compiler.lower.tiling import Operand, Tiling
 from pullback.core.program import Op
 from pullback.core.types import INDEX, Shape, accumulator
@@ -21,7 +22,11 @@ from pullback.primitives.contraction import extents, roles
 
 Where = Mapping[int, Index]  # a position for each label
 Lengths = Mapping[int, int]  # by label
-Runs = Mapping[int, Sequence[int]]  # labels that are adjacent in memory, under the last of them
+
+
+_LINE_BYTES = 64
+_AHEAD = 8  # rows of `b` that are copied together, while the next are fetched
+_BURST = 48  # cache lines that are asked for at once, at most
 
 
 def sides(op: Op) -> list[int]:
@@ -47,39 +52,49 @@ class _Factor:
         strides = [steps.get(index.terms[0][0], 0) if index.terms else 0 for index in indices]
         self.layout = Operand(dict(zip(labels, strides, strict=True)), tensor.type.size * tensor.dtype.itemsize)
 
+    def element(self, where: Where) -> Access:
+        access: Access = self.tensor.at([where.get(label, Index()) for label in self.labels]).detail
+        return access
+
     def at(self, where: Where) -> Expr:
         wide = self.tensor.converted(accumulator(self.tensor.dtype))
         return wide.at([where.get(label, Index()) for label in self.labels])
 
 
-def _with(op: str, index: Index, number: int) -> Index:
-    return Index.of(expression(op, index.expr(), number))
-
-
 def _start(position: Index, size: int, total: int) -> Index:
     """Where the piece at `position` starts, such that it ends within `total`."""
     start = Index().plus(position, size)
-    return Index() if size == total else start if total % size == 0 else _with("minimum", start, total - size)
+    return Index() if size == total else start if total % size == 0 else applied("minimum", start, total - size)
 
 
-def _digits(number: Index, bases: Sequence[int]) -> list[Index]:
-    digits = []
-    for place, base in enumerate(bases):
-        below = math.prod(bases[place + 1 :])
-        digit = _with("floor_divide", number, below) if below > 1 else number
-        wraps = math.prod(bases[:place]) > 1
-        digits.append(Index() if base == 1 else _with("remainder", digit, base) if wraps else digit)
-    return digits
+def _count(part: Index, size: int, total: int) -> Index:
+    """How long that part of `range(total)` is, when all but the last have this size."""
+    return applied("minimum", Index(total).plus(part, -size), size) if total % size else Index(size)
+
+
+class _Piece(NamedTuple):
+    """A tile or a panel."""
+
+    number: Index  # within the task's block
+    where: Where
+
+
+class _Stretch(NamedTuple):
+    corner: Where
+    skipped: Index  # terms at its start that the one before has summed
+    earlier: Index  # how many stretches of the task come before it,
+    later: Index  # and after
 
 
 class _Product:
-    def __init__(self, writer: Writer, a: _Factor, b: _Factor, t: Tiling, merged: Runs, lengths: Lengths) -> None:
+    def __init__(self, writer: Writer, a: _Factor, b: _Factor, t: Tiling, order: list[int], lengths: Lengths) -> None:
         self.writer, self.a, self.b, self.t = writer, a, b, t
         self.wide = accumulator(a.tensor.dtype)
-        self.order = [label for last in (*t.batch, *t.rows, *t.columns) for label in merged[last]]
+        self.order = order  # of the result's labels in memory
         shape = tuple(lengths[label] for label in self.order)
         self.result = Buffer((t.chunks, *shape), self.wide) if t.chunks > 1 else Buffer(shape, a.tensor.dtype)
         self.private: list[Buffer] = []
+        self.totals: Buffer | None = None
         self.i, self.j = Axis(t.height), Axis(t.vectors)
         self.ranges = [Axis(t.depth), *(Axis(t.lengths[label]) for label in t.inner)]
 
@@ -105,10 +120,8 @@ class _Product:
     @contextmanager
     def _part(self, part: Index, size: int, total: int) -> Iterator[tuple[Index, Index]]:
         """Loops over one part of `range(total)`, giving the position in the part and in the whole."""
-        axis, first = Axis(size), Index().plus(part, size)
-        count = _with("minimum", Index(total).plus(first, -1), size) if total % size else Index(size)
-        with self.writer.inside(Repeat(axis, count.expr(), [])):
-            yield Index.of(axis), first.plus(Index.of(axis))
+        with self.writer.inside(Repeat(axis := Axis(size), _count(part, size, total).expr(), [])):
+            yield Index.of(axis), Index.of(axis).plus(part, size)
 
     def write(self) -> None:
         t, slot = self.t, Axis(self.t.width)
@@ -116,7 +129,7 @@ class _Product:
         counts = [*(t.lengths[label] for label in t.batch), t.chunks, *blocks]
         task = Axis(math.prod(counts))
         with self.writer.inside(For([task], task.length, [], self.private, parallel=t.parallel and task.length > 1)):
-            *batch, chunk, self.row_block, self.column_block = map(self._let, _digits(Index.of(task), counts))
+            *batch, chunk, self.row_block, self.column_block = map(self._let, digits(Index.of(task), counts))
             self.where = dict(zip(t.batch, batch, strict=True))
             self.slot, self.leading = slot, [chunk] * (t.chunks > 1)
             self._task(chunk)
@@ -125,21 +138,21 @@ class _Product:
         return self.writer.inside(For([self.slot], self.t.width, [], slot=Axis(self.t.width)))
 
     @contextmanager
-    def _panels(self) -> Iterator[tuple[Index, Where]]:
+    def _panels(self) -> Iterator[_Piece]:
         t = self.t
         with self._part(self.column_block, t.block_panels, t.panels) as (local, panel):
-            positions = zip(t.panel_sizes.items(), _digits(panel, t.panel_counts), strict=True)
-            yield local, {label: self._let(_start(n, size, t.lengths[label])) for (label, size), n in positions}
+            positions = zip(t.panel_sizes.items(), digits(panel, t.panel_counts), strict=True)
+            yield _Piece(local, {label: self._let(_start(n, size, t.lengths[label])) for (label, size), n in positions})
 
     @contextmanager
-    def _tiles(self) -> Iterator[tuple[Index, Where]]:
+    def _tiles(self) -> Iterator[_Piece]:
         t = self.t
-        with self._vectors(), self._part(self.row_block, t.block_tiles, t.tiles) as (local, tile):
+        with self._part(self.row_block, t.block_tiles, t.tiles) as (local, tile):
             row = self._let(_start(tile, t.height, t.count(t.rows))).plus(Index.of(self.i))
-            digits = _digits(row, [t.lengths[label] for label in t.rows])
-            if len(digits) > 1:
-                digits = [self._let(digit, self.i) for digit in digits]
-            yield local, dict(zip(t.rows, digits, strict=True))
+            places = digits(row, [t.lengths[label] for label in t.rows])
+            if len(places) > 1:
+                places = [self._let(digit, self.i) for digit in places]
+            yield _Piece(local, dict(zip(t.rows, places, strict=True)))
 
     @property
     def _column(self) -> Index:
@@ -151,65 +164,112 @@ class _Product:
         t, last = self.t, self.t.columns[-1]
         if t.packs_b or t.group == 1:
             return {**self.where, **panel, last: panel[last].plus(self._column)}
-        line, vector = _digits(Index.of(self.j), [t.group, t.run // t.width])
+        line, vector = digits(Index.of(self.j), [t.group, t.run // t.width])
         moved = {t.columns[-2]: line, last: Index.of(self.slot).plus(vector, t.width)}
         return {**self.where, **panel, **{label: panel[label].plus(index) for label, index in moved.items()}}
 
-    def _finish(self, panel: Where, rows: Where, sums: Access, unrolled: list[Axis]) -> None:
-        where = {**self._in_panel(panel), **rows}
-        target = Access(self.result, (*self.leading, *(where.get(label, Index()) for label in self.order)))
-        self.writer.assign(target, Expr("convert", (sums.load(),), self.result.dtype), unrolled)
-
     def _task(self, chunk: Index) -> None:
-        t, writer, tile_axes = self.t, self.writer, [self.i, self.j]
-        in_tile = tuple(map(Index.of, tile_axes))
-        zero = constant(0, self.wide)
-        sums = Access(self._buffer(t.height, t.vectors, width=t.width), in_tile)
-        totals = None
+        t = self.t
         if t.chunk_stretches > 1:
-            totals = self._buffer(t.block_panels, t.block_tiles, t.height, t.vectors, width=t.width)
-            with self._vectors(), self._loop(totals.size // t.width) as position:
-                writer.assign(Access(totals, (Index(),) * 3 + (position,)), zero, [])
-        with self._part(chunk, t.chunk_stretches, t.stretches) as (_, stretch):
-            *outer, cut = map(self._let, _digits(stretch, [*(t.lengths[label] for label in t.outer), t.cuts]))
+            order = [t.block_tiles, t.block_panels][:: 1 if t.by_rows else -1]
+            self.totals = self._buffer(*order, t.height, t.vectors, width=t.width)
+        with self._part(chunk, t.chunk_stretches, t.stretches) as (earlier, stretch):
+            *outer, cut = map(self._let, digits(stretch, [*(t.lengths[label] for label in t.outer), t.cuts]))
             first = self._let(_start(cut, t.depth, t.lengths[t.cut]))
             skipped = self._let(Index().plus(cut, t.depth).plus(first, -1)) if t.lengths[t.cut] % t.depth else Index()
             corner = self.where | dict(zip(t.outer, outer, strict=True)) | {t.cut: first}
-            term = [Index.of(self.ranges[0]).plus(skipped), *map(Index.of, self.ranges[1:])]
-            packed_a = self._pack_a(corner) if t.packs_a else None
-            with self._panels() as (panel_number, panel):
-                if t.packs_b:
-                    from_b = Access(self._pack_b({**corner, **panel}), (*term, self._column)).load()
-                else:
-                    from_b = self.b.at(self._at_term({**corner, **self._in_panel(panel)}, term))
-                with self._tiles() as (tile_number, rows):
-                    if packed_a:
-                        row = rows[t.rows[0]].plus(packed_a[1], -1)
-                        from_a = Access(packed_a[0], (*term, row)).load()
-                    else:
-                        from_a = self.a.at(self._at_term({**corner, **rows}, term))
-                    writer.assign(sums, zero, list(tile_axes))
-                    with writer.block([]) as body:
-                        writer.assign(sums, Expr("multiply", (from_a, from_b), self.wide), list(tile_axes), "add")
-                    for axis in reversed(self.ranges[1:]):
-                        body = [For([axis], axis.length, body)]
-                    writer.statements.append(Repeat(self.ranges[0], Index(t.depth).plus(skipped, -1).expr(), body))
-                    if totals:
-                        total = Access(totals, (panel_number, tile_number, *in_tile))
-                        writer.assign(total, sums.load(), list(tile_axes), "add")
-                    else:
-                        self._finish(panel, rows, sums, list(tile_axes))
-        if totals:
-            each_row = For([self.i], t.height, [])
-            with self._panels() as (panel_number, panel), self._tiles() as (tile_number, rows), writer.inside(each_row):
-                self._finish(panel, rows, Access(totals, (panel_number, tile_number, *in_tile)), [self.j])
+            later = _count(chunk, t.chunk_stretches, t.stretches).plus(earlier, -1).plus(-1)
+            self._multiply(_Stretch(corner, skipped, earlier, later))
+
+    def _multiply(self, stretch: _Stretch) -> None:
+        t = self.t
+        if not t.by_rows:
+            with self._panels() as panel:
+                packed_b = self._pack_panel_of_b(stretch.corner, panel) if t.packs_b else None
+                with self._tiles() as tile, self._vectors():
+                    self._tile(stretch, tile, panel, None, packed_b)
+            return
+        packed_b = self._pack_block_of_b(stretch.corner) if t.packs_b else None
+        with self._tiles() as tile:
+            packed_a = self._pack_tile_of_a({**stretch.corner, **self._first_row(tile)}) if t.packs_a else None
+            with self._panels() as panel:
+                self._prefetch_next_tile({**stretch.corner, **self._first_row(tile)}, panel)
+                with self._vectors():
+                    self._tile(stretch, tile, panel, packed_a, packed_b)
+
+    def _first_row(self, tile: _Piece) -> Where:
+        return {label: index.plus(Index.of(self.i), -1) for label, index in tile.where.items()}
+
+    def _tile(
+        self, stretch: _Stretch, tile: _Piece, panel: _Piece, packed_a: Buffer | None, packed_b: Buffer | None
+    ) -> None:
+        """Sums one stretch in registers."""
+        t, writer = self.t, self.writer
+        term = [Index.of(self.ranges[0]).plus(stretch.skipped), *map(Index.of, self.ranges[1:])]
+        if packed_a:
+            from_a = Access(packed_a, (Index(), *term, Index.of(self.i))).load()
+        else:
+            from_a = self.a.at(self._at_term({**stretch.corner, **tile.where}, term))
+        if packed_b:
+            from_b = Access(packed_b, (panel.number if t.by_rows else Index(), *term, self._column)).load()
+        else:
+            from_b = self.b.at(self._at_term({**stretch.corner, **self._in_panel(panel.where)}, term))
+        sums = Access(self._buffer(t.height, t.vectors, width=t.width), (Index.of(self.i), Index.of(self.j)))
+        writer.assign(sums, constant(0, self.wide), [self.i, self.j])
+        with writer.block([]) as body:
+            writer.assign(sums, Expr("multiply", (from_a, from_b), self.wide), [self.i, self.j], "add")
+            if t.streams:
+                where = self._at_term({**stretch.corner, **panel.where}, term)
+                self._prefetch(self.b, where, {t.cut: t.depth}, t.columns[-1], t.run)
+        for axis in reversed(self.ranges[1:]):
+            body = [For([axis], axis.length, body)]
+        writer.statements.append(Repeat(self.ranges[0], Index(t.depth).plus(stretch.skipped, -1).expr(), body))
+        self._store(stretch, tile, panel, sums)
+
+    def _prefetch(self, x: _Factor, where: Where, moves: Mapping[int, Index | int], label: int, length: int) -> None:
+        """Asks for `length` neighbours along the label, so many positions further on."""
+        moved = {**where, **{label: where[label].plus(move) for label, move in moves.items()}}
+        for offset in range(0, length, _LINE_BYTES // x.tensor.dtype.itemsize) if x.layout.is_far else ():
+            self.writer.statements.append(Prefetch(x.element({**moved, label: moved[label].plus(offset)})))
+
+    def _prefetch_next_tile(self, corner: Where, panel: _Piece) -> None:
+        """Each panel asks for a share of the terms, unless there are too few panels to spread the requests."""
+        t, (row,), line = self.t, self.t.rows, _LINE_BYTES // self.a.tensor.dtype.itemsize
+        share = -(-t.depth // t.block_panels)
+        moves = {row: Index(t.height), t.cut: Index().plus(panel.number, share)}
+        if t.packs_a and share <= _BURST and not t.inner:
+            with self._loop(share) as term:  # the line of the tile's first row came with the tile before
+                ahead = {row: moves[row].plus(t.height - 1), t.cut: moves[t.cut].plus(term)}
+                self._prefetch(self.a, corner, ahead, row, 1)
+        elif self.a.layout.strides[t.cut] == 1 and share * t.height <= _BURST * line:
+            with self._loop(t.height) as within:
+                self._prefetch(self.a, corner, {**moves, row: moves[row].plus(within)}, t.cut, share)
+
+    def _store(self, stretch: _Stretch, tile: _Piece, panel: _Piece, sums: Access) -> None:
+        """The sums wait in `totals` until the last stretch: in the result, tiles that overlap would add twice."""
+        writer, where = self.writer, {**self._in_panel(panel.where), **tile.where}
+        target = Access(self.result, (*self.leading, *(where.get(label, Index()) for label in self.order)))
+        rounded = Expr("convert", (sums.load(),), self.result.dtype)
+        if not self.totals:
+            writer.assign(target, rounded, [self.i, self.j])
+            return
+        total = Access(self.totals, (*[tile.number, panel.number][:: 1 if self.t.by_rows else -1], *sums.indices))
+        with writer.inside(If(expression("less", 0, stretch.earlier.expr()), [], [])):
+            writer.assign(sums, total.load(), [self.i, self.j], "add")
+        with writer.inside(goes_on := If(expression("less", 0, stretch.later.expr()), [], [])):
+            writer.assign(total, sums.load(), [self.i, self.j])
+        with writer.block(goes_on.no):
+            writer.assign(target, rounded, [self.i, self.j])
 
     def _at_term(self, corner: Where, term: Sequence[Index]) -> Where:
         moved = zip(self.t.terms, term, strict=True)
         return {**corner, **{label: corner.get(label, Index()).plus(index) for label, index in moved}}
 
-    def _copy(self, target: Buffer, x: _Factor, corner: Where, sizes: Mapping[int, int]) -> None:
-        """Fills `target`, whose last dimension holds all the labels after the summed ones, with a box of `x`."""
+    def _copy_panel(self, target: Buffer, number: Index, corner: Where) -> None:
+        """Fills that entry of `target`, whose last dimension holds all the labels after the summed ones."""
+        t, x = self.t, self.b
+        sizes = {label: axis.length for label, axis in zip(t.terms, self.ranges, strict=True)}
+        sizes |= {label: t.panel_sizes[label] for label in t.columns[-2 if t.group > 1 else -1 :]}
         *labels, last = sizes
         width = min(self.t.native, power_of_two_below(sizes[last]))
         # Where neighbours in memory lie along another label, a run of them is unrolled, and loaded as a block.
@@ -222,7 +282,7 @@ class _Product:
                 terms, rest = [at[label] for label in self.t.terms], list(sizes)[len(self.t.terms) :]
                 column = combination(0, [sizes[last], 1][-len(rest) :], [at[label] for label in rest])
                 source = x.at({**corner, **{label: corner.get(label, Index()).plus(at[label]) for label in at}})
-                self.writer.assign(Access(target, (*terms, column)), source, [run] * (run.length > 1))
+                self.writer.assign(Access(target, (number, *terms, column)), source, [run] * (run.length > 1))
             elif (label := remaining[0]) == along:
                 with self._loop(-(-sizes[label] // run.length)) as block:
                     within = Index.of(run) if run.length > 1 else Index()
@@ -233,24 +293,46 @@ class _Product:
 
         nest(order, {})
 
-    def _stretch_sizes(self) -> dict[int, int]:
-        return {label: axis.length for label, axis in zip(self.t.terms, self.ranges, strict=True)}
+    def _room(self, pieces: int, length: int) -> Buffer:
+        """For the tiles or panels of one stretch. An odd depth spreads them over the sets of the cache."""
+        return self._buffer(pieces, self.t.depth | 1, *(axis.length for axis in self.ranges[1:]), length)
 
-    def _pack_a(self, corner: Where) -> tuple[Buffer, Index]:
-        """The block's rows for one stretch, and the first of them."""
-        t, (label,) = self.t, self.t.rows
-        count, sizes = min(t.block_tiles * t.height, t.lengths[label]), self._stretch_sizes()
-        first = self._let(_start(self.row_block, count, t.lengths[label]))
-        # An odd number of vectors from term to term spreads them over the sets of the cache.
-        packed = self._buffer(*sizes.values(), (-(-count // t.native) | 1) * t.native)
-        self._copy(packed, self.a, {**corner, label: first}, sizes | {label: count})
-        return packed, first
+    def _copy_run(self, target: Access, x: _Factor, where: Where, label: int, length: int) -> None:
+        """Copies neighbours along the label to those from `target` on, in vectors that may overlap."""
+        width = min(self.t.native, power_of_two_below(length))
+        vector = Axis(-(-length // width))
+        with self._loop(width, width) as slot:
+            along = _start(Index.of(vector), width, length).plus(slot)
+            source = x.at({**where, label: where[label].plus(along)})
+            self.writer.assign(Access(target.buffer, (*target.indices, along)), source, [vector])
 
-    def _pack_b(self, corner: Where) -> Buffer:
-        t, sizes = self.t, self._stretch_sizes()
-        packed = self._buffer(*sizes.values(), t.vectors * t.width)
-        columns = t.columns[-2:] if t.group > 1 else t.columns[-1:]
-        self._copy(packed, self.b, corner, sizes | {label: t.panel_sizes[label] for label in columns})
+    def _pack_tile_of_a(self, corner: Where) -> Buffer:
+        t = self.t
+        packed = self._room(1, t.height)
+        with ExitStack() as loops:
+            term = [loops.enter_context(self._loop(axis.length)) for axis in self.ranges]
+            self._copy_run(Access(packed, (Index(), *term)), self.a, self._at_term(corner, term), t.rows[0], t.height)
+        return packed
+
+    def _pack_panel_of_b(self, corner: Where, panel: _Piece) -> Buffer:
+        packed = self._room(1, self.t.vectors * self.t.width)
+        self._copy_panel(packed, Index(), {**corner, **panel.where})
+        return packed
+
+    def _pack_block_of_b(self, corner: Where) -> Buffer:
+        """Reads `b` in the order of its memory."""
+        t = self.t
+        packed = self._room(t.block_panels, t.vectors * t.width)
+        if t.b_contiguous and t.group == 1 and not t.inner:
+            rows = min(_AHEAD, t.depth)
+            with self._loop(-(-t.depth // rows)) as band, self._panels() as panel, self._loop(rows) as within:
+                term = _start(band, rows, t.depth).plus(within)
+                where = self._at_term({**corner, **panel.where}, [term])
+                self._prefetch(self.b, where, {t.cut: rows}, t.columns[-1], t.run)
+                self._copy_run(Access(packed, (panel.number, term)), self.b, where, t.columns[-1], t.run)
+        else:
+            with self._panels() as panel:
+                self._copy_panel(packed, panel.number, {**corner, **panel.where})
         return packed
 
 
@@ -266,6 +348,10 @@ def _merge(role: Sequence[int], factors: Sequence[_Factor], lengths: Lengths) ->
     return {run[-1]: run for run in runs}
 
 
+def _is_run(run: Sequence[int], labels: Sequence[int]) -> bool:
+    return list(run) == list(labels[labels.index(run[0]) :][: len(run)])
+
+
 def lower(writer: Writer, op: Op, a: Tensor, b: Tensor) -> Tensor:
     labels = op.params["labels"]
     lengths = extents(a.type, b.type, labels)
@@ -275,18 +361,23 @@ def lower(writer: Writer, op: Op, a: Tensor, b: Tensor) -> Tensor:
     merged_lengths = {label: math.prod(lengths[part] for part in run) for label, run in merged.items()}
     batch, rows, columns, summed = map(list, runs)
     shape: Shape = op.outputs[0].type.shape
-    last = next(label for label in reversed(labels[2]) if lengths[label] > 1)
+    wanted = [label for label in labels[2] if lengths[label] > 1]
+    last = wanted[-1]
 
     def product(swapped: bool, threads: int) -> _Product:
         (x, y), sides = factors[:: -1 if swapped else 1], [rows, columns][:: -1 if swapped else 1]
         itemsize, machine = accumulator(a.dtype).itemsize, writer.machine._replace(threads=threads)
-        tiling = Tiling(x.layout, y.layout, [batch, *sides, summed], merged_lengths, itemsize, machine)
-        return _Product(writer, x, y, tiling, merged, lengths)
+        tiling = Tiling(x.layout, y.layout, [batch, *sides, summed], merged_lengths, itemsize, machine, writer.in_task)
+        order = [label for run in (*tiling.batch, *tiling.rows, *tiling.columns) for label in merged[run]]
+        # A panel may run on into the label before its last, and so may each label that stands for a run.
+        together = [order[-sum(len(merged[label]) for label in tiling.columns[-2:]) :], *merged.values()]
+        fits = order[-1] == last and all(_is_run(run, wanted) for run in together if run[0] in wanted)
+        return _Product(writer, x, y, tiling, list(labels[2]) if fits else order, lengths)
 
     def cycles(swapped: bool) -> float:
         """Whoever reads a result whose last axis is not the expected one does so an element at a time."""
         p = product(swapped, threads=2)  # the choice shows in the order of sums, so it ignores the real number
-        return p.t.cycles + (math.prod(shape) if p.order[-1] != last else 0)
+        return p.t.cycles + (0 if p.order == list(labels[2]) or p.order[-1] == last else math.prod(shape))
 
     best = product(min(False, True, key=cycles), writer.machine.threads)
     best.write()

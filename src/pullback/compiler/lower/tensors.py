@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import math
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any
@@ -26,6 +27,7 @@ from pullback.compiler.ir import (
     Statement,
     Swap,
     constant,
+    expression,
 )
 from pullback.compiler.loops.reductions import identity
 from pullback.core.errors import Place
@@ -110,6 +112,21 @@ def combination(start: int, steps: Sequence[int], indices: Sequence[Index]) -> I
     return total
 
 
+def applied(op: str, index: Index, number: int) -> Index:
+    return Index.of(expression(op, index.expr(), number))
+
+
+def digits(number: Index, bases: Sequence[int]) -> list[Index]:
+    """The position in an array of that shape, from its number in row-major order."""
+    found = []
+    for place, base in enumerate(bases):
+        below = math.prod(bases[place + 1 :])
+        digit = applied("floor_divide", number, below) if below > 1 else number
+        wraps = math.prod(bases[:place]) > 1
+        found.append(Index() if base == 1 else applied("remainder", digit, base) if wraps else digit)
+    return found
+
+
 def known(value: Value) -> Tensor:
     """A constant. Evenly spaced integers become index arithmetic, which fusion can see through."""
     value = np.asarray(value)
@@ -140,6 +157,7 @@ class Writer:
         self.statements: list[Statement] = []
         self.routines: dict[Hashable, Routine] = {}  # of the functions that are called
         self.place: Place | None = None  # of the operation being lowered
+        self.in_task = False  # whether the statements run on one thread of the pool
         self.lanes: list[Axis] = []  # of the `Lanes` around it, which all keep their entries in one stack
         self.shelves: dict[object, list[Tensor]] = {}  # the stacks of each
         self.destinations: dict[object, Tensor] = {}  # the stack of a shelf on which a variable will end up

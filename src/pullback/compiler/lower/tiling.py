@@ -14,9 +14,14 @@ from pullback.compiler.ir import Machine
 from pullback.compiler.loops.schedule import PARALLEL_WORK
 from pullback.compiler.loops.vectorise import FIRST_CACHE_BYTES, power_of_two_below
 
-_STRETCH_BYTES = 1536  # of one row: with the next two limits, a task's data fit a second-level cache
-_BLOCK_ROWS = 288
-_BLOCK_PANELS = 4
+_SECOND_CACHE_BYTES = 1 << 20
+_STRETCH_BYTES = 1536  # of one row
+_BLOCK_ROWS, _BLOCK_PANELS = 288, 4  # by panels, so that the block's rows of `a` fit the second cache
+_SWEPT_ROWS, _PACKED_VECTORS = 1024, 8192  # by rows, so that the block's panels fill half of it
+_FEW_TILES = 4  # so few do not repay a packed block
+_STREAMED_ROWS = 64  # up to so many rows of `a`, a product mostly waits for a large `b`
+_STREAMS, _STREAM_BYTES = 8, 8192  # the rows of `b` that are then read side by side, and how far
+_CHUNK_STRETCHES = 256  # of such short stretches, which keeps the rounding errors of their sum small
 _SPLIT_ELEMENTS = 1 << 16  # a larger result gives the threads enough tasks without splitting its sums
 
 
@@ -30,6 +35,11 @@ class Operand(NamedTuple):
     strides: Mapping[int, int]  # by label, in elements
     bytes: int
 
+    @property
+    def is_far(self) -> bool:
+        """Whether it is too large to be in this core's caches."""
+        return self.bytes > _SECOND_CACHE_BYTES
+
 
 class Tiling:
     """A tile is `height` rows by a panel of `vectors` vectors, and its sums stay in registers.
@@ -37,6 +47,9 @@ class Tiling:
     A panel is `run` positions of the last column label for each of `group` positions of the one before. A stretch
     is `depth` positions of the summed label `cut` with all of the `inner` ones. A task is a block of tiles and
     panels, for one of `chunks` parts of the stretches.
+
+    For each stretch, a task takes each panel through all its tiles, or if it goes `by_rows`, each tile through all its
+    panels. A product that `streams` has few rows, and short stretches, so that it reads `b` once, in order of memory.
     """
 
     def __init__(
@@ -47,8 +60,13 @@ class Tiling:
         lengths: Mapping[int, int],
         itemsize: int,
         machine: Machine,
+        in_task: bool,
     ) -> None:
-        """`roles` has the batch, row, column and summed labels, in the order that the result would like."""
+        """`roles` has the batch, row, column and summed labels, in the order that the result would like.
+
+        A product that is `in_task` already runs on one thread of the pool.
+        """
+        self.itemsize = itemsize
         self.lengths, self.native = lengths, machine.vector_bytes // itemsize
         self.batch, self.rows, columns, summed = roles
         self._choose_panel(columns, machine)
@@ -57,22 +75,33 @@ class Tiling:
         self.tiles, self.height = min(shapes, key=lambda shape: shape[0] * self._tile_cycles(shape[1]))
 
         self.work = math.prod(map(self.count, roles))
-        self.parallel = self.work >= 2 * PARALLEL_WORK
+        self.parallel = self.work >= 2 * PARALLEL_WORK and not in_task
         sides = self.count(self.rows), self.count(columns)
         small = self.parallel and math.prod(sides) * self.count(self.batch) <= _SPLIT_ELEMENTS
         chunks = power_of_two_below(min(self.count(summed) // (2 * max(*sides, 128)), 32) or 1) if small else 1
         by_stride = sorted(summed, key=lambda label: -abs(a.strides[label]))
-        self._choose_stretch(by_stride, _STRETCH_BYTES // itemsize, chunks)
-
         self.b_contiguous = b.strides[self.columns[-1]] == 1
+        plain = len(self.rows) == len(columns) == 1
+        long_rows = len(summed) == 1 and self.b_contiguous and abs(b.strides[summed[0]]) * itemsize > 1024
+        self.streams = plain and long_rows and b.is_far and sides[0] <= _STREAMED_ROWS and self.panels > _BLOCK_PANELS
+        across = [a.strides[label] for label in self.rows] == [1] and abs(a.strides[by_stride[-1]]) >= 64
+        longest = _STRETCH_BYTES // itemsize
+        if self.streams:
+            longest, chunks = _STREAMS, max(chunks, self.count(summed) // (_STREAMS * _CHUNK_STRETCHES))
+        elif across:  # terms that are a power of two apart compete for few sets of the cache
+            longest = min(longest, _SECOND_CACHE_BYTES // math.gcd(a.strides[by_stride[-1]] * itemsize, 8192))
+        self._choose_stretch(by_stride, longest, chunks)
+
         spacing = b.strides[self.terms[-1]] * itemsize
         tidy = spacing % machine.vector_bytes == 0 and spacing <= 1024  # aligned, and spread over the cache's sets
-        reused = self.tiles > (8 if tidy else 2) and b.bytes > FIRST_CACHE_BYTES
+        reused = self.tiles > (8 if tidy else 2) and b.bytes > FIRST_CACHE_BYTES and not self.streams
         sliding = abs(spacing) < machine.vector_bytes  # as in a convolution: a copy would only take more room
         straddles = self.group > 1 and self.run % self.width != 0
         self.packs_b = not self.b_contiguous or straddles or (reused and not sliding)
-        across = [a.strides[label] for label in self.rows] == [1] and abs(a.strides[self.terms[-1]]) >= 64
-        self.packs_a = across and self.panels > 1 and self.tiles > 2 and a.bytes > FIRST_CACHE_BYTES
+        self.packs_a = (
+            across and self.panels > 1 and self.tiles > 2 and a.bytes > FIRST_CACHE_BYTES and not self.streams
+        )
+        self.by_rows = self.packs_a or (plain and self.packs_b and self.tiles > _FEW_TILES)
 
         self.cycles, self.block_tiles, self.block_panels = self._choose_block(machine.threads if self.parallel else 1)
 
@@ -114,7 +143,7 @@ class Tiling:
 
     def _tile_cycles(self, height: int) -> float:
         """For one term: multiplying, loading or waiting for the last sum, whichever takes longest, and the loop."""
-        return max(height * self.vectors / 2, (height + self.vectors) / 2, 4) + 0.6
+        return max(height * self.vectors / 2, (height + self.vectors) / 2, 4) + 1.2
 
     def _choose_block(self, threads: int) -> tuple[float, int, int]:
         """The estimated cycles of the whole product, and the tiles and panels of a task, that make them fewest."""
@@ -133,5 +162,10 @@ class Tiling:
             fewest = pieces(total, largest)[0]
             return {-(-total // count) for count in range(fewest, fewest + 2 * threads + 1)}
 
-        tiles, panels = sizes(self.tiles, _BLOCK_ROWS // self.height), sizes(self.panels, _BLOCK_PANELS)
+        rows, most = _BLOCK_ROWS, _BLOCK_PANELS
+        if self.by_rows:
+            rows, most = _SWEPT_ROWS, max(1, _PACKED_VECTORS // (self.vectors * self.depth * self.count(self.inner)))
+        elif self.streams:
+            most = _STREAM_BYTES // (self.vectors * self.width * self.itemsize)
+        tiles, panels = sizes(self.tiles, rows // self.height), sizes(self.panels, most)
         return min(estimate(m, n) for m in tiles for n in panels)
