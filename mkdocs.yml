@@ -70,5 +70,6 @@ plugins:
             docstring_style: null
             merge_init_into_class: true
             show_if_no_docstring: true
+            show_root_full_path: false
             show_root_heading: true
             show_source: false

@@ -138,6 +138,10 @@ def minimize(
 
     `x0` is any nesting of arrays and numbers. `f`, `callback` and the "fun" of each constraint see that nesting,
     `bounds` follows it, and the `x` of SciPy's result has it. With `jit=False`, `f` may use Python's `if` on values.
+
+    >>> fit = pb.minimize(lambda p: (p["a"] - 3) ** 2 + (p["b"] + 1) ** 2, {"a": 0.0, "b": 0.0})
+    >>> print(f"{fit.x['a']:.3f} {fit.x['b']:.3f}")
+    3.000 -1.000
     """
     from scipy import optimize
 

@@ -53,6 +53,12 @@ def inspect(f: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Inspection:
     """Prints and returns what `jit(f)(*args, **kwargs)` would run: its program, fused kernels and buffers.
 
     The function is traced, but nothing is computed and no array is written.
+
+    >>> report = pb.inspect(pb.grad(pb.sin), 1.0)
+    program:
+      (v0: float64[]...):
+        ... = cos(v0)
+    ...
     """
     traced, _ = f.prepared(args, kwargs) if isinstance(f, Script) else prepared_call(f, args, kwargs)
     inspection = Inspection(traced.program, dict(traced.on_cpu.pairs), traced.unrolled)

@@ -19,7 +19,11 @@ __all__ = ["leaves", "map", "ravel"]
 
 
 def leaves(tree: Any) -> list[Any]:
-    """The leaves in the order that transforms use, in which a dict's keys are sorted. None is no leaf."""
+    """The leaves in the order that transforms use, in which a dict's keys are sorted. None is no leaf.
+
+    >>> pb.tree.leaves({"b": (2.0, 3.0), "a": 1.0})
+    [1.0, 2.0, 3.0]
+    """
     return trees.flatten(tree)[0]
 
 
@@ -39,6 +43,9 @@ def map(f: Callable[..., Any], tree: Any, *rest: Any) -> Any:
     """A tree like `tree`, with `f(leaf, ...)` for each leaf and those at the same place in the `rest`.
 
     A module in the result shares its buffers with the one in `tree`.
+
+    >>> pb.tree.map(lambda p, g: p - 0.5 * g, {"a": 1.0, "b": [2.0]}, {"a": 4.0, "b": [2.0]})
+    {'a': -1.0, 'b': [1.0]}
     """
     if not callable(f):
         raise error(TypeError, f"tree.map: expected a function, got {type(f).__name__}", "The order is (f, tree).")
@@ -52,6 +59,10 @@ def ravel(tree: Any) -> tuple[Array, Callable[[ArrayLike], Any]]:
     """All the elements as one vector, and a function from such a vector back to a tree of the same shapes and dtypes.
 
     Derivatives pass through both.
+
+    >>> vector, unravel = pb.tree.ravel({"a": 1.0, "b": np.array([2.0, 3.0])})
+    >>> print(vector, unravel(10 * vector)["b"])
+    [1. 2. 3.] [20. 30.]
     """
     arrays, structure = trees.flatten_arrays(tree, "tree.ravel", "tree")
     types = [(x.shape, x.dtype) for x in arrays]

@@ -38,7 +38,7 @@ def describe_module(described, module, names):
 
 
 def describe_class(name, cls, public_classes):
-    """Leaves out the members that it has from a public base, which is named instead, unless it documents them afresh."""
+    """Leaves out the members that it has from a public base, which is named, unless it documents them afresh."""
     bases = [base for base in cls.__mro__[1:] if base in public_classes]
     described = griffe.Class(name, bases=[base.__name__ for base in bases[:1]], docstring=docstring(cls.__doc__))
     if cls is not pb.Array and not issubclass(cls, BaseException):  # which users do not construct

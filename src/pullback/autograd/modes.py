@@ -12,7 +12,16 @@ from pullback.transforms.tape.recording import paused, recording, switch_recordi
 
 @contextmanager
 def record(train_mode: bool = True) -> Iterator[None]:
-    """A block in which this thread records what is computed from variables, with the given training flag."""
+    """A block in which this thread records what is computed from variables, with the given training flag.
+
+    >>> x = pb.asarray([1.0, 2.0])
+    >>> x.attach_grad()
+    >>> with pb.autograd.record():
+    ...     y = (x * x).sum()
+    >>> y.backward()
+    >>> print(x.grad)
+    [2. 4.]
+    """
     with recording(bool(train_mode)):
         yield
 

@@ -70,6 +70,11 @@ def pure_callback(f: Callable[..., Any], like: Any, /, *args: Any, **kwargs: Any
 
     `like` has the nesting, shapes and dtypes of the result. `f` must have no effects, since a call may be dropped,
     shared or repeated. Under `vmap` it is called for each lane. It has no derivative, until a custom rule gives it one.
+
+    >>> import math
+    >>> cube_root = pb.jit(lambda x: pb.pure_callback(math.cbrt, x, x))  # the result is like x
+    >>> print(f"{cube_root(8.0):.1f}")
+    2.0
     """
     require_functions("pure_callback", "The order is (f, like, *args).", f)
     likes, nesting = tree.flatten(like)
@@ -97,6 +102,13 @@ def debug_print(format: str, /, *args: Any, **kwargs: Any) -> None:
     """Prints `format.format(*args, **kwargs)` each time that the program gets here, with the values of that moment.
 
     It works in compiled code, in loops and in branches, and in each live lane of `vmap`. A backward pass repeats none.
+
+    >>> @pb.jit
+    ... def double(x):
+    ...     pb.debug_print("x is {:.1f}", x)
+    ...     return 2 * x
+    >>> y = double(1.5)
+    x is 1.5
     """
     if not isinstance(format, str):
         cause = f"debug_print: the format is a {type(format).__name__}"

@@ -149,6 +149,10 @@ def while_loop(
 
     Differentiable in both modes and to any order, with no bound on the number of trips. Reverse mode keeps the
     state of every trip, or else at most `checkpoints` states, from which it computes the others again.
+
+    >>> first_power_over_100 = lambda x: pb.while_loop(lambda y: y <= 100, lambda y: y * x, 1.0)
+    >>> print(first_power_over_100(3.0), pb.grad(first_power_over_100)(3.0))  # x**5 and 5 * x**4
+    243.0 405.0
     """
     require_functions("while_loop", "The order is (cond, body, init).", cond, body)
     state, reversal = LoopState("while_loop", init), _reversal("while_loop", checkpoints)
@@ -183,6 +187,10 @@ def scan(
 
     Returns the last state and the stacked `y`. With `reverse` it starts at the end; `y` stays beside its `x`.
     `checkpoints` is as for `while_loop`.
+
+    >>> total, before = pb.scan(lambda total, x: (total + x, total), 0.0, np.array([1.0, 2.0, 3.0]))
+    >>> print(total, before)
+    6.0 [0. 1. 3.]
     """
     require_functions("scan", "The order is (body, init, xs).", body)
     state = LoopState("scan", init)
@@ -224,7 +232,11 @@ def scan(
 
 @user_facing
 def fori_loop(lower: Any, upper: Any, body: Callable[[Array, Any], Any], init: Any) -> Any:
-    """Runs `state = body(i, state)` for each `i` in `range(lower, upper)`. The bounds may be traced."""
+    """Runs `state = body(i, state)` for each `i` in `range(lower, upper)`. The bounds may be traced.
+
+    >>> print(pb.fori_loop(1, 5, lambda i, total: total + i**2, 0))
+    30
+    """
     require_functions("fori_loop", "The order is (lower, upper, body, init).", body)
     state = LoopState("fori_loop", init)
     bounds = [to_array(lower), to_array(upper)]
@@ -315,6 +327,10 @@ def cond(pred: Any, true_fn: Callable[..., Any], false_fn: Callable[..., Any], *
     """Returns `true_fn(*operands)` if the scalar `pred` holds, else `false_fn(*operands)`; only that one runs.
 
     Both are traced, and must return the same nesting, shapes and dtypes.
+
+    >>> f = lambda x: pb.cond(x > 0, pb.sqrt, pb.negative, x)
+    >>> print(pb.grad(f)(4.0), pb.grad(f)(-4.0))
+    0.25 -1.0
     """
     require_functions("cond", "Write lambda: x, or choose between values with pb.where.", true_fn, false_fn)
     predicate = truth(pred, "cond")
@@ -326,6 +342,9 @@ def switch(index: Any, branches: Sequence[Callable[..., Any]], *operands: Any) -
     """Returns `branches[index](*operands)`; only that one runs. An index out of range takes the first or the last.
 
     All are traced, and must return the same nesting, shapes and dtypes.
+
+    >>> print(pb.switch(1, [pb.negative, pb.sqrt, pb.square], 9.0))
+    3.0
     """
     remedy = "The order is (index, branches, *operands), with a list of functions as the branches."
     if not isinstance(branches, Iterable):

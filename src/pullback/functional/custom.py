@@ -216,6 +216,11 @@ class custom_jvp(_Custom):
     """Decorates a function whose derivative, in both modes, is the rule given to `defjvp`.
 
     Arguments at `nondiff_argnums` may be any Python values, and come first in the rule's arguments.
+
+    >>> rounded = pb.custom_jvp(lambda x: pb.round(x))
+    >>> rounded.defjvps(lambda dx, y, x: dx)  # differentiate it as if it did not round
+    >>> print(rounded(2.4), pb.grad(rounded)(2.4))
+    2.0 1.0
     """
 
     def defjvp(self, jvp: Function) -> Function:
@@ -256,6 +261,11 @@ class custom_vjp(_Custom):
     """Decorates a function whose reverse mode is the pair of rules given to `defvjp`. Forward mode transposes it.
 
     Arguments at `nondiff_argnums` may be any Python values, and come first in the arguments of `bwd`.
+
+    >>> clip_gradient = pb.custom_vjp(lambda x: x)
+    >>> clip_gradient.defvjp(lambda x: (x, None), lambda saved, gradient: (pb.clip(gradient, -1, 1),))
+    >>> print(pb.grad(lambda x: 10 * clip_gradient(x))(2.0))
+    1.0
     """
 
     def defvjp(self, fwd: Function, bwd: Function) -> None:

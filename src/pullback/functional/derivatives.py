@@ -175,6 +175,9 @@ def grad(f: Function, argnums: Argnums = 0, has_aux: bool = False) -> Function:
     """The gradient of a scalar function by the argument, or tuple of arguments, at `argnums`.
 
     With `has_aux`, `f` returns `(scalar, aux)` and the new function `(gradient, aux)`.
+
+    >>> print(pb.grad(lambda x: np.sum(x**2))(np.array([1.0, 2.0])))
+    [2. 4.]
     """
 
     @functools.wraps(f)
@@ -188,7 +191,12 @@ def grad(f: Function, argnums: Argnums = 0, has_aux: bool = False) -> Function:
 
 
 def value_and_grad(f: Function, argnums: Argnums = 0, has_aux: bool = False) -> Function:
-    """As `grad`, but returns `(value, gradient)`, or `((value, aux), gradient)`."""
+    """As `grad`, but returns `(value, gradient)`, or `((value, aux), gradient)`.
+
+    >>> value, slope = pb.value_and_grad(lambda x: x**3)(2.0)
+    >>> print(value, slope)
+    8.0 12.0
+    """
 
     @functools.wraps(f)
     @user_facing
@@ -206,7 +214,15 @@ def _argument_list(inputs: Any) -> tuple[Any, ...]:
 
 @user_facing
 def vjp(f: Function, *primals: Any, has_aux: bool = False) -> tuple[Any, ...]:
-    """Returns `f(*primals)` and a function from a cotangent of it to a tuple with one of each primal; then any aux."""
+    """Returns `f(*primals)` and a function from a cotangent of it to a tuple with one of each primal; then any aux.
+
+    A cotangent weights the elements of the result. What comes back is the gradient of that weighted sum.
+
+    >>> squares, pull_back = pb.vjp(lambda x: x**2, np.array([1.0, 2.0]))
+    >>> (gradient,) = pull_back(np.array([1.0, 10.0]))
+    >>> print(gradient)
+    [ 2. 40.]
+    """
     call = Differentiated("vjp", lambda args: f(*args), primals, has_aux)
     pullback = call.reverse_for_users()
     gradients = lambda ct: call.inputs.gradients(pullback(call.outputs.derivatives(ct, "cotangent")))
@@ -218,6 +234,10 @@ def jvp(f: Function, inputs: Any, v: Any, has_aux: bool = False) -> tuple[Any, .
     """Returns `f` at `inputs` and its derivative in the direction `v`; then any aux.
 
     For both, a tuple or list is the argument list, and anything else is the one argument.
+
+    >>> value, slope = pb.jvp(lambda x, y: x * y, (2.0, 3.0), (1.0, 0.0))  # move x, and hold y
+    >>> print(value, slope)
+    6.0 3.0
     """
     call = Differentiated("jvp", lambda args: f(*args), _argument_list(inputs), has_aux)
     tangents = call.forward(call.inputs.derivatives(_argument_list(v), "tangent"))
@@ -226,7 +246,12 @@ def jvp(f: Function, inputs: Any, v: Any, has_aux: bool = False) -> tuple[Any, .
 
 @user_facing
 def linearize(f: Function, inputs: Any) -> tuple[Any, Function]:
-    """Runs `f` once at `inputs`. Returns the result and `jvp_fn(v)`, which gives what `jvp` would without `f`."""
+    """Runs `f` once at `inputs`. Returns the result and `jvp_fn(v)`, which gives what `jvp` would without `f`.
+
+    >>> value, slope_along = pb.linearize(lambda x: x**2, 3.0)
+    >>> print(value, slope_along(1.0), slope_along(0.5))
+    9.0 6.0 3.0
+    """
     call = Differentiated("linearize", lambda args: f(*args), _argument_list(inputs), has_aux=False)
     push = transposed("linearize", call.reverse(), call.outputs.values, call.inputs.values, call.met_programs)
     return call.result(), lambda v: call.outputs.wrap(push(call.inputs.derivatives(_argument_list(v), "tangent")))
@@ -234,14 +259,22 @@ def linearize(f: Function, inputs: Any) -> tuple[Any, Function]:
 
 @user_facing
 def hvp(f: Function, x: Any, v: Any) -> Any:
-    """The Hessian of the scalar function `f` at its one argument `x`, times `v`, without forming the Hessian."""
+    """The Hessian of the scalar function `f` at its one argument `x`, times `v`, without forming the Hessian.
+
+    >>> print(pb.hvp(lambda x: np.sum(x**3), np.array([1.0, 2.0]), np.ones(2)))  # 6 * x * v
+    [ 6. 12.]
+    """
     call = Differentiated("hvp", lambda x: _gradient(Differentiated("hvp", f, x, False, "x")), x, False, "x")
     tangents = call.forward(call.inputs.derivatives(v, "tangent"))
     return call.outputs.wrap(tangents)
 
 
 def stop_gradient(x: Any) -> Any:
-    """The same nested values, which every derivative treats as constants."""
+    """The same nested values, which every derivative treats as constants.
+
+    >>> print(pb.grad(lambda x: x * pb.stop_gradient(x))(3.0))
+    3.0
+    """
 
     def stopped(leaf: Any) -> Any:
         if not is_array_like(leaf):

@@ -225,6 +225,12 @@ def custom_root(
 
     `tangent_solve(g, y)` returns the `v` with `g(v) == y`, for a linear `g`. No derivative passes through either
     solver. Raises `LinAlgError` if a solver's answer is off by more than about `tol`; `inf` accepts any that is finite.
+
+    >>> def newton(f, x):
+    ...     return pb.fori_loop(0, 8, lambda i, x: x - f(x) / pb.grad(f)(x), x)
+    >>> sqrt = lambda a: pb.custom_root(lambda x: x * x - a, 1.0, newton, lambda g, y: y / g(1.0))
+    >>> print(f"{sqrt(4.0):.6f} {pb.grad(sqrt)(4.0):.6f}")
+    2.000000 0.250000
     """
     require_functions("custom_root", "The order is (f, initial_guess, solve, tangent_solve).", f, solve, tangent_solve)
     problem, tol = _Problem("custom_root"), _tolerance("custom_root", tol)
@@ -255,6 +261,11 @@ def custom_linear_solve(
 
     Reverse mode calls `transpose_solve(vecmat, y)`, or else `solve`. No derivative passes through either solver.
     Raises `LinAlgError` if a residual is more than `tol` of its right side; `inf` accepts any answer that is finite.
+
+    >>> solve_diagonal = lambda matvec, b: b / matvec(pb.ones(2))
+    >>> solution = lambda d: pb.custom_linear_solve(lambda x: d * x, pb.ones(2), solve_diagonal)
+    >>> pb.grad(lambda d: solution(d).sum())(np.array([1.0, 2.0])).tolist()  # -1 / d**2
+    [-1.0, -0.25]
     """
     who = "custom_linear_solve"
     require_functions(who, "The order is (matvec, b, solve).", matvec, solve, transpose_solve or solve)
@@ -296,6 +307,10 @@ def fixed_point(
 
     It stops at a step that changes no element by more than `tol` times the largest: by default 4e-11 in float64, and
     2e-5 in float32. Raises `LinAlgError` if `max_iter` steps do not get there. Derivatives iterate in the same way.
+
+    >>> level = lambda rate: pb.fixed_point(lambda x: 1 + rate * x, 0.0)  # 1 / (1 - rate)
+    >>> print(f"{level(0.5):.6f} {pb.grad(level)(0.5):.6f}")
+    2.000000 4.000000
     """
     who = "fixed_point"
     require_functions(who, "The order is (f, x0, args).", f)

@@ -45,7 +45,11 @@ def _nest_blocks(call: Differentiated, block: Callable[[int, int], Value]) -> An
 
 
 def jacfwd(f: Function, argnums: Argnums = 0, has_aux: bool = False) -> Function:
-    """The Jacobian by forward mode, which suits few inputs. Its shape is the output's, then the input's."""
+    """The Jacobian by forward mode, which suits few inputs. Its shape is the output's, then the input's.
+
+    >>> pb.jacfwd(lambda t: np.stack([t, t**2, t**3]))(2.0).tolist()
+    [1.0, 4.0, 12.0]
+    """
 
     @functools.wraps(f)
     @user_facing
@@ -62,7 +66,11 @@ def jacfwd(f: Function, argnums: Argnums = 0, has_aux: bool = False) -> Function
 
 
 def jacrev(f: Function, argnums: Argnums = 0, has_aux: bool = False) -> Function:
-    """The Jacobian by reverse mode, which suits few outputs. Its shape is the output's, then the input's."""
+    """The Jacobian by reverse mode, which suits few outputs. Its shape is the output's, then the input's.
+
+    >>> pb.jacrev(lambda x: np.stack([x.sum(), x.prod()]))(np.array([2.0, 3.0, 4.0])).tolist()
+    [[1.0, 1.0, 1.0], [12.0, 8.0, 6.0]]
+    """
 
     @functools.wraps(f)
     @user_facing
@@ -78,5 +86,9 @@ def jacrev(f: Function, argnums: Argnums = 0, has_aux: bool = False) -> Function
 
 
 def hessian(f: Function, argnums: Argnums = 0, has_aux: bool = False) -> Function:
-    """All second derivatives, by forward mode over reverse mode."""
+    """All second derivatives, by forward mode over reverse mode.
+
+    >>> pb.hessian(lambda x: x[0] ** 2 * x[1])(np.array([3.0, 5.0])).tolist()
+    [[10.0, 6.0], [6.0, 0.0]]
+    """
     return jacfwd(jacrev(f, argnums, has_aux), argnums, has_aux)

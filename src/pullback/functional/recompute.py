@@ -75,6 +75,10 @@ def checkpoint(
 
     `f` is traced. The second run draws the same random numbers and repeats no write. The options are JAX's,
     and change nothing: arguments that are not arrays are static anyway, and there are no policies.
+
+    >>> block = pb.checkpoint(lambda x: pb.tanh(2 * x))
+    >>> print(pb.grad(lambda x: block(block(x)))(0.0))
+    4.0
     """
     require_functions("checkpoint", "Write pb.checkpoint(f)(x).", f)
     if policy is not None:

@@ -44,6 +44,10 @@ def vmap(f: Callable[..., Any], in_axes: Any = 0, out_axes: Any = 0) -> Callable
 
     `in_axes` is an integer, None (not mapped) or a tuple with one such entry, or a nesting of them, per
     argument. `out_axes` says the same of the results. Keyword arguments are mapped along axis 0.
+
+    >>> rows = np.array([[1.0, 2.0], [3.0, 4.0]])
+    >>> print(pb.vmap(pb.dot, in_axes=(0, None))(rows, np.array([10.0, 1.0])))  # each row, with one shared vector
+    [12. 34.]
     """
 
     @functools.wraps(f)

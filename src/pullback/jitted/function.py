@@ -242,6 +242,10 @@ def jit(
     Static arguments stay Python values, and each new one compiles again. Arrays from outside are read
     afresh at each call, and those that `f` writes are written back once the call has succeeded.
     With `dynamic`, shapes that differ only in their lengths share code: `f` is traced for each, but seldom compiled.
+
+    >>> gradient = pb.jit(pb.grad(lambda x: np.sum(x**2)))
+    >>> print(gradient(np.array([1.0, 2.0])))  # the first call compiles
+    [2. 4.]
     """
     if not callable(f):
         raise error(TypeError, f"jit: expected a function, got {type(f).__name__}")

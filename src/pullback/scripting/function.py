@@ -225,6 +225,15 @@ def script(f: Callable[..., Any]) -> Callable[..., Any]:
 
     The result gives what Python and NumPy give, or else refuses, and every transform takes it. The functions that `f`
     calls are converted too. With `PULLBACK_DISABLE_SCRIPT=1` in the environment it runs as plain Python.
+
+    >>> @pb.script
+    ... def first_power_over_100(x):
+    ...     y = 1.0
+    ...     while y <= 100:
+    ...         y *= x
+    ...     return y
+    >>> print(first_power_over_100(3.0), pb.grad(first_power_over_100)(3.0))  # x**5 and 5 * x**4
+    243.0 405.0
     """
     if not callable(f):
         raise error(TypeError, f"script: expected a function, got {type(f).__name__}")

@@ -179,10 +179,18 @@ def sparse_jacobian(f: Function, argnums: Argnums = 0, has_aux: bool = False) ->
     """A compiled function that gives the Jacobian as a csr array, with a pattern that holds for every input.
 
     It has a row for each element of the result and a column for each of the arguments at `argnums`, both flattened.
+
+    >>> jacobian = pb.sparse_jacobian(lambda x: x[1:] * x[:-1])(np.array([1.0, 2.0, 3.0]))
+    >>> jacobian.tolist(), jacobian.to_scipy().nnz
+    ([[2.0, 1.0, 0.0], [0.0, 3.0, 2.0]], 4)
     """
     return sparse_derivative("sparse_jacobian", f, argnums, has_aux, second=False)
 
 
 def sparse_hessian(f: Function, argnums: Argnums = 0, has_aux: bool = False) -> Function:
-    """As `sparse_jacobian`, for the second derivatives of a scalar function. Both triangles are stored."""
+    """As `sparse_jacobian`, for the second derivatives of a scalar function. Both triangles are stored.
+
+    >>> pb.sparse_hessian(lambda x: np.sum(x[1:] * x[:-1]))(np.ones(3)).tolist()
+    [[0.0, 1.0, 0.0], [1.0, 0.0, 1.0], [0.0, 1.0, 0.0]]
+    """
     return sparse_derivative("sparse_hessian", f, argnums, has_aux, second=True)

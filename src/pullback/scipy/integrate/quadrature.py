@@ -123,6 +123,10 @@ def dblquad(
     """The integral of `func(y, x, *args)` for `x` from `a` to `b` and `y` from `gfun(x)` to `hfun(x)`, by `quad`.
 
     Either of those may be a number. The error that it returns is that of the outer integral alone.
+
+    >>> from pullback.scipy.integrate import dblquad
+    >>> print(f"{dblquad(lambda y, x: x * y, 0, 1, 0, 2)[0]:.6f}")
+    1.000000
     """
 
     def inner(x: Array) -> Array:

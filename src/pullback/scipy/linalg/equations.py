@@ -121,7 +121,11 @@ def _sylvester(who: str, cause: str, a: ArrayLike, b: ArrayLike, q: ArrayLike) -
 
 
 def solve_sylvester(a: ArrayLike, b: ArrayLike, q: ArrayLike) -> Array:
-    """The `x` with `a @ x + x @ b == q`. Raises `LinAlgError` if `a` and `-b` share an eigenvalue."""
+    """The `x` with `a @ x + x @ b == q`. Raises `LinAlgError` if `a` and `-b` share an eigenvalue.
+
+    >>> print(pb.scipy.linalg.solve_sylvester([[1.0]], [[2.0]], [[6.0]]).round(6))  # 1 * x + x * 2 == 6
+    [[2.]]
+    """
     return _sylvester("solve_sylvester", "a and -b have an eigenvalue in common", a, b, q)
 
 
@@ -141,6 +145,9 @@ def solve_discrete_lyapunov(a: ArrayLike, q: ArrayLike, method: str | None = Non
 
     The "direct" method, which is the default below 10 rows, solves for all the elements as one system. The "bilinear"
     one turns the equation into a continuous one, and loses accuracy if an eigenvalue is near -1.
+
+    >>> print(pb.scipy.linalg.solve_discrete_lyapunov([[0.5]], [[3.0]]).round(6))  # x == 0.5 * x * 0.5 + 3
+    [[4.]]
     """
     who, method = "solve_discrete_lyapunov", method.lower() if isinstance(method, str) else method
     check_option("method", method, None, "direct", "bilinear")

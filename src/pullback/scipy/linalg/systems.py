@@ -96,7 +96,11 @@ def solve_triangular(
     a: ArrayLike, b: ArrayLike, trans: int | str = 0, lower: bool = False, unit_diagonal: bool = False,
     overwrite_b: bool = False, check_finite: bool = True,
 ) -> Array:  # fmt: skip
-    """`solve` for the upper or `lower` triangle of `a`. `trans="T"` transposes that, and "C" conjugates it too."""
+    """`solve` for the upper or `lower` triangle of `a`. `trans="T"` transposes that, and "C" conjugates it too.
+
+    >>> print(pb.scipy.linalg.solve_triangular(np.array([[2.0, 1.0], [0.0, 4.0]]), np.array([4.0, 8.0])))
+    [1. 2.]
+    """
     a, b = (checked("solve_triangular", x, check_finite) for x in (a, b))
     return linalg.solve_triangular(a, b, trans, lower, unit_diagonal)
 
@@ -104,7 +108,12 @@ def solve_triangular(
 def cho_solve(
     c_and_lower: tuple[ArrayLike, Any], b: ArrayLike, overwrite_b: bool = False, check_finite: bool = True
 ) -> Array:
-    """`solve(a, b)`, given what `cho_factor(a)` or SciPy's returned."""
+    """`solve(a, b)`, given what `cho_factor(a)` or SciPy's returned.
+
+    >>> from pullback.scipy.linalg import cho_factor, cho_solve
+    >>> print(cho_solve(cho_factor(np.array([[2.0, 1.0], [1.0, 2.0]])), np.array([4.0, 5.0])).round(6))
+    [1. 2.]
+    """
     given, lower = pair("cho_solve", c_and_lower, "cho_factor")
     factor, right = (checked("cho_solve", x, check_finite) for x in (given, b))
     check_matrices("cho_solve", factor, square=True)
@@ -120,6 +129,10 @@ def lstsq(
     """The shortest `x` that minimises `norm(a @ x - b)`, the sums of squared residuals, the rank and singular values.
 
     The sums are empty unless `a` has more rows than columns. Unlike SciPy's, they are given whatever the rank is.
+
+    >>> design = np.array([[1.0, 0.0], [1.0, 1.0], [1.0, 2.0]])
+    >>> print(pb.scipy.linalg.lstsq(design, np.array([1.0, 3.0, 5.0]))[0].round(6))  # the line 1 + 2 * x
+    [1. 2.]
     """
     check_option("lapack_driver", lapack_driver, None, "gelsd", "gelsy", "gelss")
     a, b = (checked("lstsq", x, check_finite) for x in (a, b))
@@ -171,6 +184,10 @@ def solve_banded(
     `b` is one vector or matrices, and leading axes broadcast. The corners of `ab` are ignored, and nothing is ever
     overwritten. Raises `LinAlgError` if `a` is singular, and with `check_finite` a `ValueError` for a NaN or an
     infinity, in compiled code too.
+
+    >>> bands = np.array([[0.0, 1.0], [2.0, 4.0]])  # the matrix [[2, 1], [0, 4]]
+    >>> print(pb.scipy.linalg.solve_banded((0, 1), bands, np.array([4.0, 8.0])))
+    [1. 2.]
     """
     counts = integers(l_and_u, "a number of diagonals")
     if len(counts) != 2 or min(counts) < 0:
@@ -197,7 +214,12 @@ def solveh_banded(
     ab: ArrayLike, b: ArrayLike, overwrite_ab: bool = False, overwrite_b: bool = False, lower: bool = False,
     check_finite: bool = True,
 ) -> Array:  # fmt: skip
-    """`solve_banded` for a Hermitian matrix, from the upper or `lower` half of its band. It need not be definite."""
+    """`solve_banded` for a Hermitian matrix, from the upper or `lower` half of its band. It need not be definite.
+
+    >>> bands = np.array([[0.0, 1.0], [2.0, 2.0]])  # the matrix [[2, 1], [1, 2]]
+    >>> print(pb.scipy.linalg.solveh_banded(bands, np.array([4.0, 5.0])).round(6))
+    [1. 2.]
+    """
     half = xp.asarray(ab)
     if half.ndim < 2 or not half.shape[-2]:
         raise error(ValueError, f"solveh_banded: ab has the shape {half.shape}", "Give it a row for each diagonal.")

@@ -156,7 +156,12 @@ def bisect(
     f: Function, a: ArrayLike, b: ArrayLike, args: Any = (), xtol: float = 2e-12, rtol: float = _RTOL,
     maxiter: int = 100, full_output: bool = False, disp: bool = True,
 ) -> Any:  # fmt: skip
-    """As `brentq`, by halving the bracket. It returns the better end of the last one."""
+    """As `brentq`, by halving the bracket. It returns the better end of the last one.
+
+    >>> from pullback.scipy.optimize import bisect
+    >>> print(f"{bisect(lambda x: x * x - 2, 0, 2):.6f}")
+    1.414214
+    """
     result = _bracketed("bisect", with_args("bisect", f, args), a, b, xtol, rtol, maxiter, disp)
     return (result.root, result) if full_output else result.root
 

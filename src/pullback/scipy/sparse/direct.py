@@ -149,7 +149,13 @@ def splu(
     panel_size: int | None = None,
     options: dict[str, Any] | None = None,
 ) -> SuperLU:
-    """A factorisation, for several solves with one matrix. The other arguments go to SciPy's `splu`."""
+    """A factorisation, for several solves with one matrix. The other arguments go to SciPy's `splu`.
+
+    >>> from pullback.scipy import sparse
+    >>> factors = sparse.linalg.splu(sparse.csc_array(np.array([[2.0, 1.0], [0.0, 4.0]])))
+    >>> print(factors.solve(np.array([4.0, 8.0])))
+    [1. 2.]
+    """
     given = {"permc_spec": permc_spec, "diag_pivot_thresh": diag_pivot_thresh, "relax": relax, "panel_size": panel_size}
     return SuperLU(A, "splu", given | {"options": dict(options or {})})
 
@@ -174,6 +180,11 @@ def spsolve(A: Any, b: ArrayLike, permc_spec: str | None = None, use_umfpack: bo
     """The dense `x` with `A @ x == b`, by SuperLU. One factorisation serves the value and all its derivatives.
 
     As in SciPy, a `b` of one column gives a vector. Raises `LinAlgError` if `A` is singular, in compiled code too.
+
+    >>> from pullback.scipy import sparse
+    >>> solution = lambda d: sparse.linalg.spsolve(sparse.diags_array(d).tocsr(), np.ones(2))
+    >>> pb.grad(lambda d: solution(d).sum())(np.array([1.0, 2.0])).tolist()  # -1 / d**2
+    [-1.0, -0.25]
     """
     x = SuperLU(A, "spsolve", {"permc_spec": permc_spec}).solve(b)
     return x.flatten() if x.shape[1:] == (1,) else x

@@ -212,6 +212,13 @@ def grad(
 
     With `create_graph` the gradients are recorded, so that they can be differentiated again, and the
     graph is retained by default. `train_mode` is the training flag while custom rules run.
+
+    >>> x = pb.asarray(2.0)
+    >>> x.attach_grad()
+    >>> with pb.autograd.record():
+    ...     y = x**3
+    >>> print(pb.autograd.grad(y, x))
+    12.0
     """
     outs = recorded(arrays_of(heads, "grad", "heads"), "grad", "a head")
     arrays = arrays_of(variables, "grad", "variables")
