@@ -3,12 +3,10 @@ import runpy
 from pathlib import Path
 
 import numpy as np
-import pytest
 
 example = runpy.run_path(Path(__file__).parents[2] / "examples" / "molecules.py")
 
 
-@pytest.mark.on_cpu
 def test_it_keeps_the_energy_and_recovers_the_potential(tmp_path, capsys):
     example["main"](["--side", "4", "--plot", str(tmp_path / "atoms.png")])
     printed = capsys.readouterr().out

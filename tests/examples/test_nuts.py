@@ -10,7 +10,7 @@ import pullback as pb
 example = runpy.run_path(Path(__file__).parents[2] / "examples" / "nuts.py")
 
 
-@pytest.mark.on_cpu
+@pytest.mark.on_cpu  # 60,000 draws are too many for the emulator
 def test_the_draws_follow_the_exact_posterior(tmp_path, capsys):
     example["main"](["--draws", "20000", "--plot", str(tmp_path / "draws.png")])
     rows = re.findall(r"(\S+) \+- (\S+), and exactly (\S+)", capsys.readouterr().out)
