@@ -173,6 +173,20 @@ def test_mxstep_limits_the_steps_between_two_times():
         assert_allclose(wave(needed - 1)[0][:, 0], [*np.sin(times[:3]), np.nan], atol=1e-6)
 
 
+def test_an_event_where_the_rates_jump():
+    def ground(t, y):
+        return y[0]
+
+    ground.terminal = True
+
+    def landing(g):
+        fall = lambda t, y: [y[1], pb.where(y[0] > 0, -g, 0.0)]
+        run = solve_ivp(fall, (0, 9), [1.0, 0.0], "RK23", events=ground, dense_output=True, **TIGHT)
+        return pb.stack([run.y_events[0][0, 1], run.y[1, -1], run.sol(run.t_events[0])[1, 0]])
+
+    assert_allclose(slope(landing)(2.0), -0.5, rtol=1e-5)  # of -sqrt(2 g)
+
+
 def test_sliding_along_a_threshold_has_no_derivative():
     end = lambda k: solve_ivp(lambda t, y: -k * pb.sign(y), (0, 1), [1.0], atol=1e-3).y[0, -1]
     assert_allclose(pb.grad(end)(0.5), -1.0)
@@ -226,6 +240,7 @@ def test_outside_a_script_the_error_names_our_solver():
         ({"method": "Euler"}, ValueError, "must be one of"),
         ({"y0": [[1.0]]}, ValueError, "1-dimensional"),
         ({"y0": [np.nan]}, ValueError, "finite"),
+        ({"t_span": (0, np.nan)}, ValueError, "NaN"),
         ({"t_eval": [3.0]}, ValueError, "not within"),
         ({"t_eval": [1.0, 0.5]}, ValueError, "sorted"),
         ({"atol": -1.0}, ValueError, "positive"),

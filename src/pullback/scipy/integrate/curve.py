@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
-from pullback.core.program import Program
+from pullback.core.sequences import partition
+from pullback.core.trace import Tracer
 from pullback.core.types import INDEX, Value
 from pullback.primitives.elementwise import (
     cast,
@@ -20,11 +22,11 @@ from pullback.primitives.elementwise import (
     where,
 )
 from pullback.primitives.shape import full, move_axis, reshape_to
-from pullback.scipy.integrate.control import FAILED, Path
-from pullback.scipy.integrate.methods import Method
+from pullback.scipy.integrate.control import FAILED, Path, Problem
 from pullback.scipy.integrate.tableaux import polynomial
 from pullback.scipy.integrate.trajectory import advance
 from pullback.scipy.integrate.values import nan_slope, root_in_time, row
+from pullback.transforms.batching import batch_flat, with_lanes
 from pullback.transforms.control_flow.checkpoints import Checkpoints
 from pullback.transforms.control_flow.loop import Values, run_loop, run_while
 from pullback.transforms.control_flow.stacks import entries_at
@@ -46,6 +48,8 @@ class Curve(NamedTuple):
     path: Path
     t0: Value
     sense: Value  # -1 if time runs backwards, else 1
+    problem: Problem
+    operands: Values
 
     @property
     def failed(self) -> Value:
@@ -73,15 +77,26 @@ class Curve(NamedTuple):
         """Its piece, start and end."""
         return [entries_at(stack, number) for stack in (self.path.pieces, self.path.starts, self.path.ends)]
 
-    def at(self, t: Value) -> Value:
-        return on_piece(self.step(self.step_of(t)), t)
+    def on_step(self, step: Sequence[Value], t: Value) -> Value:
+        """As `on_piece`, with the right derivatives by a time that lies on a switch."""
+        switches = self.problem.method.switches
+        if not (isinstance(t, Tracer) and switches.can_move):
+            return on_piece(step, t)
+        if not t.shape:
+            return switches.approached(functools.partial(on_piece, step), step[1], t, self.operands)
+        each = batch_flat(lambda t, *step: [self.on_step(step, t)], [t, *step], [True] * 4)
+        return with_lanes(*each, t.shape[0])[0]
 
-    def replayed(self, method: Method, y0: Value, operands: Values, times: Value, checkpoints: int) -> Value:
+    def at(self, t: Value) -> Value:
+        return self.on_step(self.step(self.step_of(t)), t)
+
+    def replayed(self, y0: Value, times: Value, checkpoints: int) -> Value:
         """As `at`, for sorted times, but it takes the steps again. Reverse mode keeps a state for each time."""
 
         def taken(number: Value, y: Value) -> tuple[Values, Value, Value]:
             start, end = (entries_at(stack, number) for stack in (self.path.starts, self.path.ends))
-            return advance(method, where(equal(number, 0), self.t0, start), end, y, operands), start, end
+            moving_start = where(equal(number, 0), self.t0, start)
+            return advance(self.problem.method, moving_start, end, y, self.operands), start, end
 
         def to_time(_: Value, carry: Values, entries: Values) -> tuple[Value, Values, Values]:
             (done, y), (t, number) = carry, entries
@@ -91,32 +106,34 @@ class Curve(NamedTuple):
 
             (y,) = run_loop(one, maximum(number - done, 0), [y], [], None, reversal=Checkpoints(checkpoints)).carry
             (_, piece), start, end = taken(number, y)
-            return np.True_, [number, y], [on_piece([piece, start, end], t)]
+            return np.True_, [number, y], [self.on_step([piece, start, end], t)]
 
         count = times.shape[0]
         return run_loop(to_time, np.int64(count), [np.int64(0), y0], [times, self.step_of(times)], count).ys[0]
 
-    def event(self, events: Program, which: int, occurrence: Value, operands: Values) -> Values:
+    def event(self, which: int, occurrence: Value) -> Values:
         """The time and the state at which an event happens, counted from 0. The time has the derivative of a root."""
         step = self.step(
             self.first_step(lambda k: less(occurrence, row(entries_at(self.path.crossings, k), which)), ())
         )
 
-        def value(t: Value, given: Sequence[Value]) -> Value:
-            return row(events(t, *given[3:], on_piece(given[:3], t))[0], which)
+        def value(t: Value, given: Sequence[Value], is_differentiated: bool = True) -> Value:
+            step, operands = partition(given, 3)
+            y = self._replace(operands=operands).on_step(step, t) if is_differentiated else on_piece(step, t)
+            return row(self.problem.events(t, *operands, y)[0], which)
 
         def bisect(*given: Value) -> Values:
-            first = value(given[1], given)
+            first = value(given[1], given, False)
 
             def halve(_: Value, bracket: Values, entries: Values) -> tuple[Value, Values, Values]:
                 before, after = bracket
                 middle = before + (after - before) * 0.5
-                found = value(middle, given)
+                found = value(middle, given, False)
                 is_before = where(less(first, 0), less(found, 0), less(0, found))
                 return np.True_, [where(is_before, middle, before), where(is_before, after, middle)], []
 
             after = run_loop(halve, np.int64(_HALVINGS), given[1:3], [], _HALVINGS).carry[1]
             return [where(equal(first, 0), given[1], after)]
 
-        t = root_in_time(value, bisect, [*step, *operands])
-        return [t, on_piece(step, t)]
+        t = root_in_time(value, bisect, [*step, *self.operands])
+        return [t, self.on_step(step, t)]

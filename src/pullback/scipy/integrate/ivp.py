@@ -145,24 +145,21 @@ def _events(who: str, events: Any, args: Sequence[Any]) -> list[Event]:
     return found
 
 
-def _occurrences(run: Solved, stop: Value, dtype: DType) -> tuple[Value, list[Array], list[Array]]:
+def _occurrences(curve: Curve, stop: Value, dtype: DType) -> tuple[Value, list[Array], list[Array]]:
     """Where the solve stopped, and for each event the times and the states of its occurrences."""
-    curve, problem = run.curve, run.solve.problem
+    problem = curve.problem
     totals = entries_at(curve.path.crossings, curve.path.count - 1)
     counts = [row(totals, k) for k in range(len(problem.limits))]
 
-    def find(which: int, occurrence: Value) -> Values:
-        return curve.event(problem.events, which, occurrence, run.operands)
-
     def listed(which: int, count: Value) -> Values:
         def each(index: Value, *_: Values) -> tuple[Value, Values, Values]:
-            t, y = find(which, index)
+            t, y = curve.event(which, index)
             return np.True_, [], [cast(t, real_dtype(dtype)), from_real(y, dtype)]
 
         return run_loop(each, count, [], [], None).ys
 
     if min(problem.limits) < math.inf:  # the last step may have gone on past it, to further events
-        latest = [find(k, count - 1)[0] for k, count in enumerate(counts)]
+        latest = [curve.event(k, count - 1)[0] for k, count in enumerate(counts)]
         for t, count, limit in zip(latest, counts, problem.limits, strict=True):
             if limit < math.inf:
                 stop = where(
@@ -187,20 +184,20 @@ def _points(curve: Curve, stop: Value, dtype: DType) -> list[Array]:
     """The ends of all steps, and the states there."""
 
     def point(index: Value, _: Values, entries: Values) -> tuple[Value, Values, Values]:
-        end = entries[2]
-        t = where(equal(index, curve.path.count - 1), stop, end)
-        y = on_piece(entries, t)
+        end, is_last = entries[2], equal(index, path.count - 1)
+        t, y = where(is_last, stop, end), where(is_last, final, on_piece(entries, end))
         return np.True_, [], [cast(where(equal(index, 0), curve.t0, t), real_dtype(dtype)), from_real(y, dtype)]
 
     path = curve.path
+    final = curve.on_step(curve.step(path.count - 1), stop)
     times, states = run_loop(point, path.count, [], [path.pieces, path.starts, path.ends], None).ys
     count = path.count if isinstance(path.count, Tracer) else path.count - (path.status == FAILED)
     return [_listed(times, count), _listed(states, count, transposed=True)]
 
 
 def _states_at(run: Solved, times: Value, stop: Value, checkpoints: int | None) -> Value:
-    curve, method = run.curve, run.solve.problem.method
-    y = curve.at(times) if checkpoints is None else curve.replayed(method, run.y0, run.operands, times, checkpoints)
+    curve = run.curve
+    y = curve.at(times) if checkpoints is None else curve.replayed(run.y0, times, checkpoints)
     return _where_reached(curve, y + curve.distrust(y) if checkpoints else y, times, stop)
 
 
@@ -269,6 +266,7 @@ def solve_ivp(
     if (start := known(y)) is not None and not np.isfinite(start).all():
         raise error(ValueError, f"{who}: All components of the initial state `y0` must be finite")
     t0, end = (as_times(t) for t in t_span) if isinstance(t_span, tuple | list) else (row(span, k) for k in range(2))
+    end = checked(end, bitwise_and(equal(t0, t0), equal(end, end)), f"{who}: `t_span` holds a NaN")
     times = None if t_eval is None else _output_times(who, t_eval, t0, end)
     checkpoints, listed = _checkpoints(who, options.pop("checkpoints", None)), _events(who, events, args)
     if checkpoints and (times is None or dense_output or listed):
@@ -283,7 +281,7 @@ def solve_ivp(
     t_events: list[Array] | None = None if events is None else []
     y_events: list[Array] | None = None if events is None else []
     if listed:
-        stop, t_events, y_events = _occurrences(run, stop, y.dtype)
+        stop, t_events, y_events = _occurrences(curve, stop, y.dtype)
     if times is None:
         t, states = _points(curve, stop, y.dtype)
     else:

@@ -162,14 +162,12 @@ def _solve_for(request: _Request) -> Solve:
 
 class Solved(NamedTuple):
     curve: Curve
-    solve: Solve
     y0: Value  # as the solver sees it
-    operands: Values
 
     def counts(self) -> tuple[Value, Value, Value]:
         """Of evaluations, Jacobians and factorisations."""
         evaluations, jacobians, factorisations = (
-            self.curve.path.attempts * cost for cost in self.solve.problem.method.costs
+            self.curve.path.attempts * cost for cost in self.curve.problem.method.costs
         )
         return evaluations + 2, jacobians, factorisations
 
@@ -186,4 +184,4 @@ def solved(
     )
     solve = (_solve_for.__wrapped__ if has_rules or thread.staging else _solve_for)(request)
     sense = where(less(given.end, given.t0), np.float64(-1), np.float64(1))
-    return Solved(Curve(Path(*integrate(solve, args)), given.t0, sense), solve, given.y0, operands)
+    return Solved(Curve(Path(*integrate(solve, args)), given.t0, sense, solve.problem, operands), given.y0)

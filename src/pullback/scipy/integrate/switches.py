@@ -239,7 +239,7 @@ class Switches:
 
     def __init__(self, rates: Program) -> None:
         self._rates, moving = rates, rates.dependents(rates.inputs[1:])
-        self._can_move = any(_has_switches(op) and not moving.isdisjoint(op.inputs) for op in rates.ops)
+        self.can_move = any(_has_switches(op) and not moving.isdisjoint(op.inputs) for op in rates.ops)
         self._has_unknown_marks = any(map(_has_unknown_mark, rates.walk()))
 
     def _levels(self, at: _Point) -> Value:
@@ -308,9 +308,21 @@ class Switches:
         slides, is_unknown = bitwise_and(jumps, less(closing * opening, 0)), ops.not_equal(mark(old), mark(old))
         return [first + second, felt, where(bitwise_or(slides, is_unknown), felt, _PAST_THE_FLOW)]
 
+    def approached(self, curve: Callable[[Value], Value], start: Value, t: Value, operands: Values) -> Value:
+        """`curve(t)`, on a step from `start`. At a switch, its derivatives by `t` are those of the rates before it.
+
+        An event often lies there, and the polynomial of a step across a switch has the slope of neither side.
+        """
+        y, fixed, elapsed = curve(t), stop_gradient(t), stop_gradient(t - start)
+        margin = float(finfo(y.dtype).eps) ** 0.75 * ops.maximum(absolute(fixed), absolute(elapsed))
+        margin = ops.sign(elapsed) * ops.minimum(margin, absolute(elapsed))
+        before, after = (_Point(time, curve(time), operands) for time in (fixed - margin, fixed + margin))
+        arriving = stop_gradient(y) + displacement(before.y) + self._flow(before, t - fixed)
+        return where(_differ(self._levels(before), self._levels(after)), arriving, y)
+
     def shifted(self, start: Value, end: Value, y: Value, y_end: Value, operands: Values) -> Value:
         """`y_end`, with the derivatives that it owes to the switches in a step from `y`."""
-        if not self._can_move:
+        if not self.can_move:
             return y_end
         size, change = stop_gradient(end - start), stop_gradient(y_end - y)
         fixed = list(map(stop_gradient, operands))
