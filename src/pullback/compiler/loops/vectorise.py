@@ -95,8 +95,17 @@ def _price_here(loop: For, statements: Sequence[Assign], sums: Sequence[Assign],
     return total
 
 
+def _transposes_matrices(loop: For, statement: Assign) -> bool:
+    """Whether each slot reads or writes a matrix of its own, far from those of the others."""
+    shared = (access for access in statement.accesses if access.buffer not in loop.private)
+    is_matrix = len(statement.axes) > 1 and statement.size > UNROLLED
+    return is_matrix and any(access.stride(loop.axes) > UNROLLED for access in shared)
+
+
 def _vectors_at_once(loop: For, statements: Sequence[Assign], native: int) -> int:
     """A body is chained if it holds a loop whose every step waits for the one before."""
+    if any(_transposes_matrices(loop, statement) for statement in statements):
+        return 1  # more would only lengthen the code
     work = sum(s.work if s.size <= UNROLLED else s.cost for s in statements)
     chained = any(isinstance(s, Repeat) for s in loop.body) or any(s.combine and s.size > UNROLLED for s in statements)
     vectors = 4 if work <= (_SHORT_WORK if chained else _TINY_WORK) else 2 if work <= _LONG_WORK else 1
