@@ -65,7 +65,7 @@ def burgers(e, shape, dtype):
 
         return (e.scan(step, start, None, length=200)[0] ** 2).mean()
 
-    return e.jit(e.value_and_grad(f)), normal(e, 0, shape, dtype=dtype)
+    return e.jit(e.value_and_grad(f)), normal(e, 0, shape, dtype=dtype, scale=0.1)
 
 
 for build, shape, dtype in [
