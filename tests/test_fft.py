@@ -47,6 +47,11 @@ def test_compiled_gradients_of_real_transforms_are_their_matrices(n):
     assert_close([pb.jit(pb.jacrev(f))(np.ones(n))], [np.fft.irfft(np.fft.rfft(np.eye(n)) * weights, n).T])
 
 
+def test_columns_whose_points_lie_a_round_distance_apart():
+    z = sample(3, 100, 128)
+    assert_close([pb.jit(lambda z: pb.fft.fft(z, axis=1))(z)], [np.fft.fft(z, axis=1)])
+
+
 def test_a_nan_stays_in_its_line():
     x = sample(20, 16).real
     x[3, 5] = np.nan

@@ -11,8 +11,9 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from pullback.compiler.ir import Access, Buffer, Index, Indices, Routine, constant
+from pullback.compiler.ir import Access, Axis, Buffer, Index, Indices, Routine, constant
 from pullback.compiler.ir import expression as e
+from pullback.compiler.loops.vectorise import FIRST_CACHE_BYTES
 from pullback.compiler.lower.batches import BatchLoop
 from pullback.compiler.lower.butterflies import Complex, table
 from pullback.compiler.lower.operations import lowers
@@ -22,6 +23,7 @@ from pullback.core.program import Op
 from pullback.core.types import complex_dtype
 from pullback.primitives.fourier import Half, fourier_parts, roots
 
+_STRIP_BYTES = 256  # of a row
 _SHORT_LINE = 1 << 16  # points, up to which each thread takes lines of its own
 
 
@@ -91,6 +93,38 @@ def _line_at(buffer: Buffer, axis: int, at: Indices) -> Reals:
     return lambda j: Access(buffer, (*at[:axis], j, *at[axis + 1 :])).load()
 
 
+def _crowds_the_cache(x: Buffer, axis: int) -> bool:
+    """Whether the points of a column lie a round distance apart, and so compete for a few of its sets."""
+    step, row = (count * x.dtype.itemsize for count in (x.strides[axis], x.shape[-1]))
+    return step % (2 * _STRIP_BYTES) == row % _STRIP_BYTES == 0 and step * x.shape[axis] > FIRST_CACHE_BYTES
+
+
+def _in_strips(writer: Writer, sources: Sequence[Buffer], targets: Sequence[Buffer], axis: int, width: int) -> None:
+    """Copies out a strip of columns that is several vectors wide, transforms it in place, and copies it back."""
+    shape, dtype = sources[0].shape, sources[0].dtype
+    n, strip = shape[axis], _STRIP_BYTES // dtype.itemsize
+    strips = BatchLoop(writer, (*shape[:axis], 1, *shape[axis + 1 : -1], shape[-1] // strip), axis, dtype)
+    held = [strips.scratch((strip // width, n + 1, width)) for _ in sources]  # a spare row makes the distances odd
+
+    def copy(buffers: Sequence[Buffer], back: bool) -> None:
+        for buffer, own in zip(buffers, held, strict=True):
+            slots, vector = BatchLoop(writer, (width,), 0, dtype), Axis(strip // width)
+            column = slots.at[0].plus(Index.of(vector), width).plus(strips.at[-1], strip)
+            with slots.running(), writer.for_each((n,)) as (j,):
+                near = Access(own, (Index.of(vector), j, *slots.at)).load()
+                far = _line_at(buffer, axis, (*strips.at[:-1], column))(j)
+                target, source = (far, near) if back else (near, far)
+                writer.assign(target.detail, source, [vector])
+
+    with strips.running():
+        copy(sources, back=False)
+        slots = BatchLoop(writer, (width,), 0, dtype)
+        with writer.for_each((strip // width,)) as (vector,), slots.running():
+            line = line_of(*(_line_at(own, 1, (vector, Index(), *slots.at)) for own in held))
+            Across(slots).transform(n, line, line)
+        copy(targets, back=True)
+
+
 def _routine(writer: Writer, op: Op) -> Routine:
     axis, half = op.params["axis"], op.params["half"]
     inputs = [Buffer(x.type.shape, x.type.dtype, "input") for x in op.inputs]
@@ -109,6 +143,8 @@ def _routine(writer: Writer, op: Op) -> Routine:
         with writer.for_each(others) as at:
             along = Along(writer, dtype, rows, functools.partial(Buffer, dtype=dtype))
             _one_line(along, n, half, lines(sources + outputs, at), weights)
+    elif half is None and across == len(shape) - 1 != axis and _crowds_the_cache(inputs[0], axis):
+        _in_strips(writer, inputs, outputs, axis, loop.width)
     elif rows == 1 and loop.width > 1 and sources[0].strides[axis] == 1:
         with loop.running():
             passes = Across(loop)
