@@ -125,17 +125,20 @@ class Solve:
             (t0, _, *operands), (by_t0, _, *by_operands), path = _moving(args), _moving(active), Path(*outs)
             wanted = [by_t0, True, *by_operands]
 
-            def step(index: Value, carry: Values, entries: Values) -> tuple[Value, Values, Values]:
-                (used, *totals), (start, end, piece, ct_piece) = carry, entries
+            def step(index: Value, totals: Values, entries: Values) -> tuple[Value, Values, Values]:
+                start, end, piece, ct_piece = entries
                 pull = vjp_flat(self._step(index, start, end), [t0, row(piece, 0), *operands], wanted)[1]
                 terms = list(map(or_zeros, pick(pull([totals[by_t0], ct_piece]), wanted), totals))
-                totals = [new if k == by_t0 else add_terms(totals[k], new) for k, new in enumerate(terms)]
-                return np.True_, [bitwise_or(used, reduce_sum(not_equal(ct_piece, 0), axes=(0, 1))), *totals], []
+                return np.True_, [new if k == by_t0 else add_terms(totals[k], new) for k, new in enumerate(terms)], []
 
-            start = [np.False_, *(or_zeros(None, x) for x in pick(_moving(args), wanted))]
+            def note_use(index: Value, used: Values, entries: Values) -> tuple[Value, Values, Values]:
+                return np.True_, [bitwise_or(used[0], reduce_sum(not_equal(entries[0], 0), axes=(0, 1)))], []
+
+            start = [or_zeros(None, x) for x in pick(_moving(args), wanted)]
             entries = [path.starts, path.ends, path.pieces, ct_pieces]
-            used, *totals = run_loop(step, path.count, start, entries, None, True).carry
+            totals = run_loop(step, path.count, start, entries, None, True).carry
             failed = equal(path.status, FAILED)
+            (used,) = run_loop(note_use, path.count, [np.False_], [ct_pieces], None).carry
             totals = [where(failed, where(used, spoiled(x, bitwise_and(failed, used)), 0), x) for x in totals]
             return pick(spread(totals, wanted), _moving(active))
 
