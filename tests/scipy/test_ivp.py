@@ -5,8 +5,12 @@ import scipy.linalg
 from numpy.testing import assert_allclose
 
 import pullback as pb
+from pullback.compiler.rewrite.entries import list_entries
+from pullback.compiler.rewrite.simplify import simplify
+from pullback.jitted.function import traced_program
 from pullback.scipy.integrate import odeint, solve_ivp
 from pullback.scipy.integrate.values import nan_slope
+from pullback.transforms.control_flow.stacks import add_entries
 
 TIGHT = {"rtol": 1e-8, "atol": 1e-10}
 
@@ -60,6 +64,22 @@ def test_compiled_code_reads_the_steps_and_the_events_at_any_position():
 
     exact = [np.cos(5) - 1 + np.pi, -5 * np.sin(5) - np.pi]  # of cos(5 k) - 1 + pi / k
     assert_allclose(pb.jit(pb.value_and_grad(summary))(1.0), exact, rtol=1e-6)
+
+
+def test_the_way_back_through_a_loop_over_the_steps_fills_no_stack_on_each_trip():
+    @pb.script
+    def total(k):
+        run = scipy.integrate.solve_ivp(lambda t, y: k, (0, 2), [0.0], "RK23", first_step=0.25, max_step=0.25)
+        found = 0.0
+        for i in range(1, len(run.t)):
+            found += run.y[0, i] + run.y[0, i - 1]
+            if run.t[i] > 1.6:
+                found += run.y[0, i] ** 2
+        return found
+
+    assert_allclose(pb.jit(pb.grad(total))(3.0), 16 + 6 * (1.75**2 + 4))
+    program = list_entries(simplify(traced_program(pb.grad(total), [3.0], {})))
+    assert all(op in program.ops for op in program.walk() if op.primitive is add_entries)
 
 
 def test_a_compiled_second_derivative_with_no_bound_on_the_steps():

@@ -15,6 +15,7 @@ from pullback.compiler.loops.trips import schedule_trips
 from pullback.compiler.lower.routines import lower
 from pullback.compiler.rewrite.chains import chains_in_blocks
 from pullback.compiler.rewrite.clocks import split_off_clocks
+from pullback.compiler.rewrite.entries import list_entries
 from pullback.compiler.rewrite.groups import group_lanes
 from pullback.compiler.rewrite.simplify import simplify
 from pullback.core.program import Program
@@ -23,7 +24,7 @@ _READINGS = 1 << 20  # of a clock; a longer loop may have been written so as to 
 
 
 def build_routine(program: Program, machine: Machine, donated: Mapping[int, int]) -> Routine:
-    program = simplify(group_lanes(program))
+    program = list_entries(simplify(group_lanes(program)))
     program = split_off_clocks(program, lambda loop: loop.length is not None and loop.length <= _READINGS)
     routine = lower(chains_in_blocks(program), machine, donated, swaps=True)
     for function in routine.with_callees():

@@ -3,9 +3,9 @@
     entries = read_entries(stack, positions, lanes=k)
     stack   = add_entries(length, entries, positions, lanes=k)
 
-Each is the other's transpose: the second adds the entries to a stack of zeros. Positions must be in range. The first
-`lanes` axes of the positions are also those of an entry, and each lane reads its own part. Where a loop has run eagerly
-and left an array, these are a gather and a scatter.
+Each is the other's transpose: the second adds the entries to a stack of zeros. The stack must not be empty, and
+positions must be in range. The first `lanes` axes of the positions are also those of an entry, and each lane reads its
+own part. Where a loop has run eagerly and left an array, these are a gather and a scatter.
 """
 
 from __future__ import annotations
