@@ -1,15 +1,14 @@
-"""What MkDocs adds to the pages in docs/: the reference, and a page for each program that they link to."""
+"""What MkDocs adds to the pages in docs/: a page of the reference for each public module."""
 
 import inspect
 import re
-from pathlib import Path
 
-from mkdocs.structure.files import File, InclusionLevel
+from mkdocs.structure.files import File
 
 import pullback as pb
 
-ROOT = Path(__file__).parents[2]
-LINK_OUT_OF_DOCS = re.compile(r"\[([^][]*)\]\(\.\./([^)#]*)[^)]*\)")
+PREAMBLE = "Examples assume `import numpy as np, pullback as pb`. The [glossary](../glossary.md) explains the terms."
+LINK_OUT_OF_DOCS = re.compile(r"\[([^][]*)\]\(\.\./[^)]*\)")
 
 
 def reference_pages():
@@ -52,19 +51,10 @@ def on_config(config):
 
 def on_files(files, config):
     for title, names in reference_pages().items():
-        text = f"# {title}\n\n" + "".join(f"::: {name}\n\n" for name in names)
+        text = f"# {title}\n\n{PREAMBLE}\n\n" + "".join(f"::: {name}\n\n" for name in names)
         files.append(File.generated(config, address(title), content=text))
-    for program in sorted(ROOT.glob("examples/**/*.py")):
-        path = program.relative_to(ROOT).as_posix()
-        text = f"---\nsearch:\n  exclude: true\n---\n# {path}\n\n````python\n{program.read_text('utf-8')}````\n"
-        files.append(File.generated(config, f"{path}.md", content=text, inclusion=InclusionLevel.NOT_IN_NAV))
 
 
-def on_page_markdown(markdown, files, **_):
-    """A link to a file of the checkout leads to its page if it has one, and else becomes plain text."""
-
-    def redirect(link):
-        text, page = link[1], f"{link[2]}.md"
-        return f"[{text}]({page})" if files.get_file_from_path(page) else text
-
-    return LINK_OUT_OF_DOCS.sub(redirect, markdown)
+def on_page_markdown(markdown, page, **_):
+    """The rest of the checkout is not on the site, so a link to it becomes plain text."""
+    return markdown if page.file.src_uri.startswith("reference/") else LINK_OUT_OF_DOCS.sub(r"\1", markdown)

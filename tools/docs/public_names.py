@@ -48,7 +48,9 @@ def describe_class(name, cls, public_classes):
         )
     for member, static in inspect.getmembers_static(cls):
         documented_here = member in vars(cls) and static.__doc__
-        if member.startswith("_") or (any(hasattr(base, member) for base in bases) and not documented_here):
+        if member.startswith("_") or (
+            any(hasattr(base, member) for base in [*bases, Exception]) and not documented_here
+        ):
             continue
         if isinstance(static, property | cached_property) or inspect.isgetsetdescriptor(static):
             described.set_member(member, griffe.Attribute(member, docstring=docstring(static.__doc__)))

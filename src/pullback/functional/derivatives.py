@@ -214,9 +214,10 @@ def _argument_list(inputs: Any) -> tuple[Any, ...]:
 
 @user_facing
 def vjp(f: Function, *primals: Any, has_aux: bool = False) -> tuple[Any, ...]:
-    """Returns `f(*primals)` and a function from a cotangent of it to a tuple with one of each primal; then any aux.
+    """Returns `f(*primals)`, and a function that gives the gradients of any weighted sum of that result.
 
-    A cotangent weights the elements of the result. What comes back is the gradient of that weighted sum.
+    That function takes a weight for each element of the result (a cotangent), and returns a tuple with a gradient for
+    each argument. With `has_aux`, `f` returns `(result, aux)`, and `aux` comes back third.
 
     >>> squares, pull_back = pb.vjp(lambda x: x**2, np.array([1.0, 2.0]))
     >>> (gradient,) = pull_back(np.array([1.0, 10.0]))
@@ -231,9 +232,10 @@ def vjp(f: Function, *primals: Any, has_aux: bool = False) -> tuple[Any, ...]:
 
 @user_facing
 def jvp(f: Function, inputs: Any, v: Any, has_aux: bool = False) -> tuple[Any, ...]:
-    """Returns `f` at `inputs` and its derivative in the direction `v`; then any aux.
+    """Returns `f` at `inputs` and its derivative in the direction `v`.
 
-    For both, a tuple or list is the argument list, and anything else is the one argument.
+    For several arguments, make `inputs` and `v` tuples or lists. Anything else counts as one argument.
+    With `has_aux`, `f` returns `(result, aux)`, and `aux` comes back third.
 
     >>> value, slope = pb.jvp(lambda x, y: x * y, (2.0, 3.0), (1.0, 0.0))  # move x, and hold y
     >>> print(value, slope)
