@@ -221,7 +221,7 @@ class _GeneralSolve(Solve):
 
 
 def _substitute(a: Value, b: Value, transposed: bool) -> list[Value]:
-    if a.ndim > 2 and a.shape[-1] <= 16:  # NumPy's loop over a batch is quicker, and an upper triangle never pivots
+    if a.shape[-1] <= 16:  # NumPy loops over a batch quickly and wakes no threads, and an upper triangle never pivots
         if transposed:
             return [np.linalg.solve(np.tril(a).mT, b)]
         return [np.linalg.solve(np.tril(a)[..., ::-1, ::-1], b[..., ::-1, :])[..., ::-1, :]]
