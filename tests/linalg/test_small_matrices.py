@@ -69,9 +69,16 @@ def test_one_bad_matrix_raises_or_spoils_only_itself(function, reference, cause,
 
 
 @pytest.mark.on_cpu
-def test_a_multiple_of_a_row_is_singular_though_the_multiplier_is_rounded():
+@pytest.mark.parametrize("a", [[[1, 2], [3, 6]], *(np.arange(1, n * n + 1).reshape(n, n) for n in (3, 4, 5))])
+def test_the_textbooks_singular_matrices_are_refused_though_their_multipliers_are_rounded(a):
     with pytest.raises(np.linalg.LinAlgError, match="singular"):
-        pb.jit(pb.linalg.inv)(np.array([[1.0, 2.0], [3.0, 6.0]]))
+        pb.jit(pb.linalg.inv)(np.array(a, float))
+
+
+@pytest.mark.on_cpu
+def test_a_pivot_too_small_for_a_reciprocal():
+    a = np.array([[2.0**-1060, 1], [2.0**-1059, 6]])
+    assert pb.jit(pb.linalg.slogdet)(a)[1].item() == pytest.approx(-1058 * np.log(2))
 
 
 @pytest.mark.parametrize("n", [3, 16])

@@ -13,6 +13,8 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import TypeAlias
 
+import numpy as np
+
 from pullback.compiler.ir import Access, Axis, Buffer, Expr, Index, Indices, Repeat, constant
 from pullback.compiler.ir import expression as e
 from pullback.compiler.lower import lapack, operations
@@ -205,11 +207,25 @@ def _blemish(s: _Sheet, a: Entries, n: int) -> Entries:
 
 
 def _factorise(s: _Sheet, a: Entries, pivots: Entries, n: int) -> None:
-    """Gaussian elimination with partial pivoting, in place."""
-    largest, divisor, chosen = s.array(), s.array(), s.array(dtype=linalg.PIVOT)
-    last = _pivot(Index(n - 1))
-    s.set(pivots(n - 1), last)
-    for k in s.steps(0, n - 1):
+    """Crout's elimination with partial pivoting, in place.
+
+    Whether a singular matrix gives a pivot of exactly 0 depends on the rounding, so that follows OpenBLAS's: products
+    are not fused, they are summed before they are subtracted, and a column is multiplied by its pivot's reciprocal.
+    """
+    largest, boost, reciprocal, sums = s.array(), s.array(), s.array(), s.array(n)
+    chosen, last, limits = s.array(dtype=linalg.PIVOT), _pivot(Index(n - 1)), np.finfo(s.dtype)
+    zero, one, tiny, huge = (constant(x, s.dtype) for x in (0, 1, limits.tiny, 1 / limits.eps))
+
+    def eliminate(x: Entries, k: Index, start: Index) -> None:
+        """Takes what the earlier steps owe from column `k`, from the row `start` on."""
+        s.set(sums(s.span(start, n)), zero)
+        j, i = s.span(0, k), s.span(start, n)
+        s.set(sums(i), Expr("convert", (e("multiply", x(i, j), x(j, k)),), s.dtype), "add")
+        i = s.span(start, n)
+        s.set(x(i, k), e("subtract", x(i, k), sums(i)))
+
+    for k in s.steps(0, n):
+        eliminate(a, k, k)
         s.set(largest(), e("absolute", a(k, k)))
         s.set(largest(), e("absolute", a(s.span(k.plus(1), n), k)), "maximum")
         s.set(chosen(), last)
@@ -217,12 +233,14 @@ def _factorise(s: _Sheet, a: Entries, pivots: Entries, n: int) -> None:
         s.set(chosen(), e("where", e("less", e("absolute", a(i, k)), largest()), last, _pivot(i)), "minimum")
         s.set(pivots(k), chosen())
         s.exchange(a, (n, n), k, chosen)
-        s.set(divisor(), e("where", e("equal", a(k, k), constant(0, s.dtype)), constant(1, s.dtype), a(k, k)))
+        s.set(boost(), e("where", e("less", largest(), tiny), huge, one))  # or else the reciprocal would overflow
+        s.set(
+            reciprocal(),
+            e("divide", one, e("where", e("equal", largest(), zero), one, e("multiply", a(k, k), boost()))),
+        )
         i = s.span(k.plus(1), n)
-        s.set(a(i, k), e("divide", a(i, k), divisor()))
-        # A product that is rounded cancels exactly where one row is a multiple of another. A fused one would not.
-        i, j = s.span(k.plus(1), n), s.span(k.plus(1), n)
-        s.set(a(i, j), e("subtract", a(i, j), Expr("convert", (e("multiply", a(i, k), a(k, j)),), s.dtype)))
+        s.set(a(i, k), e("multiply", e("multiply", a(i, k), boost()), reciprocal()))
+        eliminate(_transposed(a), k, k.plus(1))
 
 
 def _substitute(s: _Sheet, a: Entries, x: Entries, shape: Shape, lower: bool, unit: bool = False) -> None:
