@@ -26,7 +26,7 @@ from pullback.core.types import INDEX, DType, Shape, Type
 from pullback.primitives import linalg
 
 _STRAIGHT = 4  # rows, up to which the steps are written out
-_LARGEST = {1: 16, 2: 24, 4: 32, 8: 48, 16: 48}  # rows, by the width of the vectors; beyond these LAPACK is quicker
+_LARGEST = {1: 10, 2: 20, 4: 32, 8: 48, 16: 48}  # rows, by the width of the vectors; beyond these LAPACK is quicker
 _COLUMNS = 32  # of a right-hand side, up to which a row is written out
 _LINE = 16  # elements that fill a cache line or two
 
