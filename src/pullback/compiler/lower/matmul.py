@@ -193,7 +193,8 @@ class _Product:
         with self._tiles() as tile:
             packed_a = self._pack_tile_of_a({**stretch.corner, **self._first_row(tile)}) if t.packs_a else None
             with self._panels() as panel:
-                self._prefetch_next_tile({**stretch.corner, **self._first_row(tile)}, panel)
+                if self.a.layout.is_far:
+                    self._prefetch_next_tile({**stretch.corner, **self._first_row(tile)}, panel)
                 with self._vectors():
                     self._tile(stretch, tile, panel, packed_a, packed_b)
 

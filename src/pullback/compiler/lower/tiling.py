@@ -96,8 +96,9 @@ class Tiling:
         tidy = spacing % machine.vector_bytes == 0 and spacing <= 1024  # aligned, and spread over the cache's sets
         reused = self.tiles > (8 if tidy else 2) and b.bytes > FIRST_CACHE_BYTES and not self.streams
         sliding = abs(spacing) < machine.vector_bytes  # as in a convolution: a copy would only take more room
+        as_packed = in_task and tidy and self.panels == 1  # it is in the cache, and a copy would look the same
         straddles = self.group > 1 and self.run % self.width != 0
-        self.packs_b = not self.b_contiguous or straddles or (reused and not sliding)
+        self.packs_b = not self.b_contiguous or straddles or (reused and not sliding and not as_packed)
         self.packs_a = (
             across and self.panels > 1 and self.tiles > 2 and a.bytes > FIRST_CACHE_BYTES and not self.streams
         )

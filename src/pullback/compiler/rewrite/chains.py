@@ -57,7 +57,6 @@ def _grids(seed: Var) -> Iterator[tuple[Dimensions, Grid]]:
                     trips = max(d for d in _divisors(blocks) if d == 1 or before * blocks >= d * _ENOUGH_TASKS)
                     if before * blocks >= _FEWEST_TASKS:
                         yield tuple(order[:count]), Grid((*first, blocks), (*[1] * len(first), size), trips)
-                    break
 
 
 class _Chain:
