@@ -70,6 +70,8 @@ def test_random_convolution(seed, target):
         ("ki,kj->ij", (1003, 333), (1003, 5)),
         ("ki,kj->ij", (300, 1024), (300, 530)),  # several blocks of panels
         ("ik,jk->ij", (1100, 401), (70, 401)),  # and of tiles
+        ("ki,kj->ij", (1100, 1001), (1100, 2)),
+        ("bik,bkj->bij", (2, 1100, 501), (2, 501, 3)),
         ("bhik,bhkj->bihj", (2, 3, 33, 20), (2, 3, 20, 17)),
     ],
 )

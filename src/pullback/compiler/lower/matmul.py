@@ -24,6 +24,7 @@ Where = Mapping[int, Index]  # a position for each label
 Lengths = Mapping[int, int]  # by label
 
 
+_LARGE = 1 << 20  # elements
 _LINE_BYTES = 64
 _AHEAD = 8  # rows of `b` that are copied together, while the next are fetched
 _BURST = 48  # cache lines that are asked for at once, at most
@@ -38,6 +39,14 @@ def sides(op: Op) -> list[int]:
 def pays(sides: Sequence[int]) -> bool:
     """Thinner products have little to reuse, and gain more by fusing with their neighbours."""
     return sides[0] >= 4 and sides[1] >= 16
+
+
+def suits(op: Op, a: Tensor, b: Tensor) -> bool:
+    """Whether it `pays`, or takes two or three vectors through a large argument, which has nothing to fuse with."""
+    large, lengths = max(a, b, key=lambda x: x.type.size), sides(op)
+    given = large.is_load and large.sample.detail.buffer.role in ("input", "constant")
+    thin = lengths[0] > 1 and lengths[1] >= 16 and large.type.size > op.outputs[0].type.size
+    return pays(lengths) or (thin and given and large.type.size >= _LARGE)
 
 
 class _Factor:

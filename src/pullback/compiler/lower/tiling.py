@@ -19,7 +19,7 @@ _STRETCH_BYTES = 1536  # of one row
 _BLOCK_ROWS, _BLOCK_PANELS = 288, 4  # by panels, so that the block's rows of `a` fit the second cache
 _SWEPT_ROWS, _PACKED_VECTORS = 1024, 8192  # by rows, so that the block's panels fill half of it
 _FEW_TILES = 4  # so few do not repay a packed block
-_STREAMED_ROWS = 64  # up to so many rows of `a`, a product mostly waits for a large `b`
+_STREAMED_ROWS = 48  # up to so many rows of `a`, a product mostly waits for a large `b`
 _STREAMS, _STREAM_BYTES = 8, 8192  # the rows of `b` that are then read side by side, and how far
 _CHUNK_STRETCHES = 256  # of such short stretches, which keeps the rounding errors of their sum small
 _SPLIT_ELEMENTS = 1 << 16  # a larger result gives the threads enough tasks without splitting its sums
@@ -74,36 +74,10 @@ class Tiling:
         shapes = (pieces(self.count(self.rows), height) for height in range(tallest, 0, -1))
         self.tiles, self.height = min(shapes, key=lambda shape: shape[0] * self._tile_cycles(shape[1]))
 
-        self.work = math.prod(map(self.count, roles))
-        self.parallel = self.work >= 2 * PARALLEL_WORK and not in_task
-        sides = self.count(self.rows), self.count(columns)
-        small = self.parallel and math.prod(sides) * self.count(self.batch) <= _SPLIT_ELEMENTS
-        chunks = power_of_two_below(min(self.count(summed) // (2 * max(*sides, 128)), 32) or 1) if small else 1
-        by_stride = sorted(summed, key=lambda label: -abs(a.strides[label]))
+        self.parallel = math.prod(map(self.count, roles)) >= 2 * PARALLEL_WORK and not in_task
         self.b_contiguous = b.strides[self.columns[-1]] == 1
-        plain = len(self.rows) == len(columns) == 1
-        long_rows = len(summed) == 1 and self.b_contiguous and abs(b.strides[summed[0]]) * itemsize > 1024
-        self.streams = plain and long_rows and b.is_far and sides[0] <= _STREAMED_ROWS and self.panels > _BLOCK_PANELS
-        across = [a.strides[label] for label in self.rows] == [1] and abs(a.strides[by_stride[-1]]) >= 64
-        longest = _STRETCH_BYTES // itemsize
-        if self.streams:
-            longest, chunks = _STREAMS, max(chunks, self.count(summed) // (_STREAMS * _CHUNK_STRETCHES))
-        elif across:  # terms that are a power of two apart compete for few sets of the cache
-            longest = min(longest, _SECOND_CACHE_BYTES // math.gcd(a.strides[by_stride[-1]] * itemsize, 8192))
-        self._choose_stretch(by_stride, longest, chunks)
-
-        spacing = b.strides[self.terms[-1]] * itemsize
-        tidy = spacing % machine.vector_bytes == 0 and spacing <= 1024  # aligned, and spread over the cache's sets
-        reused = self.tiles > (8 if tidy else 2) and b.bytes > FIRST_CACHE_BYTES and not self.streams
-        sliding = abs(spacing) < machine.vector_bytes  # as in a convolution: a copy would only take more room
-        as_packed = in_task and tidy and self.panels == 1  # it is in the cache, and a copy would look the same
-        straddles = self.group > 1 and self.run % self.width != 0
-        self.packs_b = not self.b_contiguous or straddles or (reused and not sliding and not as_packed)
-        self.packs_a = (
-            across and self.panels > 1 and self.tiles > 2 and a.bytes > FIRST_CACHE_BYTES and not self.streams
-        )
-        self.by_rows = self.packs_a or (plain and self.packs_b and self.tiles > _FEW_TILES)
-
+        self._cut_terms(a, b, summed)
+        self._choose_copies(a, b, in_task)
         self.cycles, self.block_tiles, self.block_panels = self._choose_block(machine.threads if self.parallel else 1)
 
     def count(self, labels: Sequence[int]) -> int:
@@ -131,6 +105,39 @@ class Tiling:
         self.panel_sizes = dict(zip(self.columns, sizes, strict=True))
         self.panel_counts = [-(-self.lengths[label] // size) for label, size in self.panel_sizes.items()]
         self.panels = math.prod(self.panel_counts)
+
+    def _is_across(self, a: Operand, summed: int) -> bool:
+        """Whether `a` has its rows side by side in memory, and its terms far apart."""
+        return [a.strides[label] for label in self.rows] == [1] and abs(a.strides[summed]) >= 64
+
+    def _cut_terms(self, a: Operand, b: Operand, summed: Sequence[int]) -> None:
+        rows, columns, terms = map(self.count, (self.rows, self.columns, summed))
+        small = self.parallel and rows * columns * self.count(self.batch) <= _SPLIT_ELEMENTS
+        chunks = power_of_two_below(min(terms // (2 * max(rows, columns, 128)), 32) or 1) if small else 1
+        by_stride = sorted(summed, key=lambda label: -abs(a.strides[label]))
+        matrices = len(self.rows) == len(self.columns) == len(summed) == 1
+        in_rows = matrices and self.b_contiguous and abs(b.strides[summed[0]]) >= columns
+        large = terms * columns * self.itemsize > _SECOND_CACHE_BYTES
+        self.streams = in_rows and large and rows <= _STREAMED_ROWS and self.panels > 1
+        longest = _STRETCH_BYTES // self.itemsize
+        if self.streams:
+            longest, chunks = _STREAMS, max(chunks, terms // (_STREAMS * _CHUNK_STRETCHES))
+        elif self._is_across(a, by_stride[-1]):  # terms that are a power of two apart compete for few sets of the cache
+            longest = min(longest, _SECOND_CACHE_BYTES // math.gcd(a.strides[by_stride[-1]] * self.itemsize, 8192))
+        self._choose_stretch(by_stride, longest, chunks)
+
+    def _choose_copies(self, a: Operand, b: Operand, in_task: bool) -> None:
+        spacing = b.strides[self.terms[-1]]
+        tidy = spacing % self.native == 0 and spacing * self.itemsize <= 1024  # aligned, and spread over the sets
+        reused = self.tiles > (8 if tidy else 2) and b.bytes > FIRST_CACHE_BYTES and not self.streams
+        sliding = abs(spacing) < self.native  # as in a convolution: a copy would only take more room
+        as_packed = in_task and tidy and self.panels == 1  # it is in the cache, and a copy would look the same
+        straddles = self.group > 1 and self.run % self.width != 0
+        self.packs_b = not self.b_contiguous or straddles or (reused and not sliding and not as_packed)
+        reuses_a = self.panels > 1 and self.tiles > 2 and a.bytes > FIRST_CACHE_BYTES and not self.streams
+        self.packs_a = reuses_a and self._is_across(a, self.terms[-1])
+        repays_block = self.tiles > _FEW_TILES or (b.is_far and self.b_contiguous)  # whose copy is fetched ahead
+        self.by_rows = self.packs_a or (len(self.rows) == len(self.columns) == 1 and self.packs_b and repays_block)
 
     def _choose_stretch(self, summed: list[int], longest: int, chunks: int) -> None:
         at = next(n for n in range(len(summed)) if self.count(summed[n + 1 :]) <= longest)
