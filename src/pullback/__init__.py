@@ -7,6 +7,7 @@ from typing import Any as _Any
 from pullback import moved as _moved
 from pullback import numpy as _numpy
 from pullback import wiring as _wiring
+from pullback.core import installation as _installation  # noqa: F401
 from pullback.core import launcher as _launcher  # noqa: F401
 from pullback.core import spellings as _spellings
 from pullback.core.array import Array

@@ -62,16 +62,29 @@ def _write(name: str, code: bytes) -> None:
             os.unlink(entry)
 
 
+def _name(context: str, source: str) -> str:
+    return hashlib.sha256(f"{context} {source}".encode()).hexdigest()
+
+
+def fetch(context: str, source: str) -> bytes:
+    """What was kept for this source, or nothing."""
+    try:
+        return _read(_name(context, source))
+    except OSError:
+        return b""
+
+
+def keep(context: str, source: str, code: bytes) -> None:
+    """The entries used longest ago make room."""
+    with suppress(OSError):
+        _write(_name(context, source), code)
+
+
 def cached(context: str, sources: Sequence[str], build: Callable[[list[str]], list[bytes]]) -> list[bytes]:
-    """The code for each source: from before, or from one call of `build`. The entries used longest ago make room."""
-    names = [hashlib.sha256(f"{context} {source}".encode()).hexdigest() for source in sources]
-    found = {}
-    for name in names:
-        with suppress(OSError):
-            found[name] = _read(name)
-    missing = {name: source for name, source in zip(names, sources, strict=True) if not found.get(name)}
-    for name, code in zip(missing, build(list(missing.values())) if missing else [], strict=True):
-        found[name] = code
-        with suppress(OSError):
-            _write(name, code)
-    return [found[name] for name in names]
+    """The code for each source: from before, or from one call of `build`."""
+    found = {source: fetch(context, source) for source in sources}
+    missing = [source for source, code in found.items() if not code]
+    for source, code in zip(missing, build(missing) if missing else [], strict=True):
+        found[source] = code
+        keep(context, source, code)
+    return [found[source] for source in sources]

@@ -23,9 +23,13 @@ from pullback.core.program import Program
 _READINGS = 1 << 20  # of a clock; a longer loop may have been written so as to take no memory
 
 
-def build_routine(program: Program, machine: Machine, donated: Mapping[int, int]) -> Routine:
+def rewrite(program: Program) -> Program:
     program = list_entries(simplify(group_lanes(program)))
-    program = split_off_clocks(program, lambda loop: loop.length is not None and loop.length <= _READINGS)
+    return split_off_clocks(program, lambda loop: loop.length is not None and loop.length <= _READINGS)
+
+
+def build_routine(program: Program, machine: Machine, donated: Mapping[int, int]) -> Routine:
+    """For a program that has been through `rewrite`."""
     routine = lower(chains_in_blocks(program), machine, donated, swaps=True)
     for function in routine.with_callees():
         coalesce(function)

@@ -11,6 +11,7 @@ import re
 import struct
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from typing import NamedTuple
 
 import numpy as np
 
@@ -21,7 +22,7 @@ _RARELY = ', !prof !{!"branch_weights", i32 1, i32 10000}'
 class Register:
     """An SSA value or a constant, scalar or vector. The operators read integers as signed and never fuse roundings."""
 
-    __slots__ = ("function", "kind", "number", "ref", "width")
+    __slots__ = ("function", "kind", "number", "ref", "type", "width")
 
     def __init__(self, function: Function, kind: str, width: int, ref: str, number: float | None = None) -> None:
         self.function = function
@@ -29,10 +30,7 @@ class Register:
         self.width = width
         self.ref = ref
         self.number = number  # of a constant, the value in every slot
-
-    @property
-    def type(self) -> str:
-        return type_name(self.kind, self.width)
+        self.type = type_name(kind, width)
 
     @property
     def is_float(self) -> bool:
@@ -130,8 +128,12 @@ class Module:
     def __str__(self) -> str:
         return "\n".join(self.symbols.values()) + "\n"
 
-    def units(self, lines: int) -> list[str]:
-        """Modules of about so many lines, to be compiled apart and linked. Each has its own copy of what is private."""
+    def units(self, lines: int, most: int = 1 << 30) -> list[str]:
+        """Modules to be compiled apart and linked, of about so many lines, or longer if there would be over `most`.
+
+        Each has its own copy of what is private.
+        """
+        lines = max(lines, sum(text.count("\n") for text in self.symbols.values()) // most)
         groups: list[list[str]] = []
         room = 0
         for symbol in self.exported:
@@ -152,6 +154,12 @@ class Module:
         return list(texts.values())
 
 
+class _Loop(NamedTuple):
+    first_name: int  # the number of the first register inside it
+    entrance: int  # a line just before it, to which instructions can be added
+    hoisted: dict[str, Register]
+
+
 class Function:
     """One function being written. Instructions go to the end of the current block."""
 
@@ -163,6 +171,7 @@ class Function:
         self._lines: list[str] = []
         self._numbered: dict[str, Register] = {}
         self._names = 0
+        self._loops: list[_Loop] = []
 
     def name(self, prefix: str = "%v") -> str:
         self._names += 1
@@ -198,7 +207,9 @@ class Function:
             self._lines[mark] = ""
 
     def constant(self, kind: str, number: float, width: int = 1) -> Register:
-        if kind in _FLOAT_SUFFIXES:
+        if kind == "i64" and type(number) is int and abs(number) < 1 << 63:  # most are: the parts of addresses
+            text = str(number)
+        elif kind in _FLOAT_SUFFIXES:
             with np.errstate(over="ignore"):
                 number = float(np.float32(number)) if kind == "float" else float(number)
             text = "0x" + struct.pack(">d", number).hex()
@@ -223,6 +234,23 @@ class Function:
             self._numbered[text] = self.impure(kind, width, text)
         return self._numbered[text]
 
+    def is_invariant(self, value: Register) -> bool:
+        """Whether there is a loop around this point, and the value was computed before the innermost one."""
+        return bool(self._loops) and value.ref[0] == "%" and int(value.ref[2:]) < self._loops[-1].first_name
+
+    @contextmanager
+    def before_loop(self) -> Iterator[None]:
+        """Puts pure instructions on invariant values just before the innermost loop."""
+        loop, inside = self._loops[-1], (self._lines, self._numbered)
+        self._lines, self._numbered = [], loop.hoisted
+        yield
+        hoisted, (self._lines, self._numbered) = self._lines, inside
+        self._lines[loop.entrance] += "".join(f"\n{line}" for line in hoisted)
+
+    def opaque(self, value: Register) -> Register:
+        """The same integer, at no cost, but LLVM's passes do not see how it was computed."""
+        return self.call(f"llvm.expect.{value.kind}", value.kind, 1, [value, self.constant(value.kind, 0)], pure=True)
+
     def splat(self, value: Register, width: int) -> Register:
         if value.width == width:
             return value
@@ -235,7 +263,7 @@ class Function:
     def unify(self, *operands: Operand, width: int = 1) -> list[Register]:
         """The operands as values of one width; numbers take the kind of the first value."""
         values = [x for x in operands if isinstance(x, Register)]
-        width = max(width, *(x.width for x in values))
+        width = max(width, *[x.width for x in values])
         kind = values[0].kind
         return [self.splat(x, width) if isinstance(x, Register) else self.constant(kind, x, width) for x in operands]
 
@@ -375,6 +403,8 @@ class Function:
         """
         head, latch, after = self.name("loop"), self.name("latch"), self.name("after")
         following, before = Register(self, "i64", 1, self.name()), self.block
+        self._loops.append(_Loop(self._names, self.mark(), {}))
+        self._lines.append("")
         self.effect(f"br label %{head}")
         self.start(head)
         with self.region():
@@ -385,4 +415,5 @@ class Function:
             self.effect(f"{following.ref} = add nsw {counter}, {step}")
             again = stop() if callable(stop) else following < stop
             self.effect(f"br {again}, label %{head}, label %{after}")
+        self._loops.pop()
         self.start(after)
