@@ -7,6 +7,7 @@ The axes that a statement still has at the end are unrolled.
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, field
@@ -42,6 +43,12 @@ class Axis:
         return self.extent
 
 
+@functools.lru_cache(maxsize=1024)
+def _strides(shape: Shape, *dropped: int) -> Sequence[int]:
+    kept = [1 if dimension in dropped else n for dimension, n in enumerate(shape)]
+    return tuple(0 if dimension in dropped else math.prod(kept[dimension + 1 :]) for dimension in range(len(shape)))
+
+
 @dataclass(eq=False, slots=True)
 class Buffer:
     """Row-major memory. The first length of a "stack" is not used: `Grow` sets it."""
@@ -54,16 +61,13 @@ class Buffer:
     width: int = 1  # above 1, it lives in a vector loop and each element is a vector
 
     @property
-    def strides(self) -> list[int]:
-        strides, stride = [], 1
-        for dimension in reversed(range(len(self.shape))):
-            strides.append(0 if dimension in self.dropped else stride)
-            stride *= 1 if dimension in self.dropped else self.shape[dimension]
-        return strides[::-1]
+    def strides(self) -> Sequence[int]:
+        return _strides(self.shape, *self.dropped)
 
     @property
     def size(self) -> int:
-        return self.width * math.prod(n for dimension, n in enumerate(self.shape) if dimension not in self.dropped)
+        kept = [n for d, n in enumerate(self.shape) if d not in self.dropped] if self.dropped else self.shape
+        return self.width * math.prod(kept)
 
     @property
     def bytes(self) -> int:
@@ -134,8 +138,12 @@ class Access:
 
     def stride(self, axes: Collection[Axis]) -> int:
         """How far it moves in memory when the axes advance by one, leaving aside the indices that are computed."""
-        steps = zip(self.buffer.strides, self.indices, strict=True)
-        return sum(stride * n for stride, index in steps for term, n in index.terms if term in axes)
+        total = 0
+        for dimension, index in enumerate(self.indices):
+            for term, n in index.terms:
+                if term in axes:
+                    total += n * self.buffer.strides[dimension]
+        return total
 
 
 @dataclass(eq=False, slots=True)
@@ -275,8 +283,9 @@ class Enclosing(Statement):
 def walk(statements: Sequence[Statement]) -> Iterator[Statement]:
     for statement in statements:
         yield statement
-        for block in statement.blocks:
-            yield from walk(block)
+        if type(statement) is not Assign:
+            for block in statement.blocks:
+                yield from walk(block)
 
 
 def users_of(statements: Sequence[Statement]) -> dict[Buffer, set[Statement]]:
@@ -327,7 +336,7 @@ class Assign(Statement):
 
     @property
     def size(self) -> int:
-        return math.prod(axis.length for axis in self.axes)
+        return math.prod([axis.length for axis in self.axes])
 
     @property
     def work(self) -> int:

@@ -7,14 +7,16 @@ written and read in straight-line code never reaches memory.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Hashable, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 
 from pullback.backends.cpu.builder import Function, Register, type_suffix
 from pullback.backends.cpu.formats import Formats, memory_kind, register_kind
 from pullback.backends.cpu.shuffles import picked, rows_of, transposed
-from pullback.compiler.ir import Assign, Buffer, For, Routine, users_of, walk
+from pullback.compiler.ir import Assign, Buffer, For, Routine, Statement, users_of, walk
 from pullback.compiler.loops.vectorise import INTERLEAVED, power_of_two_below
+from pullback.core.types import INDEX
 
 _CACHE_LINE = 64
 _UNCACHED_BYTES = 24 << 20
@@ -33,11 +35,12 @@ class Position:
         if factor:
             self.constant += factor * other.constant
             self.step += factor * other.step
-            self.terms += [(value, factor * n) for value, n in other.terms]
+            for value, n in other.terms:
+                self.terms.append((value, factor * n))
 
     @property
     def scattered(self) -> bool:
-        return any(value.width > 1 for value, _ in self.terms)
+        return bool(self.terms) and any(value.width > 1 for value, _ in self.terms)
 
     @property
     def uniform(self) -> bool:
@@ -98,6 +101,17 @@ class Memory:
         """Call wherever control flow splits or joins, or memory changes unseen."""
         self._known.clear()
 
+    @contextmanager
+    def apart(self, statements: Sequence[Statement]) -> Iterator[None]:
+        """For a block that runs any number of times. Only the local indices that it leaves alone stay known."""
+        kept = {b: known for b, known in self._known.items() if b.dtype == INDEX and b.width == 1 and b in self._local}
+        for access in (access for statement in walk(statements) for access in statement.stores) if kept else ():
+            kept.pop(access.buffer, None)
+        kept = {b: known for b, known in kept.items() if known[0] == (0,)}
+        self._known = {buffer: (family, dict(values)) for buffer, (family, values) in kept.items()}
+        yield
+        self._known = kept
+
     def among_active(self, mask: Register) -> Register:
         return mask if self.active is None else self.f.select(self.active, mask, 0)
 
@@ -121,7 +135,7 @@ class Memory:
             total = term if total is None else self.f.binary("add nsw", total, term)
         if total is None:
             return self.f.constant("i64", constant)
-        return total + constant if constant else total
+        return self.f.binary("add nsw", total, constant) if constant else total
 
     def value(self, position: Position) -> Register:
         total = self._sum(position.terms, position.constant)
@@ -130,8 +144,14 @@ class Memory:
     def pointer(self, buffer: Buffer, at: Position, reading: bool = True) -> Register:
         """The address for the first slot, ignoring vector terms."""
         kind = memory_kind(buffer.dtype)
-        moved = self.f.offset(self.base(buffer, reading), kind, self._sum([t for t in at.terms if t[0].width == 1]))
-        return self.f.offset(moved, kind, at.constant)
+        f, terms = self.f, [term for term in at.terms if term[0].width == 1]
+        fixed = [term for term in terms if f.is_invariant(term[0])]
+        if 0 < len(fixed) < len(terms):
+            # LLVM reduces the strength of a loop's addresses by trying every way to regroup their terms.
+            with f.before_loop():
+                start = f.opaque(self._sum(fixed))
+            terms = [(start, 1), *(term for term in terms if not f.is_invariant(term[0]))]
+        return f.offset(f.offset(self.base(buffer, reading), kind, self._sum(terms)), kind, at.constant)
 
     def _beside(self, buffer: Buffer, at: Position, distance: int, reading: bool = True) -> Register:
         return self.f.offset(self.pointer(buffer, at, reading), memory_kind(buffer.dtype), distance)

@@ -49,8 +49,22 @@ def float_divmod(a: Register, b: Register, truncated: Register) -> tuple[Registe
     return _select(b.equals(0), a / b, _select(whole.equals(0), f.intrinsic("copysign", 0.0, a / b), whole)), remainder
 
 
+def _divided(a: Register, divisor: int) -> Register:
+    """Rounded down, for a positive divisor. For a negative `a`, that is `~(~a // divisor)`."""
+    if divisor.bit_count() == 1:
+        return a >> divisor.bit_length() - 1
+    sign = a >> int(a.kind[1:]) - 1
+    return a.function.binary("udiv", a ^ sign, divisor) ^ sign
+
+
+def _left_over(a: Register, divisor: int) -> Register:
+    return a & divisor - 1 if divisor.bit_count() == 1 else a - _divided(a, divisor) * divisor
+
+
 def _signed_divmod(a: Register, b: Register) -> tuple[Register, Register]:
     f = a.function
+    if b.number is not None and b.number > 0:
+        return _divided(a, int(b.number)), _left_over(a, int(b.number))
     divisor = _select(b.equals(0) | b.equals(-1), 1, b)  # the two divisors that can trap
     quotient, remainder = f.binary("sdiv", a, divisor), f.binary("srem", a, divisor)
     crosses = remainder.differs(0) & ((remainder ^ divisor) < 0)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import hashlib
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 
 from pullback.backends.cpu import speculation
 from pullback.backends.cpu.addressing import (
@@ -21,6 +21,7 @@ from pullback.backends.cpu.formats import Formats
 from pullback.compiler import ir
 from pullback.compiler.ir import Axis, Buffer, Failure, Routine, Statement, indices_in, users_of, walk
 from pullback.compiler.loops.memory import aligned, is_kernel, plan_memory, private_buffers
+from pullback.compiler.loops.twins import are_twins
 from pullback.core.types import BOOL
 
 ENTRY = "entry"
@@ -29,7 +30,24 @@ _INLINE_CONSTANT_BYTES = 4096  # larger constants are passed to each call
 _FRAME_BYTES = 16384  # a larger private buffer goes not on the call stack but to its thread's scratch space
 _POLL_WORK = 1_000_000  # simple operations between looks for Ctrl-C
 _LONG_WORK = 10**10  # a kernel with this much work takes seconds, and looks for Ctrl-C as it runs
+_TWINS_TRIED = 4  # of the kernels that look like a new one, which keeps compile time linear
+_LAUNCH_WORK = 20
+_NEGLIGIBLE = 20_000  # times less work than the kernels have, which may do hundreds of operations in the time of one
 _PEEL_WORK = 60  # a shorter vector loop gets a second copy of its body for the overlapping last vector
+
+
+def _only_launches(routine: Routine) -> bool:
+    """Whether the code outside the kernels runs once and takes no time beside them, so is not worth optimising."""
+    outside = inside = 0
+    for statement in routine.body:
+        for s in statement.body if isinstance(statement, ir.Segment) else [statement]:
+            if isinstance(s, (ir.Repeat, ir.If, ir.Invoke)):
+                return False
+            if is_kernel(s):
+                outside, inside = outside + _LAUNCH_WORK, inside + s.work
+            elif not isinstance(s, ir.Call):
+                outside += s.work
+    return outside * _NEGLIGIBLE < inside
 
 
 class _Frame:
@@ -55,6 +73,8 @@ class Emitted:
     def __init__(self, routine: Routine, native_half: bool) -> None:
         self.routine, self.module, self.formats = routine, Module(), Formats(native_half)
         self.uncached = past_the_caches(routine)
+        self.only_launches = _only_launches(routine)
+        self.outer_attributes = "noinline optnone" if self.only_launches else "noinline"
         self.frames: dict[Routine, _Frame] = {}
         self.stacks: dict[Buffer, int] = {}
         self.routines: set[str] = set()  # those of libraries
@@ -62,17 +82,30 @@ class Emitted:
         self.failures: list[Failure] = []
         self.worker_bytes = 0
         self.scratch_used = 0
+        self._kernels: dict[Hashable, list[tuple[object, _Kernel]]] = {}
         for function in routine.with_callees():
             frame = self.frames[function] = _Frame(function, self.frames)
             self.stacks |= {stack: number for number, stack in enumerate(frame.stacks, len(self.stacks))}
             f = _Entry(self, frame, function).f
             if function is routine:
-                f.define(ENTRY, "void", linkage="")
+                f.define(ENTRY, "void", self.outer_attributes, linkage="")
             else:
                 frame.symbol = f.define_shared("function")
         self.constants, self.arena_bytes = frame.constants, frame.arena_bytes
         self.module.symbols["worker_bytes"] = f"@worker_bytes = constant i64 {self.worker_bytes}"
         self.module.exported["worker_bytes"] = "@worker_bytes = external constant i64"
+
+    def kernel(self, loop: ir.For, buffers: Sequence[Buffer], axes: Sequence[Axis], repeated: bool) -> _Kernel:
+        """Written once for all the loops that differ only in what they are passed."""
+        outline = loop.work, repeated, self.scratch_used, *((b.shape, b in self.uncached) for b in buffers)
+        similar, parts = self._kernels.setdefault(outline, []), [loop, buffers, axes]
+        for theirs, kernel in similar[-_TWINS_TRIED:]:
+            if are_twins(parts, theirs):
+                self.scratch_used = kernel.scratch_used
+                return kernel
+        kernel = _Kernel(self, loop, buffers, axes, repeated)
+        similar.append((parts, kernel))
+        return kernel
 
 
 class _Body:
@@ -129,9 +162,8 @@ class _Body:
     def inner(self, statements: Sequence[Statement], looping: bool = True) -> None:
         """A block that runs any number of times."""
         outer, self.values.looping = self.values.looping, self.values.looping or looping
-        self.memory.forget()
-        self.block(statements)
-        self.memory.forget()
+        with self.memory.apart(statements):
+            self.block(statements)
         self.values.looping = outer
 
     def stop_if(self, condition: Register, report: Callable[[], object] = lambda: None) -> None:
@@ -301,7 +333,7 @@ class _Body:
         buffers = [b for b in buffers if b.role != "constant" or b.bytes > _INLINE_CONSTANT_BYTES]
         axes = _outer_axes([loop])
         arguments = [self.scratch, *map(self.memory.base, buffers), *map(self.position, axes)]
-        kernel = _Kernel(self.emitted, loop, buffers, axes, self.values.looping)
+        kernel = self.emitted.kernel(loop, buffers, axes, self.values.looping)
         if loop.parallel:
             environment = f.alloca("i64", len(arguments))
             for number, argument in enumerate(arguments):
@@ -348,7 +380,8 @@ class _Kernel(_Body):
         self.pointers.update((buffer, f.parameter("ptr", attributes="noalias")) for buffer in buffers)
         positions.update((axis, position_of(f.parameter("i64"))) for axis in axes)
         if loop.parallel:
-            positions.update(dict.fromkeys(loop.axes, position_of(f.parameter("i64"))))
+            task = f.parameter("i64", attributes=f"range(i64 0, {loop.extent})")  # which simplifies its divisions
+            positions.update(dict.fromkeys(loop.axes, position_of(task)))
         theirs = {b for s in walk(loop.body) if isinstance(s, ir.For) and s.parallel for b in private_buffers(s)}
         self._offsets = []
         for buffer in private_buffers(loop):
@@ -363,6 +396,7 @@ class _Kernel(_Body):
         self.block(loop.body) if loop.parallel else self.loop(loop)
         self.finish()
         self.symbol = f.define_shared("kernel", linkage="internal" if loop.parallel else "")
+        self.scratch_used = emitted.scratch_used
 
     def private_pointers(self, f: Function, scratch: Register) -> list[Register]:
         return [f.offset(scratch, "i8", offset) for offset in self._offsets]
@@ -385,12 +419,15 @@ class _Outer(_Body):
         super().__init__(emitted)
         f, self._frame = self.f, frame
         self._table = f.parameter("ptr")
-        numbers = {buffer: frame.numbers[buffer] for buffer in used if buffer in frame.numbers}
-        self.pointers.update((buffer, f.load(f.offset(self._table, "ptr", n), "ptr")) for buffer, n in numbers.items())
+        if not emitted.only_launches:  # or else each is loaded where it is used, and needs no register in between
+            self.pointers.update((buffer, self._passed(buffer)) for buffer in used if buffer in frame.numbers)
         self._arena = f.load(f.offset(self._table, "ptr", len(frame.numbers)), "ptr")
         self.scratch = f.offset(self._arena, "i8", frame.arena_bytes)
         self._bases: dict[Buffer, Register] = {}  # of the stacks: both are the addresses of variables
         self._capacities: dict[Buffer, Register] = {}
+
+    def _passed(self, buffer: Buffer) -> Register:
+        return self.f.load(self.f.offset(self._table, "ptr", self._frame.numbers[buffer]), "ptr")
 
     def _call(self, segment: ir.Segment) -> None:
         used, axes = users_of(segment.body), _outer_axes(segment.body)
@@ -403,7 +440,7 @@ class _Outer(_Body):
             callee._bases[stack], callee._capacities[stack] = callee.f.parameter("ptr"), callee.f.parameter("ptr")
         callee.block(segment.body)
         callee.finish()
-        self.f.call(callee.f.define_shared("segment"), "void", 1, arguments)
+        self.f.call(callee.f.define_shared("segment", self.emitted.outer_attributes), "void", 1, arguments)
         self.memory.forget()
         self._stop_if_asked()
 
@@ -425,6 +462,8 @@ class _Outer(_Body):
             return self.f.load(self._bases[buffer], "ptr")
         if buffer in self._frame.plan.offsets:
             return self.f.offset(self._arena, "i8", self._frame.plan.offsets[buffer])
+        if buffer in self._frame.numbers:
+            return self.pointers.get(buffer) or self._passed(buffer)
         return super().locate(buffer)
 
     def is_outlined(self, loop: ir.For) -> bool:
@@ -481,7 +520,7 @@ class _Entry(_Outer):
         self._bases = {stack: f.variable(Register(f, "ptr", 1, "null")) for stack in frame.stacks}
         self._capacities = {stack: f.variable(f.constant("i64", 0)) for stack in frame.stacks}
         # A stack is passed as its length followed by its address.
-        addresses = {length: f.offset(self.pointers[length], "i64", 1) for length in routine.stacks}
+        addresses = {length: f.offset(self.memory.base(length), "i64", 1) for length in routine.stacks}
         for length in filter(routine.stacks.__contains__, routine.inputs):
             f.store(self._bases[routine.stacks[length]], f.load(addresses[length], "ptr"))
         self.block(routine.body)

@@ -26,7 +26,7 @@ from pullback.compiler.ir import (
     walk,
 )
 from pullback.compiler.loops.grouping import MAX_MEMBERS, Graph, Group, bits, independent, mentions, reduces, slice_of
-from pullback.compiler.loops.schedule import VECTOR_UNITS, Nesting, Policy
+from pullback.compiler.loops.schedule import VECTOR_UNITS, Nesting, Policy, shares_nothing
 
 _MAX_STREAMS = 64  # buffers in one loop; more defeat prefetching, and take long to find registers for
 _WINDOW = 1000  # statements fused at a time, which keeps compile time linear
@@ -82,11 +82,20 @@ class _Fuser:
         choices = self.policy.outer_axes(seed, nesting)
         groups = [group for axis in choices if (group := self._grow(graph, position, seed, axis))]
         if groups or seed is not statement:
-            return max(groups, key=lambda group: sum(buffer.bytes for buffer in self._private(group)), default=None)
+            best = max(groups, key=lambda group: sum(buffer.bytes for buffer in self._private(group)), default=None)
+            return best and (self._rolled(graph, position, seed, best, nesting) or best)
         group = Group(choices[0].length)  # its iterations depend on each other
         group.members, group.before, group.after = 1 << position, graph.before[position], graph.after[position]
         group.axes[seed], group.statements = choices[0], {seed}
         return group
+
+    def _rolled(self, graph: Graph, position: int, seed: Assign, best: Group, nesting: Nesting) -> Group | None:
+        """The same statements in a loop over a short axis, if unrolling that would only make the code longer."""
+        axis = self.policy.short_axis(seed, nesting)
+        if axis is None or axis is best.axes[seed] or not (group := self._grow(graph, position, seed, axis)):
+            return None
+        same = best.members & ~group.members == 0 and all(isinstance(s, Assign) for s in group.statements)
+        return group if same and all(shares_nothing(*pair) for pair in group.axes.items()) else None
 
     def _grow(self, graph: Graph, position: int, seed: Assign, axis: Axis) -> Group | None:
         if not (graph.crowded >> position & 1):

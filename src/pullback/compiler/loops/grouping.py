@@ -38,7 +38,7 @@ def slice_of(access: Access, axis: Axis) -> Slice | None:
 
 
 def mentions(indices: Sequence[Index], axis: Axis) -> bool:
-    return any(term is axis for index in indices for term, _ in index.terms)
+    return axis in [term for index in indices for term, _ in index.terms]
 
 
 def reduces(statement: Assign, axis: Axis) -> bool:

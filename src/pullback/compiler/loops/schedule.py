@@ -19,6 +19,7 @@ CHUNK_WORK = 100_000
 _IN_REGISTERS = 4  # elements of a reduction's result that are kept out of memory until its loop ends
 _CACHED_BYTES = 128 * 1024  # a matrix up to this size can be walked by columns
 _LONG = 8  # a shorter axis is not worth a loop of its own if there is another
+_FAR = 64  # unless its positions are so many elements apart, and have as many each
 
 
 class Nesting(NamedTuple):
@@ -77,6 +78,22 @@ def outer_axes(statement: Assign, nesting: Nesting) -> list[Axis]:
     if cached and len(kept) == 1 and kept[0] not in (*choices, *ordered) and kept[0].length >= _LONG:
         return [*kept, *choices]
     return choices
+
+
+def short_axis(statement: Assign, nesting: Nesting) -> Axis | None:
+    """Within a thread's task, an axis that is too short for `outer_axes`, but has much to do at each position."""
+    if nesting.parallel and not nesting.vector:
+        for axis in statement.axes:
+            if axis.length < _LONG and _stride(statement, axis) >= _FAR <= statement.size // axis.length:
+                return axis
+    return None
+
+
+def shares_nothing(statement: Assign, axis: Axis) -> bool:
+    """Whether the positions of the axis have only single numbers in common, so that mixing them gains nothing."""
+    others = [other for other in statement.axes if other is not axis]
+    common = (access for access in statement.accesses if not mentions(access.indices, axis))
+    return not any(access.computed or mentions(access.indices, other) for access in common for other in others)
 
 
 def _chunk_size(loop: For, width: int, sums: Sequence[Assign]) -> int:
@@ -141,6 +158,7 @@ class Policy(NamedTuple):
     outer_axes: Callable[[Assign, Nesting], list[Axis]]
     arrange: Callable[[For, Sequence[Assign], bool, Nesting, Machine, Fuse], list[Statement]]
     moves: Callable[[Repeat], bool]  # whether a user's loop may go inside a loop over independent iterations
+    short_axis: Callable[[Assign, Nesting], Axis | None] = lambda statement, nesting: None
 
 
-VECTOR_UNITS = Policy(unrolls, outer_axes, arrange, lambda loop: loop.trips.op == "constant")
+VECTOR_UNITS = Policy(unrolls, outer_axes, arrange, lambda loop: loop.trips.op == "constant", short_axis)

@@ -6,6 +6,7 @@ one instruction each. `choose_width` compares the price of vectorising this loop
 
 from __future__ import annotations
 
+import math
 from collections.abc import Collection, Sequence
 
 from pullback.compiler.ir import Access, Assign, Axis, Buffer, For, Machine, Repeat, indices_in, subexpressions, walk
@@ -17,6 +18,7 @@ UNROLLED = 32  # points of a statement that are written out inside a vector loop
 FIRST_CACHE_BYTES = 32 * 1024
 _SLOT_BYTES = 4  # at least: narrower numbers are widened in registers
 _SHORTEST_AXIS = 4  # that is worth a vector
+_RUN = 64  # elements that are never unrolled
 _BLOCK = 8  # neighbouring elements of each slot that are moved together, at most
 
 # Prices.
@@ -26,6 +28,7 @@ _GATHER = 2.5  # for each slot that is moved on its own
 _TRANSPOSE = 3  # for each slot of a block, which the elements in the block share
 _MERGE = 12  # to combine the slots of a vector
 _START = 1  # to enter a loop
+_WRITE, _MANY_MOVES = 4, 1000  # once, for compiling each instruction beyond so many that only moves slots
 
 # Several vectors at once hide the latency of a body, but those of a long one would only spill registers.
 _TINY_WORK, _SHORT_WORK, _LONG_WORK = 12, 80, 250  # up to which it gets 4 vectors, 4 if it is chained, and 2
@@ -39,13 +42,25 @@ def power_of_two_below(n: int) -> int:
 
 def step(access: Access, axes: Collection[Axis]) -> int | None:
     """How far an access moves in memory when the axes advance by one; None if that depends on data."""
-    if any(mentions(indices_in(e), axis) for e in subexpressions(*access.computed) for axis in axes):
+    computed = access.computed
+    if computed and any(mentions(indices_in(e), axis) for e in subexpressions(*computed) for axis in axes):
         return None
     return access.stride(axes)
 
 
 def _rounded_up(extent: int, width: int) -> int:
     return extent + -extent % width
+
+
+def _run_length(statement: Assign, axis: Axis, shortest: int = _BLOCK) -> int:
+    """Its length or, if they make one long loop together, that with the axes around it that it continues in memory."""
+    if not shortest <= axis.length <= UNROLLED or statement.size < _RUN or any(load.bounds for load in statement.loads):
+        return axis.length
+    length, steps = axis.length, [(access, access.stride([axis])) for access in statement.accesses]
+    for outer in reversed(statement.axes):
+        if outer is not axis and all(access.stride([outer]) == n * length for access, n in steps):
+            length *= outer.length
+    return length if length >= _RUN else axis.length
 
 
 def _access_price(access: Access, statement: Assign, axes: Collection[Axis], width: int) -> float:
@@ -56,9 +71,14 @@ def _access_price(access: Access, statement: Assign, axes: Collection[Axis], wid
     if distance and 0 < distance <= min(INTERLEAVED, width // 2) and not access.bounds:
         return _SORT * distance
     unrolled = (axis for axis in statement.axes if axis not in axes and axis.length <= UNROLLED)
-    neighbours = next((axis.length for axis in unrolled if step(access, [axis]) == 1), 1)
+    along = next((axis for axis in unrolled if step(access, [axis]) == 1), None)
+    neighbours = _run_length(statement, along) if along else 1
     one_by_one = access.bounds or (access is statement.target and (statement.combine or distance is None))
-    return _GATHER * width if one_by_one or neighbours <= 1 else _TRANSPOSE * width / min(neighbours, _BLOCK)
+    return (
+        _GATHER * width
+        if one_by_one or not 1 < neighbours <= UNROLLED
+        else _TRANSPOSE * width / min(neighbours, _BLOCK)
+    )
 
 
 def _price(statement: Assign, axes: Collection[Axis], width: int, private: Collection[Buffer] = ()) -> float:
@@ -72,15 +92,17 @@ def _price(statement: Assign, axes: Collection[Axis], width: int, private: Colle
     return total / width
 
 
-def _price_further_in(statement: Assign, native: int) -> float:
-    """For one point, with the best of the statement's own axes vectorised, or none."""
+def _price_further_in(statement: Assign, native: int, shortest: int) -> float:
+    """For one point, with the best of its own axes vectorised, or none. Axes below `shortest` do not merge."""
     prices = [float(statement.cost)]
     for axis in statement.axes:
         summing = reduces(statement, axis)
-        if axis.length >= _SHORTEST_AXIS and (summing or independent(statement, axis)):
-            width = min(native, power_of_two_below(axis.length))
-            points = _price(statement, [axis], width) * _rounded_up(axis.length, width)
-            prices.append((points + _MERGE * summing + _START) / axis.length)
+        if (summing or independent(statement, axis)) and (
+            length := _run_length(statement, axis, shortest)
+        ) >= _SHORTEST_AXIS:
+            width = min(native, power_of_two_below(length))
+            points = _price(statement, [axis], width) * _rounded_up(length, width)
+            prices.append((points + _MERGE * summing + _START) / length)
     return min(prices)
 
 
@@ -100,6 +122,17 @@ def _transposes_matrices(loop: For, statement: Assign) -> bool:
     shared = (access for access in statement.accesses if access.buffer not in loop.private)
     is_matrix = len(statement.axes) > 1 and statement.size > UNROLLED
     return is_matrix and any(access.stride(loop.axes) > UNROLLED for access in shared)
+
+
+def _moves(loop: For, statements: Sequence[Assign], width: int) -> float:
+    """About how many instructions are written for the accesses whose slots lie a fixed distance apart."""
+    axes, private = set(loop.axes), set(loop.private)
+    return sum(
+        _access_price(access, s, axes, width) * (s.size if s.size <= UNROLLED else 1)
+        for s in statements
+        for access in s.accesses
+        if access.buffer not in private and not access.computed
+    )
 
 
 def _vectors_at_once(loop: For, statements: Sequence[Assign], native: int) -> int:
@@ -127,8 +160,12 @@ def choose_width(loop: For, sums: Sequence[Assign], machine: Machine) -> int:
     """1 if the statements have better axes further in. The `sums` reduce over the loop's axis."""
     statements = [s for s in walk(loop.body) if isinstance(s, Assign)]
     native, widest = native_width(statements, machine), power_of_two_below(loop.extent)
+    margin = math.inf
     if any(s.axes for s in statements):
-        further_in = loop.extent * sum(s.size * _price_further_in(s, native) for s in statements)
-        if _price_here(loop, statements, sums, min(native, widest), machine) >= further_in:
-            return 1
-    return min(native * _vectors_at_once(loop, statements, native), widest)
+        # Statements that share a loop over a short axis mostly keep it apart, unless each is one run of elements.
+        flat = all(s.axes and _run_length(s, s.axes[-1], 1) == s.size for s in statements)
+        further_in = loop.extent * sum(s.size * _price_further_in(s, native, 1 if flat else _BLOCK) for s in statements)
+        margin = further_in - _price_here(loop, statements, sums, min(native, widest), machine)
+    if margin <= 0 or margin <= _WRITE * ((moves := _moves(loop, statements, min(native, widest))) - _MANY_MOVES):
+        return 1
+    return min(native * (1 if moves > _LONG_WORK else _vectors_at_once(loop, statements, native)), widest)

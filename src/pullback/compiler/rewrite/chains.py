@@ -225,10 +225,13 @@ def _in_order(times: Mapping[Op, int]) -> list[Op]:
 
 
 def _seeds(program: Program) -> list[Var]:
-    """The largest first."""
+    """The largest first. The windows of a convolution are none: they overlap, in an array that is far smaller."""
     largest = (max(*op.outputs, *op.inputs, key=_bytes) for op in program.ops if _is_product(op))
-    made = {var for op in program.ops for var in op.outputs}
-    found = [x for x in dict.fromkeys(largest) if isinstance(x, Var) and x in made and _bytes(x) >= _SEED_BYTES]
+    held: dict[Atom, int] = {}  # the bytes that each result takes, or views
+    for op in program.ops:
+        is_view = op.primitive.work is Work.VIEW
+        held.update((x, held.get(op.inputs[0], _bytes(op.inputs[0])) if is_view else _bytes(x)) for x in op.outputs)
+    found = [x for x in dict.fromkeys(largest) if isinstance(x, Var) and held.get(x, 0) >= _bytes(x) >= _SEED_BYTES]
     return sorted(found, key=_bytes, reverse=True)
 
 
