@@ -254,3 +254,27 @@ def test_a_frozen_distribution_is_a_tree_that_pickles():
     gradient = pb.grad(lambda d: d.logpdf(3.0))(frozen)
     assert_allclose([gradient.args[0], gradient.kwds["scale"]], [0.5, 0], atol=1e-15)
     assert_allclose(pb.jit(lambda d: d.mean())(frozen), 1)
+
+
+def _log_choose(n, k):
+    return mp.loggamma(n + 1) - mp.loggamma(k + 1) - mp.loggamma(n - k + 1)
+
+
+@pytest.mark.parametrize(
+    ("name", "args", "exact"),
+    [
+        ("poisson", (1e14, 1e14 + 3e7), lambda k, mu: k * mp.log(mu) - mu - mp.loggamma(k + 1)),
+        ("binom", (25e10, 1e12, 0.250001), lambda k, n, p: _log_choose(n, k) + k * mp.log(p) + (n - k) * mp.log1p(-p)),
+        ("binom", (3, 1e13, 2e-13), lambda k, n, p: _log_choose(n, k) + k * mp.log(p) + (n - k) * mp.log1p(-p)),
+        ("nbinom", (1e13, 2.5, 3e-13), lambda k, n, p: _log_choose(n + k - 1, k) + n * mp.log(p) + k * mp.log1p(-p)),
+    ],
+)
+def test_huge_counts_keep_their_digits(name, args, exact):
+    logpmf = getattr(pb.scipy.stats, name).logpmf
+    with mp.workdps(50):
+        *rest, last = map(mp.mpf, args)
+        expected = float(exact(*rest, last)), float(mp.diff(lambda x: exact(*rest, x), last))
+    value, slope = pb.value_and_grad(logpmf, len(args) - 1)(*map(float, args))
+    assert (float(value), float(slope)) == pytest.approx(expected, rel=1e-8)
+    mixed = pb.jit(logpmf)(np.array([args[0], 0.0]), *args[1:])
+    np.testing.assert_allclose(mixed, [expected[0], getattr(scipy.stats, name).logpmf(0, *args[1:])], rtol=1e-8)

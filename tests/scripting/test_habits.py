@@ -222,9 +222,12 @@ def test_jit_of_a_transform_finds_sizes_and_settings():
 @pytest.mark.parametrize("f", [lambda a, x: a * x, lambda a, x: a**2, lambda a, x: a.sum(1), lambda a, x: a[0]])
 def test_what_the_two_families_of_sparse_matrices_disagree_on(f):
     a = scipy.sparse.csr_matrix([[1.0, 2], [0, 3]])
-    for g in (pb.script(f), pb.jit(pb.script(f)), pb.script(lambda a, x: f(x[0] * a, x))):
-        with pytest.raises(TypeError, match="csr_matrix"):
-            g(a, X[:2])
+    dense = lambda x: x.toarray() if hasattr(x, "toarray") else getattr(x, "A", x)
+    scaled = pb.script(lambda a, x: f(x[0] * a, x))
+    for g, given in [(pb.script(f), a), (pb.jit(pb.script(f)), a), (scaled, X[0] * a)]:
+        np.testing.assert_allclose(dense(g(a, X[:2])), dense(f(given, X[:2])))
+        with pytest.raises(TypeError, match="csr_matrix"):  # such an array is of neither family
+            g(pb.asarray(a), X[:2])
 
 
 def test_a_handler_raises_its_own_error_or_the_same_again():

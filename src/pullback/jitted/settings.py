@@ -11,6 +11,8 @@ from typing import Any
 import numpy as np
 
 from pullback.core import tree
+from pullback.core.alike import Setting
+from pullback.core.sparse import SciPyMatrix
 
 _SETTINGS = (str, enum.Enum, type, np.dtype, np.ufunc, FunctionType, BuiltinFunctionType)
 _MOST_TRIALS = 8  # numbers, for each of which it is found out whether it can be traced after all
@@ -22,6 +24,25 @@ class TakesSettings:
 
 def takes_settings(function: Any) -> bool:
     return isinstance(inspect.unwrap(function, stop=lambda f: isinstance(f, TakesSettings)), TakesSettings)
+
+
+class HeldMatrix(Setting):
+    """One of SciPy's sparse matrices as a constant, which keeps its class and is compared by its contents."""
+
+    def __init__(self, matrix: Any) -> None:
+        self.matrix, entries = matrix.copy(), matrix.tocoo()
+        contents = (x.tobytes() for x in (entries.data, *entries.coords))
+        self._key = type(matrix), matrix.shape, matrix.dtype, *contents
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, HeldMatrix) and self._key == other._key
+
+    def __hash__(self) -> int:
+        return hash(self._key)
+
+
+def _static(x: Any) -> Any:
+    return HeldMatrix(x) if isinstance(x, SciPyMatrix) else x
 
 
 class Split:
@@ -44,7 +65,7 @@ class Split:
 
     def flat(self, held: frozenset[int]) -> tuple[Any, ...]:
         """The arguments of `joined(function)`, of which the first is static."""
-        values = tuple((n, self._leaves[n]) for n in sorted(held))
+        values = tuple((n, _static(self._leaves[n])) for n in sorted(held))
         traced = [None if n in held else x for n, x in enumerate(self._leaves)]
         return (self._structure, self._details, self._named, values), *traced
 
@@ -52,7 +73,8 @@ class Split:
         """The fewest leaves to hold. If none help, it raises the error that remains when all are known."""
         settings, ints = self._positions(*_SETTINGS), self._positions(int, np.integer)
         floats = self._positions(float, np.floating)
-        for held in filter(None, dict.fromkeys([settings, settings | ints, settings | ints | floats])):
+        simple = settings | ints | floats
+        for held in filter(None, dict.fromkeys([settings, settings | ints, simple, simple | self._positions(SciPyMatrix)])):
             if not (remaining := failure_of(self.flat(held))):
                 break
             failure = remaining
@@ -67,7 +89,7 @@ class Split:
 def joined(function: Callable[..., Any]) -> Callable[..., Any]:
     def whole(static: tuple[Any, ...], *traced: Any) -> Any:
         structure, _, named, values = static
-        held, given = dict(values), dict(named)
+        held, given = {n: x.matrix if isinstance(x, HeldMatrix) else x for n, x in values}, dict(named)
         args, kwargs = structure.unflatten([held.get(n, x) for n, x in enumerate(traced)])
         args = [given.get(n, x) for n, x in enumerate(args)]
         return function(*args, **{name: given.get(name, x) for name, x in kwargs.items()})

@@ -208,8 +208,8 @@ def setitem(x: Any, key: Any, value: Any) -> None:
         current().will_change(x)
         x[methods.key_of(key)] = value
     elif hasattr(x, "tocsr"):
-        remedy = "Append the entries to three lists, for coo_array((values, (rows, columns)))."
-        raise refusal("an item of a sparse matrix is assigned", remedy)
+        matrices.will_edit(x)
+        library.plain_call(type(x).__setitem__, x, key, value)
     elif hasattr(x, "__setitem__"):
         raise refusal(f"an item of a {type(x).__name__} is assigned", "Keep the values in an array, a list or a dict.")
     else:

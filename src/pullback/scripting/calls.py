@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import enum
 import functools
@@ -187,8 +188,10 @@ def _foreign(function: Any, /, *args: Any, **kwargs: Any) -> Any:
         return iteration.traced_range(*args)
     if function is np.vectorize or function is vectorize:
         return function(*args, **kwargs)
-    is_numpys = isinstance(function, np.vectorize) and holds_traced((args, kwargs))
-    if is_numpys or isinstance(function, vectorize) or type(function).__name__ == "DUFunc":
+    if isinstance(function, np.vectorize) and not holds_traced((args, kwargs)):
+        with contextlib.suppress(TypeError):  # as when its function reads a traced value from around it
+            return library.call(function, *args, **kwargs)
+    if isinstance(function, np.vectorize | vectorize) or type(function).__name__ == "DUFunc":
         return _vectorized(function, *args, **kwargs)
     if (package == "logging" and name in _LOGS) or (module.startswith("numpy.testing") and name.startswith("assert_")):
         return text.reported(function, *args, **kwargs)

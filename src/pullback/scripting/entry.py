@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Hashable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -14,12 +14,12 @@ from pullback.core.array import Array
 from pullback.core.program import Program
 from pullback.core.staging import StagingTrace
 from pullback.core.trace import thread
-from pullback.scripting import aliases, lists, loops, runtime
+from pullback.scripting import aliases, lists, loops, matrices, runtime
 from pullback.scripting.absent import UNSET
 from pullback.scripting.branches import is_pythons
 from pullback.scripting.forms import holder_of
 from pullback.scripting.outline import Builder, Outline, Parts
-from pullback.scripting.regions import NoReturn, Region, Session, Site, UnstageableError, note_birth
+from pullback.scripting.regions import Mark, NoReturn, Region, Session, Site, UnstageableError, current, mark, note_birth
 from pullback.scripting.views import load
 
 
@@ -74,6 +74,12 @@ class _Inside(Builder):
 
     def container(self, kind: Outline, contents: Outline) -> Any:
         note_birth(holder_of(made := super().container(kind, contents)))
+        return made
+
+    def tree(self, structure: Outline, details: Hashable, *leaves: Outline) -> Any:
+        made = super().tree(structure, details, *leaves)
+        if matrices.is_editable(made):
+            mark(current().session.unwritable, Mark(made, "the caller would not see this change", "Change a .copy()."))
         return made
 
     def packed(self, item: lists.Item | None, buffer: Outline, count: Outline) -> list[Any]:

@@ -14,7 +14,7 @@ import numpy as np
 from pullback.core import tracebacks
 from pullback.core.array import Array, to_array
 from pullback.core.errors import error, is_ours
-from pullback.core.sparse import is_transformed
+from pullback.core.sparse import SciPyMatrix, is_transformed
 from pullback.core.trace import DerivativeTracer, TapeTracer, thread
 from pullback.jitted.function import Jitted, prepared_call
 from pullback.jitted.objects import Wrapper
@@ -27,7 +27,7 @@ from pullback.scripting.entry import Arguments, Returned, TracingError, entry
 from pullback.scripting.forms import holder_of
 from pullback.scripting.numbers import MAX_TRACED_INT
 from pullback.scripting.outline import Builder, Parts, plain
-from pullback.scripting.regions import refusal, restore
+from pullback.scripting.regions import UnstageableError, refusal, restore
 from pullback.scripting.rewrite import PART
 
 DISABLE = "PULLBACK_DISABLE_SCRIPT"
@@ -91,8 +91,8 @@ def _users_traceback(failure: BaseException) -> TracebackType | None:
 class _Call:
     """One call, taken apart."""
 
-    def __init__(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        self.parts = parts = Parts(packs=True)
+    def __init__(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any], holds_matrices: bool) -> None:
+        self.parts = parts = Parts(packs=True, holds_matrices=holds_matrices)
         self.outline = parts.outline(((function.__self__, *args) if type(function) is MethodType else args, kwargs))
         is_watched = (
             thread.scope or thread.staging or any(is_transformed(x._value) for x in parts.arrays if type(x) is Array)
@@ -109,6 +109,9 @@ class _Call:
         """The NumPy arrays that must change, with their new values."""
         written = []
         for x, handle, old in zip(self.parts.arrays, self.handles, self._values, strict=True):
+            if isinstance(x, SciPyMatrix) and handle._value is not old:
+                cause = "the function writes to one of SciPy's sparse matrices, and the caller would not see it"
+                raise refusal(cause, "Change a .copy(), and return it.")
             if type(x) is np.ndarray and (new := handle._value) is not old:
                 if is_differentiated and isinstance(new, DerivativeTracer) and type(new) is not TapeTracer:
                     new = new.primal
@@ -165,7 +168,7 @@ class _Call:
 class Script(Wrapper, TakesSettings):
     """A function that `script` has wrapped."""
 
-    __slots__ = ("__compiled", "__numbers")  # which the search for outside arrays skips
+    __slots__ = ("__compiled", "__holds_matrices", "__numbers")  # which the search for outside arrays skips
 
     def __init__(self, f: Callable[..., Any]) -> None:
         functools.update_wrapper(self, f, updated=())
@@ -173,6 +176,7 @@ class Script(Wrapper, TakesSettings):
         traced.__name__ = getattr(f, "__name__", type(f).__name__)
         self.__compiled = _Exact(traced, [0], [])
         self.__numbers: dict[Hashable, _Numbers] = {}
+        self.__holds_matrices = False
 
     def __get__(self, instance: Any, owner: Any = None) -> Any:
         return self if instance is None else MethodType(self, instance)
@@ -203,12 +207,24 @@ class Script(Wrapper, TakesSettings):
         assert failure
         raise failure.with_traceback(_users_traceback(failure))
 
+    def _attempted(self, args: tuple[Any, ...], kwargs: dict[str, Any], attempt: Callable[..., Any]) -> tuple[_Call, Any]:
+        """SciPy's sparse matrices are traced as csr arrays, unless the function has turned out to need their class."""
+        call = _Call(self.__wrapped__, args, kwargs, self.__holds_matrices)
+        try:
+            return call, self._first_that_traces(call, attempt)
+        except (UnstageableError, AttributeError):
+            if not any(isinstance(x, SciPyMatrix) for x in call.parts.arrays):
+                raise
+        call = _Call(self.__wrapped__, args, kwargs, holds_matrices=True)
+        found = self._first_that_traces(call, attempt)
+        self.__holds_matrices = True
+        return call, found
+
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if os.environ.get(DISABLE, "0") not in ("", "0"):
             return self.__wrapped__(*args, **kwargs)
         try:
-            call = _Call(self.__wrapped__, args, kwargs)
-            returned = self._first_that_traces(call, self.__compiled)
+            call, returned = self._attempted(args, kwargs, self.__compiled)
             return call.finish(returned, is_ours(sys._getframe(1).f_code.co_filename))
         except Exception as failure:
             tracebacks.present(failure)
@@ -217,7 +233,7 @@ class Script(Wrapper, TakesSettings):
     def prepared(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Traced, list[Array]]:
         """What a call would compile, and the handles that it would run on."""
         attempt = lambda *flat: prepared_call(self.__compiled, flat, {})
-        return self._first_that_traces(_Call(self.__wrapped__, args, kwargs), attempt)  # type: ignore[no-any-return]
+        return self._attempted(args, kwargs, attempt)[1]  # type: ignore[no-any-return]
 
 
 def script(f: Callable[..., Any]) -> Callable[..., Any]:

@@ -225,7 +225,7 @@ def _on_numpy(x: Any) -> Any:
 
 def plain_call(function: Any, /, *args: Any, **kwargs: Any) -> Any:
     given, name = _Given(), getattr(function, "__name__", "")
-    result = given.adopted(_attempt(function, given.loaded(args), given.loaded(kwargs)))
+    result = given.adopted(matrices.result_of(function, _attempt(function, given.loaded(args), given.loaded(kwargs))))
     for source in given.sources if given.lent and _has_arrays(result) else ():
         views.refuse_matrix(source)
     given.pass_on_writes()

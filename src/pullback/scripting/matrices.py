@@ -2,7 +2,7 @@
 
 SciPy has two families, `csr_matrix` and `csr_array`, that give some operations different meanings, and
 `pb.scipy.sparse` has both. A matrix that was passed in is a csr `Array`, which does not record its family,
-so it refuses those operations.
+so it refuses those operations, and the script is then traced again with the matrix as a constant.
 """
 
 from __future__ import annotations
@@ -20,11 +20,13 @@ from pullback.core.array import Array
 from pullback.core.sparse import CSR, PatternedMatrix, SciPyMatrix, is_matrix_class
 from pullback.core.trace import unstaged
 from pullback.counterparts import scipy_counterpart
+from pullback.scripting import lists
 from pullback.scripting.known import known
-from pullback.scripting.regions import refusal
+from pullback.scripting.regions import current, refusal
 from pullback.scripting.views import View, is_buffer, is_traced, load
 
 _ALWAYS_OURS = ("splu", "spilu", "factorized", "LinearOperator", "aslinearoperator")  # for results given traced values
+_EDITABLE = ("lil", "dok")
 _FORGET_NUMPYS_MATRIX = (np.array, np.asarray, np.ravel, np.linalg.solve)  # if it is their first argument
 
 
@@ -41,6 +43,26 @@ def _adopted(x: Any) -> Any:
     from pullback.scipy.sparse.arrays import adopted  # which few scripts need
 
     return adopted(x)
+
+
+def is_editable(x: Any) -> bool:
+    return isinstance(x, PatternedMatrix) and getattr(x, "format", None) in _EDITABLE
+
+
+def result_of(function: Any, result: Any) -> Any:
+    """A new matrix of SciPy's whose elements can be assigned becomes ours, as they may be given traced values."""
+    is_theirs = isinstance(result, SciPyMatrix) and result.format in _EDITABLE
+    is_new = is_theirs and result is not getattr(function, "__self__", None)
+    return _adopted(result).asformat(result.format) if is_new else result
+
+
+def will_edit(x: Any) -> None:
+    """A region cannot undo the change, so the matrix must be its own. Refusing unrolls the loops around it."""
+    if not is_editable(x):
+        raise refusal(f"an element of this {type(x).__name__} is assigned", "Assign to a copy from .tolil(copy=True).")
+    if current().is_older(x._birth) or id(x) in current().session.unwritable:
+        cause = "a sparse matrix is changed that comes from outside the script, or from before a compiled loop or branch"
+        raise refusal(cause, "Change a .copy(), or collect three lists for coo_array((values, (rows, columns))).")
 
 
 def on_scipy(x: Any) -> Any:
@@ -102,8 +124,21 @@ def check_call(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> 
             _refuse("a sum along an axis of a sparse matrix", "Write a @ np.ones(n).")
 
 
+def _counted(x: Any) -> Any:
+    """Lists that a loop has filled, as arrays of a fixed length. Unrolling that loop may tell the length."""
+    if not lists.is_packed(x):
+        return tuple(map(_counted, x)) if type(x) is tuple else x
+    contents = lists.packed(x)
+    if type(count := known(contents.count)) is not int:
+        cause = "only the run can tell how many entries this sparse matrix has"
+        raise refusal(cause, "Append in every case, with a zero where there is no entry.", contents.loops)
+    return known(contents.buffer[:count])
+
+
 def arguments(function: Any, args: tuple[Any, ...]) -> tuple[Any, ...]:
     """What stands for a `numpy.matrix` becomes its array, for a function to which they are the same."""
+    if is_scipys(function) and args and type(args[0]) is tuple:
+        return _counted(args[0]), *args[1:]
     if args and type(args[0]).__name__ == "NumPyMatrix" and function in _FORGET_NUMPYS_MATRIX:
         return args[0].A, *args[1:]
     return args
@@ -119,6 +154,8 @@ def method(x: Any, name: str) -> Callable[..., Any] | None:
         from pullback.scipy.sparse.direct import solve_by_scipys
 
         return functools.partial(solve_by_scipys, x)
+    if name == "setdiag" and isinstance(x, SciPyMatrix | PatternedMatrix):
+        will_edit(x)
     if isinstance(x, SciPyMatrix):
         return call if name in ("dot", "multiply") else None
     if not _is_of_unknown_family(x):

@@ -146,6 +146,9 @@ def augmented(name: str, a: Any, b: Any) -> Any:
     a = present(a)
     if matrices.is_matrix(a) or matrices.is_matrix(b):
         matrices.operands(name, a, b)
+    if matrices.is_editable(a):
+        matrices.will_edit(a)
+        return _function(f"i{name}")(a, load(present(b)))
     if matrices.is_never_in_place(name, a, b):
         return binary(name, a, b)
     if (values := matrices.scaled_in_place(name, a, b)) is not None:

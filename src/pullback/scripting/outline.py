@@ -16,6 +16,7 @@ from pullback.core import tree
 from pullback.core.array import Array, to_array
 from pullback.core.sparse import SciPyMatrix, is_transformed
 from pullback.core.types import is_supported
+from pullback.jitted.settings import HeldMatrix
 from pullback.scripting import lists
 from pullback.scripting.absent import NUMBER, UNSET, Sometimes, present
 from pullback.scripting.forms import holder_of, parts_of
@@ -45,9 +46,9 @@ class Computed:
 class Parts:
     """What outlines refer to, by position."""
 
-    def __init__(self, packs: bool = False) -> None:
-        """If it `packs`, long lists of numbers become arrays."""
-        self._packs = packs
+    def __init__(self, packs: bool = False, holds_matrices: bool = False) -> None:
+        """If it `packs`, long lists of numbers become arrays. If it `holds_matrices`, SciPy's are not arrays."""
+        self._packs, self._holds_matrices = packs, holds_matrices
         self.arrays: list[Any] = []
         self.numbers: list[Any] = []
         self.objects: list[Any] = []
@@ -57,6 +58,8 @@ class Parts:
     def outline(self, x: Any) -> Outline:
         if id(x) in self._seen:
             return self._seen[id(x)]
+        if self._holds_matrices and isinstance(x, SciPyMatrix):
+            return self._seen.setdefault(id(x), ("matrix", self._object(HeldMatrix(x))))
         if isinstance(x, Array | View | SciPyMatrix) or (type(x) is np.ndarray and is_supported(x.dtype)):
             self.arrays.append(x)
             return self._seen.setdefault(id(x), ("array", len(self.arrays) - 1))
@@ -133,6 +136,9 @@ class Builder:
 
     def object_(self, position: int) -> Any:
         return self._objects[position]
+
+    def matrix(self, held: Outline) -> Any:
+        return self.build(held).matrix
 
     def itself(self, x: Any) -> Any:
         return x

@@ -195,9 +195,16 @@ class sparray(PatternedMatrix):
     def tocsc(self, copy: bool = False) -> sparray:
         return self.asformat("csc", copy)
 
+    def tolil(self, copy: bool = False) -> sparray:
+        """The format whose elements can be assigned."""
+        return self.asformat("lil", copy)
+
+    def todok(self, copy: bool = False) -> sparray:
+        return self.asformat("dok", copy)
+
     def asformat(self, format: str | None, copy: bool = False) -> sparray:
-        if (format := format or self.format) not in ("coo", "csr", "csc"):
-            raise error(ValueError, f"format={format!r} is not supported", "Use 'coo', 'csr' or 'csc'.")
+        if (format := format or self.format) not in ("coo", "csr", "csc", "lil", "dok"):
+            raise error(ValueError, f"format={format!r} is not supported", "Use 'coo', 'csr', 'csc', 'lil' or 'dok'.")
         return self if format == self.format and not copy else self._as(self._kin(format))
 
     def toarray(self) -> Array:
@@ -233,7 +240,7 @@ class sparray(PatternedMatrix):
 
     def transpose(self) -> sparray:
         """It has the same `data`: that of a csr array is a csc array."""
-        cls: type[sparray] = self._kin({"coo": "coo", "csr": "csc", "csc": "csr"}[self.format])
+        cls: type[sparray] = self._kin({"csr": "csc", "csc": "csr"}.get(self.format, self.format))
         return cls._of(self._values.copy(), self._pattern.transposed())
 
     T = property(transpose)
@@ -422,7 +429,7 @@ class sparray(PatternedMatrix):
         return _taken(xp.concatenate([xp.zeros(1, self.dtype), merged._values]), at)
 
     def __setitem__(self, key: Any, value: Any) -> None:
-        remedy = "Assign to .data, or scale rows and columns by a mask and add a diags_array."
+        remedy = "Assign to a.tolil(), and convert that back with .tocsr()."
         raise error(TypeError, "the pattern of a sparse array is fixed, so its elements cannot be assigned", remedy)
 
     def __bool__(self) -> bool:

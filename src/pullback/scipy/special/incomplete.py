@@ -65,7 +65,7 @@ def _deviance(a: Value, x: Value) -> Value:
     return a * where(less(absolute(x - a), 0.5 * a), log1p((x - a) / a), log(x) - log(a)) - (x - a)
 
 
-def _log_poisson(a: Value, x: Value) -> Value:
+def log_poisson(a: Value, x: Value) -> Value:
     """The logarithm of `x**a * exp(-x) / gamma(a + 1)`."""
     large = _deviance(a, x) - 0.5 * log(2 * math.pi * a) - _stirling_remainder(a)
     return where(equal(x, math.inf), -math.inf, where(less(a, STIRLING), scale(a, log(x)) - x - lgamma(a + 1), large))
@@ -73,7 +73,7 @@ def _log_poisson(a: Value, x: Value) -> Value:
 
 def _gamma_density(a: Value, x: Value) -> Value:
     """Near 0 it is a power, since the derivatives of `exp(log(x))` are lost there."""
-    return a * where(less(x, 1), power(x, a - 1) * exp(-x - lgamma(a + 1)), exp(_log_poisson(a, x) - log(x)))
+    return a * where(less(x, 1), power(x, a - 1) * exp(-x - lgamma(a + 1)), exp(log_poisson(a, x) - log(x)))
 
 
 def _gamma_tail(a: Value, x: Value) -> _Tail:
@@ -81,10 +81,10 @@ def _gamma_tail(a: Value, x: Value) -> _Tail:
     lower = less(x, a + 1)
     rate, y = where(lower, a + 1, a), where(equal(x, math.inf), a + 1, x)
     integral = _integral(lambda s: by_node(rate) * s - by_node(y) * expm1(s), rate - y, y, -_sign(lower))
-    return _Tail(lower, _log_poisson(a, x), where(lower, 1 + y * integral, a * integral))
+    return _Tail(lower, log_poisson(a, x), where(lower, 1 + y * integral, a * integral))
 
 
-def _log_binomial(a: Value, b: Value, x: Value, y: Value) -> Value:
+def log_binomial(a: Value, b: Value, x: Value, y: Value) -> Value:
     """The logarithm of `x**a * y**b / (a * beta(a, b))`, where `x + y == 1` and the smaller of them is exact."""
     n, left = a + b, less(x, y)
     powers = a * where(left, log(x), log1p(-y)) + b * where(left, log1p(-x), log(y))
@@ -97,7 +97,7 @@ def _beta_density(a: Value, b: Value, x: Value) -> Value:
     def from_end(a: Value, b: Value, x: Value) -> Value:
         return scale(power(x, a - 1), exp((b - 1) * log1p(-x) - _betaln(a, b)))
 
-    inside = a * exp(_log_binomial(a, b, x, 1 - x) - log(x) - log1p(-x))
+    inside = a * exp(log_binomial(a, b, x, 1 - x) - log(x) - log1p(-x))
     left = less(x, 0.5)
     near, far, distance = where(left, a, b), where(left, b, a), where(left, x, 1 - x)
     at_end = bitwise_or(equal(distance, 0), less(near, STIRLING))
@@ -115,7 +115,7 @@ def _beta_tail(a: Value, b: Value, x: Value) -> _Tail:
         return by_node(rate) * s - by_node(n) * log1p(by_node(small) * expm1(s))
 
     integral = _integral(exponent, rate - n * small, n * x * y, -_sign(left))
-    return _Tail(lower, _log_binomial(a, b, x, y), 1 + (a + b) * x * integral)
+    return _Tail(lower, log_binomial(a, b, x, y), 1 + (a + b) * x * integral)
 
 
 def _by_parameter(tail: Rule, position: int, *args: Value) -> Value:

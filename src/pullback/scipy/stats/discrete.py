@@ -8,11 +8,14 @@ from typing import Any
 import pullback.numpy as xp
 from pullback.core.array import Array
 from pullback.numpy import expm1, log, log1p, where
-from pullback.numpy.arguments import settled
+from pullback.numpy.arguments import extremes, settled
 from pullback.scipy.special import betaln, gammaln
+from pullback.scipy.special.incomplete import log_binomial, log_poisson
 from pullback.scipy.stats.distribution import Discrete
-from pullback.scipy.stats.formulas import Power, Tails, complement, from_logarithms, log_complement, product
+from pullback.scipy.stats.formulas import Formula, Power, Tails, complement, from_logarithms, log_complement, product
 from pullback.scipy.stats.incomplete import POISSON, beta_tails
+
+_HUGE = 1e5  # from this count on, the terms of a density's logarithm cancel to fewer than ten digits
 
 
 def _is_probability(p: Array) -> Array:
@@ -25,6 +28,33 @@ def _is_count(n: Array) -> Array:
 
 def _log_choose(n: Any, k: Any) -> Array:
     return gammaln(n + 1) - gammaln(k + 1) - gammaln(n - k + 1)
+
+
+def _unless_huge(factors: tuple[Any, ...], count: Array, is_inside: Any, accurate: Formula, *args: Array) -> Any:
+    """The factors of a density. At a huge count, `accurate` gives its logarithm instead, from the values of `args`."""
+    if (counts := extremes(count._read())) is not None and not (counts >= _HUGE).any():
+        return factors
+    is_huge = (count >= _HUGE) & is_inside
+    others = (
+        x._replace(exponent=where(is_huge, 0, x.exponent)) if isinstance(x, Power) else where(is_huge, 0, x)
+        for x in factors
+    )
+    return *others, where(is_huge, Array(accurate(*(x._read() for x in args))), 0)
+
+
+def _poisson_density(k: Array, mu: Array) -> Any:
+    return _unless_huge((Power(mu, k), -mu - gammaln(k + 1)), k, mu > 0, log_poisson, k, mu)
+
+
+def _binom_density(k: Array, n: Array, p: Array) -> Any:
+    factors = _log_choose(n, k), Power(p, k), complement(p, n - k)
+    accurate = lambda a, b, x, y, rest: log_binomial(a, b, x, y) + rest
+    return _unless_huge(factors, n, (p > 0) & (p < 1) & (k < n), accurate, k, n - k, p, 1 - p, log(n / (n - k)))
+
+
+def _nbinom_density(k: Array, n: Array, p: Array) -> Any:
+    factors = gammaln(n + k) - gammaln(k + 1) + (n * log(p) - gammaln(n)), complement(p, k)
+    return _unless_huge(factors, n + k, p < 1, log_binomial, k, n, 1 - p, p)
 
 
 bernoulli = Discrete(
@@ -42,7 +72,7 @@ binom = Discrete(
     "n, p",
     valid=lambda n, p: _is_count(n) & _is_probability(p),
     support=lambda n, p: (0.0, n),
-    density=lambda k, n, p: (_log_choose(n, k), Power(p, k), complement(p, n - k)),
+    density=_binom_density,
     tails=beta_tails(lambda k, n, p: (n - k, k + 1, 1 - p, p)),
     mean=lambda n, p: n * p,
     var=lambda n, p: n * p * (1 - p),
@@ -52,7 +82,7 @@ poisson = Discrete(
     "mu",
     valid=lambda mu: mu >= 0,
     support=(0.0, inf),
-    density=lambda k, mu: (Power(mu, k), -mu - gammaln(k + 1)),
+    density=_poisson_density,
     tails=POISSON,
     mean=lambda mu: mu,
     var=lambda mu: mu,
@@ -62,7 +92,7 @@ nbinom = Discrete(
     "n, p",
     valid=lambda n, p: (n > 0) & (p > 0) & (p <= 1),
     support=(0.0, inf),
-    density=lambda k, n, p: (gammaln(n + k) - gammaln(k + 1) + (n * log(p) - gammaln(n)), complement(p, k)),
+    density=_nbinom_density,
     tails=beta_tails(lambda k, n, p: (n, k + 1, p, 1 - p)),
     mean=lambda n, p: n * (1 - p) / p,
     var=lambda n, p: n * (1 - p) / (p * p),
