@@ -39,6 +39,7 @@ xp.polyfit(v, w[:4], 2), xp.polyfit(u, m, 1, w=w[:3]), xp.partition(m, 1)[:, 1],
 xp.isin(i * 1j, j * 1j), m[:2] @ xp.eye(4, 3, 2**63)
 xp.angle(m - 0.5j), xp.angle(-f, True), m * xp.finfo(xp.float32).nmant, j - xp.iinfo(xp.int8).max
 xp.r_[0, u, s, 1:4], xp.r_[f[0], 2.0], xp.r_["0,2", v, m], xp.r_["1,2,0", u, m], xp.c_[u, m, 0:1:3j], xp.c_[1, s]
+xp.diag_indices_from(m[:, :3]), m[xp.tril_indices_from(m, 1)], xp.triu_indices_from(m.T, k=-1)
 m[xp.ix_(j % 3, [0, 2])], m[xp.diag_indices(3)], xp.unravel_index(j, (2, 3), "F"), xp.ravel_multi_index((j, 1), (4, 2))
 xp.unwrap(20 * m), xp.unwrap(9 * w, 3, period=2 + s), xp.unwrap(i, axis=0, period=4), xp.dsplit(t, 2), xp.rollaxis(t, 2)
 xp.polyder(w, 2), xp.polyder(j), xp.polyint(u, 2, [s, 1]), xp.polyint(j), xp.nanargmax(gaps, 0), xp.nanargmin(gaps)

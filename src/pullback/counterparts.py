@@ -22,7 +22,8 @@ _MODULES = {
     "scipy.special": "pullback.scipy.special",
 }
 _SCIPY = (
-    "integrate", "interpolate", "linalg", "ndimage", "optimize", "signal", "sparse", "sparse.linalg", "special", "stats"
+    "fft", "integrate", "interpolate", "linalg", "ndimage", "optimize", "signal", "sparse", "sparse.linalg",
+    "spatial.distance", "special", "stats",
 )  # fmt: skip
 
 

@@ -32,6 +32,7 @@ GROUPS = {
         "np.diagonal(a[i:, :j], 1)", "np.diag(x[i:j], -1)", "np.tril(a[i:, :j], 1)", "np.triu(x[:j])",
         "a[i:, :4].reshape(2, -1)", "a[i % 7:, :j % 7 + 1].reshape(j % 7 + 1, -1)", "np.add.outer(x[:i], x[j:])",
         "np.interp(x[i:j], np.arange(3.0), x[:3])",
+        "np.interp(np.array([-1, 0.4, 1.3, 9]), np.cumsum(x * x)[i % 7:], x[i % 7:])",
     ],
     "repeats": [
         "np.repeat(a[i:, :j], 2)", "np.repeat(a, j % 3, 1)", "np.repeat(x, w % (i % 3 + 1))",

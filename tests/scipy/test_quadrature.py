@@ -109,6 +109,18 @@ def test_a_jump_that_moves_is_refused(f):
         pb.grad(f)(0.5)
 
 
+@pytest.mark.parametrize(
+    "derivative",
+    [
+        pb.jacfwd(lambda p: area(lambda x: pb.where(x < p, x, 3), 0, 1)),
+        pb.hessian(lambda p: area(lambda x: pb.maximum(x - p, 0), 0, 1)),
+    ],
+)
+def test_forward_mode_refuses_a_jump_that_is_all_that_moves(derivative):
+    with pytest.raises(ValueError, match="jump"):
+        derivative(0.5)
+
+
 def test_compiled_code_warns_of_divergence():
     both = pb.jit(pb.value_and_grad(euler))
     close(pb.stack(both(2.0)), [1, psi(2)])

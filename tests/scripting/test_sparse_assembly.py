@@ -118,3 +118,9 @@ def test_an_argument_keeps_the_meanings_of_its_class(cls):
         assert float(script(2.0, a)) == pytest.approx(f(2.0, a))
         assert float(slope(2.0, a)) == pytest.approx(f(1.0, a))
         a.data[0] += 1
+
+
+def test_the_entries_of_a_traced_dense_matrix_are_not_read():
+    with pytest.raises(TypeError, match="whose zeros it stores"):
+        pb.script(lambda x: sp.csr_matrix(np.diag(x)).data.mean())(X)
+    assert float(pb.script(lambda x: x[0] * sp.csr_matrix(np.eye(2) * 3).data.mean())(X)) == pytest.approx(3 * X[0])

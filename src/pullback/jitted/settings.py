@@ -74,7 +74,8 @@ class Split:
         settings, ints = self._positions(*_SETTINGS), self._positions(int, np.integer)
         floats = self._positions(float, np.floating)
         simple = settings | ints | floats
-        for held in filter(None, dict.fromkeys([settings, settings | ints, simple, simple | self._positions(SciPyMatrix)])):
+        trials = settings, settings | ints, simple, simple | self._positions(SciPyMatrix)
+        for held in filter(None, dict.fromkeys(trials)):
             if not (remaining := failure_of(self.flat(held))):
                 break
             failure = remaining

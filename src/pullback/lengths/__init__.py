@@ -8,7 +8,7 @@ Each function here takes over from its namesake that is marked `any_length`, whe
 from pullback.lengths.composed import (
     average, bincount, diag, diagonal, eye, median, meshgrid, quantile, roll, take_along_axis, tri, tril, triu,
 )
-from pullback.lengths.curves import convolve, correlate, linspace
+from pullback.lengths.curves import convolve, correlate, interp, linspace
 from pullback.lengths.indexing import assign, getitem, scatter_add, take, update_in_place
 from pullback.lengths.joining import array_equal, column_stack, concatenate, diff, hstack, stack, vstack
 from pullback.lengths.padding import pad as padded

@@ -1,4 +1,4 @@
-"""Samples of a run-time length: even grids, and filters."""
+"""Samples of a run-time length: even grids, interpolation and filters."""
 
 from __future__ import annotations
 
@@ -6,9 +6,13 @@ from typing import Any
 
 import pullback.numpy as xp
 from pullback.core.array import Array
-from pullback.core.types import accumulator, is_float
+from pullback.core.lengths import needs_fixed_shape
+from pullback.core.types import FLOAT64, INDEX, accumulator, is_float
+from pullback.functional.control import while_loop
 from pullback.lengths.shapes import to_length, unless_empty
-from pullback.numpy.arguments import check_ndim, to_dtype
+from pullback.numpy.arguments import check_ndim, required, to_dtype
+from pullback.numpy.conversion import asarray
+from pullback.numpy.curves import on_lines
 from pullback.numpy.promotion import promoted
 from pullback.primitives.checks import Refusal
 
@@ -29,6 +33,29 @@ def linspace(
     wanted = to_dtype(dtype, natural)
     result = xp.moveaxis((values if is_float(wanted) else xp.floor(values)).astype(wanted), 0, axis).copy()
     return (result, xp.where(gaps > 0, step, xp.nan).astype(natural)) if retstep else result
+
+
+def _interpolated(at: Array, knots: Array, values: Array, left: Any, right: Any) -> Array:
+    """It bisects, as the knots may have no bound, and then could not be stored for `searchsorted`."""
+
+    def halve(state: tuple[Array, Array]) -> tuple[Array, Array]:
+        low, width = state
+        half = width // 2
+        return xp.where(knots[low + half] <= at, low + half, low), width - half
+
+    for vector in (knots, values):
+        check_ndim("interp", vector, 1, 1)
+    fits = xp.equal(knots.size, values.size) & xp.greater(knots.size, 0)
+    cause = "interp needs as many points as values, and at least one"
+    count = Array(required(xp.asarray(knots.size)._read(), fits._read(), cause, ""))
+    last = while_loop(lambda state: state[1] > 1, halve, (xp.zeros_like(at, INDEX), count))[0]
+    return on_lines(at, knots, values, last + 1, left, right)
+
+
+def interp(x: Any, xp: Any, fp: Any, left: Any = None, right: Any = None, period: Any = None) -> Array:
+    if period is not None:
+        raise needs_fixed_shape("interp with a period")
+    return _interpolated(asarray(x, FLOAT64), asarray(xp, FLOAT64), asarray(fp, FLOAT64), left, right)
 
 
 def _filtered(who: str, a: Any, v: Any, mode: str) -> Array:

@@ -15,7 +15,7 @@ from pullback.numpy.applying import apply_along_axis, piecewise, vectorize
 from pullback.numpy.brackets import c_, r_
 from pullback.numpy.conversion import array, asarray, astype, copy
 from pullback.numpy.coordinates import (
-    diag_indices, fill_diagonal, ix_, put_along_axis, ravel_multi_index, unravel_index,
+    diag_indices, diag_indices_from, fill_diagonal, ix_, put_along_axis, ravel_multi_index, unravel_index,
 )
 from pullback.numpy.creation import (
     arange, empty, empty_like, eye, full, full_like, geomspace, identity, linspace, logspace, meshgrid, ones, ones_like,
@@ -42,7 +42,9 @@ from pullback.numpy.logic import (
     less_equal, logical_and, logical_not, logical_or, logical_xor, not_equal, real_if_close, right_shift, signbit,
     where,
 )
-from pullback.numpy.matrices import diag, diagonal, trace, tril, tril_indices, triu, triu_indices
+from pullback.numpy.matrices import (
+    diag, diagonal, trace, tril, tril_indices, tril_indices_from, triu, triu_indices, triu_indices_from,
+)
 from pullback.numpy.polynomials import polyder, polyint, roots
 from pullback.numpy.products import cross, dot, inner, kron, matmul, outer, tensordot, vdot, vecdot
 from pullback.numpy.promotion import result_type
@@ -87,7 +89,7 @@ __all__ = [
     # conversion
     "array", "asarray", "astype", "copy",
     # coordinates
-    "diag_indices", "fill_diagonal", "ix_", "put_along_axis", "ravel_multi_index", "unravel_index",
+    "diag_indices", "diag_indices_from", "fill_diagonal", "ix_", "put_along_axis", "ravel_multi_index", "unravel_index",
     # creation
     "arange", "empty", "empty_like", "eye", "full", "full_like", "geomspace", "identity", "linspace", "logspace",
     "meshgrid", "ones", "ones_like", "tri", "zeros", "zeros_like",
@@ -114,7 +116,8 @@ __all__ = [
     "logical_and", "logical_not", "logical_or", "logical_xor", "not_equal", "right_shift", "signbit", "where",
     "iscomplex", "iscomplexobj", "isreal", "isrealobj", "real_if_close",
     # matrices
-    "diag", "diagonal", "trace", "tril", "tril_indices", "triu", "triu_indices",
+    "diag", "diagonal", "trace", "tril", "tril_indices", "tril_indices_from", "triu", "triu_indices",
+    "triu_indices_from",
     # polynomials
     "polyder", "polyint", "roots",
     # products

@@ -84,6 +84,14 @@ def diag_indices(n: int, ndim: int = 2) -> tuple[Array, ...]:
     return tuple(arange(count) for _ in range(axes))
 
 
+def diag_indices_from(arr: ArrayLike) -> tuple[Array, ...]:
+    """`diag_indices` for an array of this shape."""
+    shape = read(arr).shape
+    if len(shape) < 2 or len(set(shape)) > 1:
+        raise error(ValueError, f"diag_indices_from needs two or more axes of one length, not the shape {shape}")
+    return diag_indices(shape[0], len(shape))
+
+
 def diagonal_entries(shape: Shape, /, val: ArrayLike, wrap: bool = False) -> Entries:
     """What `fill_diagonal` assigns."""
     if len(shape) < 2 or (len(shape) > 2 and len(set(shape)) > 1):

@@ -29,6 +29,7 @@ from pullback.primitives.placement import gpu_of
 
 
 @combines("x", "xp", "fp", "left", "right", "period")
+@any_length
 def interp(
     x: ArrayLike,
     xp: ArrayLike,
@@ -52,7 +53,12 @@ def interp(
         order, around = argsort(knots % turn), arange(-1, knots.size + 1)
         order = order[around % knots.size]
         return interp(at % turn, knots[order] % turn + around // knots.size * turn, values[order])
-    above = clip(searchsorted(knots, at, "right"), min(1, knots.size - 1), knots.size - 1)
+    return on_lines(at, knots, values, searchsorted(knots, at, "right"), left, right)
+
+
+def on_lines(at: Array, knots: Array, values: Array, passed: Array, left: Any, right: Any) -> Array:
+    """`interp`, given how many knots each point has `passed`."""
+    above = clip(clip(passed, 1), None, knots.size - 1)
     below = clip(above - 1, 0)
     width = knots[above] - knots[below]
     inside = between(values[below], values[above], where(width > 0, (at - knots[below]) / width, 1))

@@ -87,6 +87,18 @@ def tril_indices(n: int, k: int = 0, m: int | None = None) -> tuple[Array, ...]:
     return tuple(map(Array, np.tril_indices(rows, integer(k, "k"), columns)))
 
 
+def tril_indices_from(arr: ArrayLike, k: int = 0) -> tuple[Array, ...]:
+    """`tril_indices` for a matrix of this shape."""
+    check_ndim("tril_indices_from", x := read(arr), 2, 2)
+    return tril_indices(x.shape[0], k, x.shape[1])
+
+
+def triu_indices_from(arr: ArrayLike, k: int = 0) -> tuple[Array, ...]:
+    """`triu_indices` for a matrix of this shape."""
+    check_ndim("triu_indices_from", x := read(arr), 2, 2)
+    return triu_indices(x.shape[0], k, x.shape[1])
+
+
 def triu_indices(n: int, k: int = 0, m: int | None = None) -> tuple[Array, ...]:
     """The rows and the columns of the entries on and above diagonal `k` of an n by m matrix."""
     rows, columns = to_shape((n, n if m is None else m))

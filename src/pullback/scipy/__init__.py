@@ -4,6 +4,7 @@ import importlib as _importlib
 from types import ModuleType as _ModuleType
 
 __all__ = [
+    "fft",
     "integrate",
     "interpolate",
     "linalg",
@@ -11,6 +12,7 @@ __all__ = [
     "optimize",
     "signal",
     "sparse",
+    "spatial",
     "special",
     "stats",
 ]

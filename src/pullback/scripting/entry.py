@@ -19,7 +19,17 @@ from pullback.scripting.absent import UNSET
 from pullback.scripting.branches import is_pythons
 from pullback.scripting.forms import holder_of
 from pullback.scripting.outline import Builder, Outline, Parts
-from pullback.scripting.regions import Mark, NoReturn, Region, Session, Site, UnstageableError, current, mark, note_birth
+from pullback.scripting.regions import (
+    Mark,
+    NoReturn,
+    Region,
+    Session,
+    Site,
+    UnstageableError,
+    current,
+    mark,
+    note_birth,
+)
 from pullback.scripting.views import load
 
 

@@ -207,7 +207,9 @@ class Script(Wrapper, TakesSettings):
         assert failure
         raise failure.with_traceback(_users_traceback(failure))
 
-    def _attempted(self, args: tuple[Any, ...], kwargs: dict[str, Any], attempt: Callable[..., Any]) -> tuple[_Call, Any]:
+    def _attempted(
+        self, args: tuple[Any, ...], kwargs: dict[str, Any], attempt: Callable[..., Any]
+    ) -> tuple[_Call, Any]:
         """SciPy's sparse matrices are traced as csr arrays, unless the function has turned out to need their class."""
         call = _Call(self.__wrapped__, args, kwargs, self.__holds_matrices)
         try:

@@ -225,7 +225,8 @@ def _on_numpy(x: Any) -> Any:
 
 def plain_call(function: Any, /, *args: Any, **kwargs: Any) -> Any:
     given, name = _Given(), getattr(function, "__name__", "")
-    result = given.adopted(matrices.result_of(function, _attempt(function, given.loaded(args), given.loaded(kwargs))))
+    result = _attempt(function, given.loaded(args), given.loaded(kwargs))
+    result = given.adopted(matrices.result_of(function, args, result))
     for source in given.sources if given.lent and _has_arrays(result) else ():
         views.refuse_matrix(source)
     given.pass_on_writes()
@@ -313,6 +314,17 @@ def _rearranged(function: Any, x: Any, /, *args: Any, **kwargs: Any) -> Any:
     return rearranging.perhaps_shared(plain_call(function, x, *args, **kwargs), x)
 
 
+def _counted(x: Any) -> Any:
+    """Lists that a loop has filled, as arrays of a fixed length. Unrolling that loop may tell the length."""
+    if not lists.is_packed(x):
+        return tuple(map(_counted, x)) if type(x) is tuple else x
+    contents = lists.packed(x)
+    if type(count := known(contents.count)) is not int:
+        cause = "only the run can tell how many entries this sparse matrix has"
+        raise refusal(cause, "Append in every case, with a zero where there is no entry.", contents.loops)
+    return known(contents.buffer[:count])
+
+
 def call(function: Any, /, *given: Any, **kwargs: Any) -> Any:
     operands = function.nin if isinstance(function, np.ufunc) else 2 if function is np.dot else None
     if operands == len(given) - 1:
@@ -322,6 +334,8 @@ def call(function: Any, /, *given: Any, **kwargs: Any) -> Any:
     if not given and (function in rearranging.FUNCTIONS or function in _CONVERSIONS):
         given = tuple(kwargs.pop(name) for name in _FIRST_PARAMETERS if name in kwargs)
     args: Any = matrices.arguments(function, tuple(map(present, given)))
+    if matrices.is_scipys(function) and args and type(args[0]) is tuple:
+        args = _counted(args[0]), *args[1:]
     matrices.check_call(function, args, kwargs)
     if function in rearranging.FUNCTIONS and args:
         return _rearranged(function, *args, **kwargs)

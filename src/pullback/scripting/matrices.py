@@ -20,13 +20,13 @@ from pullback.core.array import Array
 from pullback.core.sparse import CSR, PatternedMatrix, SciPyMatrix, is_matrix_class
 from pullback.core.trace import unstaged
 from pullback.counterparts import scipy_counterpart
-from pullback.scripting import lists
 from pullback.scripting.known import known
 from pullback.scripting.regions import current, refusal
 from pullback.scripting.views import View, is_buffer, is_traced, load
 
 _ALWAYS_OURS = ("splu", "spilu", "factorized", "LinearOperator", "aslinearoperator")  # for results given traced values
 _EDITABLE = ("lil", "dok")
+_OF_ENTRIES = ("data", "nnz", "indices", "indptr", "row", "col", "coords")
 _FORGET_NUMPYS_MATRIX = (np.array, np.asarray, np.ravel, np.linalg.solve)  # if it is their first argument
 
 
@@ -49,8 +49,10 @@ def is_editable(x: Any) -> bool:
     return isinstance(x, PatternedMatrix) and getattr(x, "format", None) in _EDITABLE
 
 
-def result_of(function: Any, result: Any) -> Any:
+def result_of(function: Any, args: tuple[Any, ...], result: Any) -> Any:
     """A new matrix of SciPy's whose elements can be assigned becomes ours, as they may be given traced values."""
+    if isinstance(function, type) and isinstance(result, PatternedMatrix) and args:
+        current().session.has_stored_zeros |= is_buffer(args[0]) and is_traced(known(load(args[0])))
     is_theirs = isinstance(result, SciPyMatrix) and result.format in _EDITABLE
     is_new = is_theirs and result is not getattr(function, "__self__", None)
     return _adopted(result).asformat(result.format) if is_new else result
@@ -61,7 +63,9 @@ def will_edit(x: Any) -> None:
     if not is_editable(x):
         raise refusal(f"an element of this {type(x).__name__} is assigned", "Assign to a copy from .tolil(copy=True).")
     if current().is_older(x._birth) or id(x) in current().session.unwritable:
-        cause = "a sparse matrix is changed that comes from outside the script, or from before a compiled loop or branch"
+        cause = (
+            "a sparse matrix is changed that comes from outside the script, or from before a compiled loop or branch"
+        )
         raise refusal(cause, "Change a .copy(), or collect three lists for coo_array((values, (rows, columns))).")
 
 
@@ -124,21 +128,8 @@ def check_call(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> 
             _refuse("a sum along an axis of a sparse matrix", "Write a @ np.ones(n).")
 
 
-def _counted(x: Any) -> Any:
-    """Lists that a loop has filled, as arrays of a fixed length. Unrolling that loop may tell the length."""
-    if not lists.is_packed(x):
-        return tuple(map(_counted, x)) if type(x) is tuple else x
-    contents = lists.packed(x)
-    if type(count := known(contents.count)) is not int:
-        cause = "only the run can tell how many entries this sparse matrix has"
-        raise refusal(cause, "Append in every case, with a zero where there is no entry.", contents.loops)
-    return known(contents.buffer[:count])
-
-
 def arguments(function: Any, args: tuple[Any, ...]) -> tuple[Any, ...]:
     """What stands for a `numpy.matrix` becomes its array, for a function to which they are the same."""
-    if is_scipys(function) and args and type(args[0]) is tuple:
-        return _counted(args[0]), *args[1:]
     if args and type(args[0]).__name__ == "NumPyMatrix" and function in _FORGET_NUMPYS_MATRIX:
         return args[0].A, *args[1:]
     return args
@@ -154,6 +145,9 @@ def method(x: Any, name: str) -> Callable[..., Any] | None:
         from pullback.scipy.sparse.direct import solve_by_scipys
 
         return functools.partial(solve_by_scipys, x)
+    if name in _OF_ENTRIES and isinstance(x, PatternedMatrix) and current().session.has_stored_zeros:
+        cause = f"{name} of a sparse matrix is read after one was made from a traced dense array, whose zeros it stores"
+        raise refusal(cause, "Make that matrix from triplets, with coo_array((values, (rows, columns))).")
     if name == "setdiag" and isinstance(x, SciPyMatrix | PatternedMatrix):
         will_edit(x)
     if isinstance(x, SciPyMatrix):

@@ -16,7 +16,7 @@ import numpy as np
 
 from pullback import numpy as xp
 from pullback.core.array import Array
-from pullback.core.errors import Place
+from pullback.core.errors import Place, error
 from pullback.core.primitive import Pullback, Work
 from pullback.core.program import Op, Program
 from pullback.core.sequences import partition, pick, spread
@@ -130,6 +130,13 @@ class Integral(SolutionRule):
         run_branch(found.converged._read(), lambda: [np.True_], warn)
         return [*_unpacked(found.values, types), *_unpacked(found.errors, types)]
 
+    def _may_have_moving_jump(self, active: Sequence[bool]) -> bool:
+        integrand = self.integrand
+        moving, varying = (
+            integrand.dependents(x) for x in (pick(integrand.inputs[:-1], active), integrand.inputs[-1:])
+        )
+        return any(_may_jump(op) and op.outputs[0] in moving and op.outputs[0] in varying for op in integrand.ops)
+
     def _has_moving_jump(self, operands: Values, active: Sequence[bool]) -> Value:
         """Closes in on every jump, then nudges the operands. Only at a jump is a small nudge as good as a large one.
 
@@ -165,6 +172,10 @@ class Integral(SolutionRule):
         self, operands: Values, active: Sequence[bool], direction: Values, derive: Callable[[Values, Value], Values]
     ) -> Values:
         """Integrates `derive(operands + direction, position)`, beside the integrand so that no feature is missed."""
+        if any(type_of(x).stacked for x in pick(operands, active)):
+            cause = "quad has no derivative by the dense output of a compiled solve_ivp"
+            remedy = "Make the integral a further state of the equation, or apply fixed_quad or simpson to sol(t)."
+            raise error(NotImplementedError, cause, remedy, place=self.place)
         count, integrand = len(self.integrand.outputs), silenced(self.integrand)
 
         def both(*values: Value) -> Values:
@@ -179,10 +190,7 @@ class Integral(SolutionRule):
         derived = replace(self, integrand=program, absolute=absolute, is_derivative=True)
         results = derived.of([*operands, *direction])[count : len(program.outputs)]
 
-        moving, varying = (
-            integrand.dependents(x) for x in (pick(integrand.inputs[:-1], active), integrand.inputs[-1:])
-        )
-        if not any(_may_jump(op) and op.outputs[0] in moving and op.outputs[0] in varying for op in integrand.ops):
+        if not self._may_have_moving_jump(active):
             return results
         sound = ops.bitwise_not(self._has_moving_jump(list(map(ops.stop_gradient, operands)), active))
         before, thread.place = thread.place, self.place
@@ -195,6 +203,8 @@ class Integral(SolutionRule):
     def tangents(self, outs: Values, operands: Values, tangents: Sequence[Derivative]) -> Sequence[Derivative]:
         active = [t is not None for t in tangents]
         moved = self.integrand.differentiable([*active, False])
+        if self._may_have_moving_jump(active):  # which changes an integral even if its integrand has no tangent
+            moved = [True] * len(moved)
         if not any(moved):
             return [None] * len(outs)
 

@@ -8,6 +8,7 @@ from typing import Any
 from numpy.typing import ArrayLike
 
 from pullback import linalg
+from pullback import numpy as xp
 from pullback.core.array import Array
 from pullback.core.errors import error
 from pullback.linalg.operands import check_matrices
@@ -84,6 +85,20 @@ def eigvalsh(
         a, b, lower=lower, eigvals_only=True, type=type, check_finite=check_finite, subset_by_index=subset_by_index,
         subset_by_value=subset_by_value, driver=driver,
     )  # fmt: skip
+
+
+def eigh_tridiagonal(
+    d: ArrayLike, e: ArrayLike, eigvals_only: bool = False, select: str = "a", select_range: Any = None,
+    check_finite: bool = True, tol: float = 0.0, lapack_driver: str = "auto",
+) -> Any:  # fmt: skip
+    """`eigh` for the diagonal `d` with `e` beside it, at the cost of a dense matrix. `select` is "a" or "i"."""
+    refuse_given("eigh_tridiagonal", 'The number of results must be known: use "i".', select=select not in ("a", "i"))
+    middle, beside = xp.asarray(d), xp.asarray(e)
+    if middle.ndim != 1 or beside.shape != (len(middle) - 1,):
+        cause = f"eigh_tridiagonal: d and e have the shapes {middle.shape} and {beside.shape}"
+        raise error(ValueError, cause, "Give two vectors, of which e is shorter by one.")
+    lower, subset = xp.diag(middle) + xp.diag(beside, -1), select_range if select == "i" else None
+    return eigh(lower, eigvals_only=eigvals_only, check_finite=check_finite, subset_by_index=subset)
 
 
 def eig(

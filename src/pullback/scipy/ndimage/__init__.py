@@ -14,11 +14,11 @@ from pullback.scipy.ndimage.filters import (
     uniform_filter,
     uniform_filter1d,
 )
-from pullback.scipy.ndimage.interpolation import map_coordinates, shift, spline_filter
+from pullback.scipy.ndimage.interpolation import affine_transform, map_coordinates, shift, spline_filter
 
 # fmt: off
 __all__ = [
-    "convolve", "convolve1d", "correlate", "correlate1d", "gaussian_filter", "gaussian_filter1d", "laplace",
-    "map_coordinates", "shift", "spline_filter", "uniform_filter", "uniform_filter1d",
+    "affine_transform", "convolve", "convolve1d", "correlate", "correlate1d", "gaussian_filter", "gaussian_filter1d",
+    "laplace", "map_coordinates", "shift", "spline_filter", "uniform_filter", "uniform_filter1d",
 ]
 # fmt: on

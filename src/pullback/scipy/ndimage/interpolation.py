@@ -13,8 +13,9 @@ from pullback.core.array import Array
 from pullback.core.errors import error
 from pullback.core.mixing import combines
 from pullback.core.types import FLOAT64, INDEX
-from pullback.numpy.arguments import check_ndim, check_option, integer
+from pullback.numpy.arguments import Integers, check_ndim, check_option, integer, to_shape
 from pullback.numpy.promotion import floating
+from pullback.scipy.conditions import required
 from pullback.scipy.ndimage.filters import correlate1d
 from pullback.scipy.ndimage.images import PADDING, dtypes, per_axis, rounded
 from pullback.scipy.sliding import extended
@@ -179,3 +180,39 @@ def shift(
         values = (xp.take(values, taps.indices, axis) * taps.weights[later]).sum(axis)
         defined.append(taps.defined[later])
     return spline.finished(values, defined)
+
+
+@combines("input", "matrix", "offset")
+def affine_transform(
+    input: ArrayLike,
+    matrix: ArrayLike,
+    offset: ArrayLike = 0.0,
+    output_shape: Integers | None = None,
+    output: DTypeLike | None = None,
+    order: int = 3,
+    mode: str = "constant",
+    cval: ArrayLike = 0.0,
+    prefilter: bool = True,
+) -> Array:
+    """The image whose element at `p` is that of `map_coordinates` at `matrix @ p + offset`.
+
+    A vector stands for a diagonal matrix. A further column takes the place of `offset`, and may have a homogeneous row.
+    """
+    linear, rank = xp.asarray(matrix, FLOAT64), xp.ndim(input)
+    shape = to_shape(xp.shape(input) if output_shape is None else output_shape)
+    if len(shape) != rank or linear.shape not in ((rank,), (rank, rank), (rank, rank + 1), (rank + 1, rank + 1)):
+        cause = (
+            f"affine_transform: a matrix of shape {linear.shape} and a result of shape {shape} do not fit {rank} axes"
+        )
+        raise error(ValueError, cause)
+    if linear.ndim == 1:
+        linear = xp.diag(linear)
+    if len(linear) > rank:
+        is_affine = (linear[rank] == np.eye(rank + 1)[rank]).all()
+        linear = required(linear, is_affine, "affine_transform: the last row must be zeros and then a one")
+    if linear.shape[1] > rank:
+        linear, offset = linear[:rank, :rank], linear[:rank, rank]
+    shifts = xp.asarray(per_axis("affine_transform", "offset", offset, rank), FLOAT64)
+    grid = xp.stack(xp.meshgrid(*(xp.arange(n, dtype=FLOAT64) for n in shape), indexing="ij"), -1)
+    points = xp.moveaxis(grid @ linear.T + shifts, -1, 0)
+    return map_coordinates(input, points, output, order, mode, cval, prefilter)

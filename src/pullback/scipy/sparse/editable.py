@@ -116,8 +116,8 @@ class Editable(sparray):
     def dtype(self) -> DType:
         return self._log.dtype
 
-    @property
-    def data(self) -> Array:  # type: ignore[override]
+    @property  # type: ignore[misc]
+    def data(self) -> Array:
         raise error(TypeError, f"the data of a {self.format} matrix are not supported", "Use those of .tocsr().")
 
     def sum_duplicates(self) -> None:
