@@ -4,6 +4,7 @@ import scipy.optimize
 
 import pullback as pb
 from pullback.scipy import optimize
+from pullback.scipy.optimize import trust_region
 
 close = np.testing.assert_allclose
 T = np.linspace(0, 3, 12)
@@ -150,3 +151,15 @@ def test_leastsq():
     fit = lambda module: module.leastsq(lambda p, y: decay(T, *p) - y, [1, 1], args=(Y,), full_output=True)
     close(flat(fit(optimize)[:2]), flat(fit(scipy.optimize)[:2]), rtol=1e-3)
     assert fit(optimize)[4] in (1, 2, 3, 4)
+
+
+def test_a_search_is_traced_once_for_any_data(monkeypatch):
+    search, traces = trust_region.search, []
+    monkeypatch.setattr(trust_region, "search", lambda *args: traces.append(1) or search(*args))
+    data = np.array([1.0, 2.0, 6.0])
+    residuals = lambda x, scale, power: scale * x**power - data
+    for scale, power in (3.0, 1), (5.0, 1), (7.0, 1), (7.0, 3):
+        data += 1
+        found = pb.scipy.optimize.least_squares(residuals, 1.0, args=(scale, power)).x
+        np.testing.assert_allclose(found, (data.mean() / scale) ** (1 / power), rtol=1e-6)
+    assert len(traces) == 2

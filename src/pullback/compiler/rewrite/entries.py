@@ -29,13 +29,13 @@ def _maker(program: Program, x: Atom) -> Op | None:
 def _summands(program: Program, stack: Atom) -> list[Atom] | None:
     """The two stacks whose sum it is, or none if it is all zeros. None if it is neither."""
     op = _maker(program, stack)
-    if op is None or op.primitive is not loop or len(op.outputs) != 2:
+    if op is None or op.primitive is not loop or op.params["carries"] or len(op.outputs) != 2:
         return None
     spec = Loop(**op.params)
-    (entry,) = spec.results(spec.body.outputs).ys or [None]
+    entry = spec.body.outputs[-1]
     if isinstance(entry, Constant):
         return None if np.any(entry.value) else []
-    if not entry or not (step := _maker(spec.body, entry)) or step.primitive is not add_terms:
+    if not (step := _maker(spec.body, entry)) or step.primitive is not add_terms:
         return None
     return spec.operands(op.inputs).xs if list(step.inputs) == spec.operands(spec.body.inputs).xs else None
 

@@ -41,9 +41,8 @@ from pullback.scipy.integrate.curve import Curve
 from pullback.scipy.integrate.methods import METHODS
 from pullback.scipy.integrate.trajectory import Solve, integrate
 from pullback.scipy.integrate.values import rows_of
-from pullback.transforms.control_flow.custom_call import custom_call
 from pullback.transforms.control_flow.loop import Values
-from pullback.transforms.control_flow.outside_jit import structure, with_data_as_inputs
+from pullback.transforms.control_flow.outside_jit import has_custom_rules, structure, with_data_as_inputs
 from pullback.transforms.random_state import Split
 
 Function = Callable[[Array, Array], Any]
@@ -178,10 +177,8 @@ def solved(
     program, operands = _traced(who, fun, events, given.y0)
     given = Inputs(given.t0, as_real(given.y0), *map(stop_gradient, given[2:]))
     args, settings = [*given, *operands], tuple(event[1:] for event in events)
-    has_rules = any(op.primitive is custom_call for op in program.walk())  # which `structure` does not compare
-    request = _Request(
-        None if has_rules else structure(program), method, settings, keeps_pieces, tuple(map(type_of, args)), program
-    )
-    solve = (_solve_for.__wrapped__ if has_rules or thread.staging else _solve_for)(request)
+    key = None if has_custom_rules(program) else (structure(program), user_place())
+    request = _Request(key, method, settings, keeps_pieces, tuple(map(type_of, args)), program)
+    solve = (_solve_for.__wrapped__ if key is None else _solve_for)(request)
     sense = where(less(given.end, given.t0), np.float64(-1), np.float64(1))
     return Solved(Curve(Path(*integrate(solve, args)), given.t0, sense, solve.problem, operands), given.y0)

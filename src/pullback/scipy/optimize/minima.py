@@ -33,6 +33,7 @@ from pullback.scipy.optimize.problems import (
 )
 from pullback.scipy.optimize.quasi_newton import CONVERGED, EXHAUSTED, NOT_FINITE, STALLED, Dense, Limited, Options
 from pullback.scipy.optimize.results import Solved
+from pullback.scipy.optimize.searches import traced_once
 from pullback.scipy.optimize.solutions import least_value, not_differentiable, solution
 
 MESSAGES = {
@@ -62,6 +63,11 @@ class Objective:
 
     def minimum(self, found: Array, succeeded: Array, sides: Array | None) -> Array:
         return solution(_stationary, (self, sides), found, succeeded)
+
+
+@traced_once
+def _search(objective: Objective, start: Array, inverse: Dense | Limited, options: Options) -> quasi_newton.State:
+    return quasi_newton.search(objective.with_gradient, start, inverse, objective.box, options)
 
 
 def _stationary(problem: tuple[Objective, Any], x: Array) -> Array:
@@ -143,7 +149,7 @@ def minimize(
             box.lower <= box.upper, box.clip(start), ValueError, f"{who}: a lower bound is above its upper one"
         )
     inverse, chosen = _method(name, tol, options, start)
-    last = quasi_newton.search(frozen.with_gradient, start, inverse, box, chosen)
+    last = _search(frozen, start, inverse, chosen)
 
     success, sides = last.status == CONVERGED, box and quasi_newton.sides(box, last.point)
     x = objective.minimum(last.point.x, success, sides)

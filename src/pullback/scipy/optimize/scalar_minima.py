@@ -17,6 +17,7 @@ from pullback.scipy.optimize.minima import Objective
 from pullback.scipy.optimize.problems import (
     Box,
     Map,
+    Staged,
     choose,
     count,
     epsilon,
@@ -30,6 +31,7 @@ from pullback.scipy.optimize.problems import (
 )
 from pullback.scipy.optimize.results import Solved
 from pullback.scipy.optimize.scalar_roots import Sample
+from pullback.scipy.optimize.searches import traced_once
 from pullback.scipy.optimize.solutions import least_value
 
 MESSAGES = {
@@ -49,7 +51,8 @@ def _sample(f: Map, x: Array) -> Sample:
     return Sample(x, xp.where(xp.isnan(value), np.inf, value))
 
 
-def _widen(f: Map, a: Sample, b: Sample) -> tuple[Any, ...]:
+@traced_once
+def _widen(f: Staged, a: Sample, b: Sample) -> tuple[Any, ...]:
     """Walks downhill in growing steps until the function rises. Gives the last three samples, and the count of all."""
 
     def trip(state: tuple[Any, ...]) -> tuple[Any, ...]:
@@ -84,7 +87,8 @@ def _is_narrow(state: _Interval, rtol: float, atol: float) -> Array:
     return xp.maximum(state.best.x - state.low, state.high - state.best.x) <= 2 * _least_step(state, rtol, atol)
 
 
-def _narrow(f: Map, state: _Interval, rtol: float, atol: float, maxiter: int, interpolates: bool) -> _Interval:
+@traced_once
+def _narrow(f: Staged, state: _Interval, rtol: float, atol: float, maxiter: int, interpolates: bool) -> _Interval:
     """Brent's method (1973, chapter 5), or without its parabolas, golden sections."""
 
     def trip(state: _Interval) -> _Interval:
@@ -112,7 +116,7 @@ def _narrow(f: Map, state: _Interval, rtol: float, atol: float, maxiter: int, in
     return last
 
 
-def _bracket(f: Map, points: Array) -> tuple[Array, Array, Sample, Any, Array]:
+def _bracket(f: Staged, points: Array) -> tuple[Array, Array, Sample, Any, Array]:
     """Two ends, a lower sample between them, the number of calls, and whether there is such a bracket."""
     a, b, *rest = (_sample(f, x) for x in points)
     a, b, c, calls = (a, b, rest[0], 3) if rest else _widen(f, a, b)

@@ -33,6 +33,7 @@ from pullback.scipy.optimize.problems import (
     with_args,
 )
 from pullback.scipy.optimize.results import Root
+from pullback.scipy.optimize.searches import traced_once
 from pullback.scipy.optimize.solutions import by_element, not_differentiable, solution
 
 _RTOL = 4 * float(np.finfo(float).eps)
@@ -69,7 +70,8 @@ def _interpolated(state: _Bracket) -> Array:
     return xp.where(last.x == far.x, -best.f / to_last, parabola)
 
 
-def _narrow(f: Map, a: Sample, b: Sample, xtol: float, rtol: float, maxiter: int, interpolates: bool) -> Root:
+@traced_once
+def _narrow(f: Staged, a: Sample, b: Sample, xtol: float, rtol: float, maxiter: int, interpolates: bool) -> Root:
     """Brent's method (1973, chapter 4), or without its interpolation, bisection."""
 
     def ordered(state: _Bracket) -> _Bracket:
@@ -178,9 +180,13 @@ class _Iterate(NamedTuple):
         return ~self.converged & ~self.flat & xp.isfinite(self.x)
 
 
-def _iterate(functions: list[Map], x: Array, other: Array, tol: float, rtol: float, maxiter: int) -> _Iterate:
-    """Secants from `other` if there is only the function; Newton's method with its slope; Halley's with two more."""
-    f, *derivatives = functions
+@traced_once
+def _iterate(
+    f: Staged, given: list[Staged | None], x: Array, other: Array, tol: float, rtol: float, maxiter: int
+) -> _Iterate:
+    """Secants from `other` if no derivative is `given`; Newton's method with one, and Halley's with two."""
+    exact: Map = lambda x: jvp(f, x, xp.ones_like(x))[1]
+    derivatives = [exact if d is None else d for d in given]
 
     def trip(state: _Iterate) -> _Iterate:
         x, value = state.x, f(state.x)
@@ -223,15 +229,14 @@ def _from_start(
     assert given is not None
     f, start = staged_from(who, given, floats(x0))
     frozen, start = stop_gradient(f), stop_gradient(start)
-    exact: Map = lambda x: jvp(frozen, x, xp.ones_like(x))[1]
-    slopes = [exact if d is None else stop_gradient(staged(who, d, start)) for d in derivatives]
+    slopes = [None if d is None else stop_gradient(staged(who, d, start)) for d in derivatives]
     nudge = max(1e-4, epsilon(start) ** 0.5)
     other = start * (1 + nudge) + xp.where(xp.real(start) >= 0, nudge, -nudge).astype(start.dtype)
     if x1 is not None and not derivatives:
         other = xp.broadcast_to(stop_gradient(floats(x1)).astype(start.dtype), start.shape)
         other = insist(other != start, other, ValueError, f"{who}: x1 and x0 must be different")
     rtol = max(tolerance(who, "rtol", rtol), 4 * epsilon(start))
-    return f, _iterate([frozen, *slopes], start, other, tol, rtol, count(who, "maxiter", maxiter))
+    return f, _iterate(frozen, slopes, start, other, tol, rtol, count(who, "maxiter", maxiter))
 
 
 def _report(f: Staged, last: _Iterate, found: Array, derivatives: int, tol: float) -> Root:

@@ -13,6 +13,7 @@ from pullback.core.array import Array
 from pullback.functional.derivatives import stop_gradient, vjp
 from pullback.scipy.optimize import triangles, trust_region
 from pullback.scipy.optimize.problems import Box, Staged, epsilon, first_of, with_columns
+from pullback.scipy.optimize.searches import traced_once
 from pullback.scipy.optimize.solutions import densely, solution
 
 Loss = Callable[[Array], Sequence[Array]]  # from the squares to their losses, and the first two derivatives of those
@@ -70,9 +71,8 @@ class Squares:
         return self._cost_of(f), f * slope / weight, columns * weight
 
     def search(self, start: Array, options: trust_region.Options) -> trust_region.State:
-        frozen = stop_gradient(self)
-        options = options._replace(weights=stop_gradient(options.weights))
-        return trust_region.search(frozen.linearise, stop_gradient(start), frozen.box, options)
+        frozen, start, weights = stop_gradient((self, start, options.weights))
+        return _search(frozen, start, options._replace(weights=weights))
 
     def sides(self, point: trust_region.Point) -> Array | None:
         """Which bound holds each unknown, if any: one that a Newton step in that unknown alone would cross."""
@@ -86,6 +86,11 @@ class Squares:
     def minimum(self, found: Array, succeeded: Array, sides: Array | None) -> Array:
         """The gradient is what vanishes, so derivatives use the whole Hessian, with the residuals' own curvature."""
         return solution(_stationary, (self, sides), found, succeeded, densely)
+
+
+@traced_once
+def _search(squares: Squares, start: Array, options: trust_region.Options) -> trust_region.State:
+    return trust_region.search(squares.linearise, start, squares.box, options)
 
 
 def _stationary(problem: tuple[Squares, Any], x: Array) -> Array:

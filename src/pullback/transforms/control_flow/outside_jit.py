@@ -116,6 +116,16 @@ def _first_seen(alike: _Alike) -> Program:
     return alike.program
 
 
+def first_like(program: Program) -> Program:
+    """The first program that had its structure, with all that has been derived from that one."""
+    return _first_seen(_Alike(structure(program), program))
+
+
+def has_custom_rules(program: Program) -> bool:
+    """`structure` does not compare those, so a program with one can stand for another only if it is just run."""
+    return any(op.primitive is custom_call for op in program.walk())
+
+
 def can_compile(args: Sequence[Value]) -> bool:
     """Whether native code takes these values as they are."""
     return all(isinstance(x, Sparse) or not isinstance(x, Tracer) for x in args)
@@ -123,4 +133,4 @@ def can_compile(args: Sequence[Value]) -> bool:
 
 def run_compiled(program: Program, args: Sequence[Value]) -> list[Value]:
     """Runs it by the code of the first program that had its structure, since each call traces its loops anew."""
-    return run_native(_first_seen(_Alike(structure(program), program)), args)
+    return run_native(first_like(program), args)
