@@ -155,11 +155,14 @@ def integral(rates, size=1):
 
 
 def test_the_second_derivative_across_a_change_of_order():
-    def ramps(t, k):
-        x = pb.stack([0 * t, 0 * t, t - k])
-        return [x.max(), -(-x).min(), pb.sort(x)[2]]
+    def end(k):
+        def ramps(t, y):
+            x = pb.stack([y[0], y[1], k])  # two of them always tie
+            return [1.0, 1.0, x.max(), -(-x).min(), pb.sort(x)[2]]
 
-    assert_allclose(slope(slope(integral(ramps, 3)))(0.7), 1.0, rtol=1e-6)
+        return solve_ivp(ramps, (0, 2), np.zeros(5), "RK23", **TIGHT).y[2:, -1]
+
+    assert_allclose(slope(slope(end))(0.7), 1.0, rtol=1e-6)  # of 2 + k ** 2 / 2
 
 
 def test_a_kink_whose_place_is_not_known_has_only_a_first_derivative():

@@ -28,7 +28,7 @@ from pullback.primitives.complex_numbers import parts
 from pullback.primitives.elementwise import absolute, bitwise_and, bitwise_or, cast, less, stop_gradient, where
 from pullback.primitives.indexing import gather
 from pullback.primitives.reduction import argmax, argmin
-from pullback.primitives.shape import broadcast_to, concatenate, full, permute, reduce_sum, reshape_to
+from pullback.primitives.shape import broadcast_to, concatenate, full, kept, reduce_sum, reshape_to
 from pullback.primitives.sorting import argsort
 from pullback.primitives.windows import tap_axes
 from pullback.scipy.integrate.values import displacement, finite_or_zero, nan_slope, root_in_time, row, rows_of
@@ -63,10 +63,10 @@ def _in_table(found: Value, table: Value, x: Value, side: str) -> Switch:
     return _threshold(found, where(less(absolute(below), absolute(above)), below, above))
 
 
-def _extreme(position: Callable[..., Value], out: Value, x: Value, axes: Sequence[int]) -> Switch:
-    order = [*(axis for axis in range(x.ndim) if axis not in axes), *axes]
-    rivals = reshape_to(permute(x, order), (*out.shape, math.prod(x.shape[axis] for axis in axes)))
-    return position(rivals, axis=out.ndim), out
+def _extreme(out: Value, x: Value, axes: tuple[int, ...]) -> Switch:
+    """Elements that tie share the derivative, so each set of them has its own level. Whole numbers add exactly."""
+    labels = np.random.default_rng(0).integers(1, 2**30, x.shape).astype(FLOAT64)
+    return reduce_sum(where(ops.equal(x, reshape_to(out, kept(x.shape, axes))), labels, 0), axes=axes), out
 
 
 # By the name of a primitive on real numbers: from its result, its operands and its parameters to its switch.
@@ -79,9 +79,8 @@ _KINDS: dict[str, Callable[..., Switch]] = {
     "search": _in_table,
     "maximum minimum": lambda out, a, b: (ops.sign(a - b), out),
     "absolute relu": lambda out, x: (ops.sign(x), out),
-    "max": functools.partial(_extreme, argmax),
-    "min": functools.partial(_extreme, argmin),
-    "window_max": lambda out, x, rank: _extreme(argmax, out, x, tap_axes(x, rank)),
+    "max min": _extreme,
+    "window_max": lambda out, x, rank: _extreme(out, x, tap_axes(x, rank)),
     "sort": lambda out, x: (argsort(x), out),
     "argmax argmin argsort": lambda out, x, **_: (out, _UNKNOWN),
 }
