@@ -13,9 +13,9 @@ from pullback.compiler.rewrite import chains
 
 
 @pytest.fixture(params=["stored", "recomputed"])
-def stages(request, monkeypatch):
+def phases(request, monkeypatch):
     """The `in_blocks` operations of what the test compiles."""
-    limits = {"_SEED_BYTES": 1 << 14, "_BLOCK_BYTES": (1 << 13,), "_FEWEST_TASKS": 2, "_ENOUGH_TASKS": 2, "_GAIN": 0}
+    limits = {"_ANCHOR_BYTES": 1 << 14, "_BLOCK_BYTES": (1 << 13,), "_FEWEST_TASKS": 2, "_ENOUGH_TASKS": 2, "_GAIN": 0}
     for name, limit in (limits | {"_RECOMPUTED_BYTES": 0 if request.param == "recomputed" else 1 << 60}).items():
         monkeypatch.setattr(chains, name, limit)
     found = []
@@ -75,16 +75,16 @@ def in_a_loop(q, k, v):
     ],
     ids=lambda x: getattr(x, "__name__", ""),
 )
-def test_value_and_gradients_are_those_of_eager_code(stages, f, queries, keys, request):
+def test_value_and_gradients_are_those_of_eager_code(phases, f, queries, keys, request):
     rng = np.random.default_rng(0)
     operands = [rng.standard_normal(shape) for shape in (queries, keys, keys)]
     both = pb.value_and_grad(lambda operands: f(*operands).sum())
     for got, expected in zip(pb.tree.leaves(pb.jit(both)(operands)), pb.tree.leaves(both(operands)), strict=True):
         np.testing.assert_allclose(got, expected, rtol=1e-9, atol=1e-11)
-    assert stages or request.config.getoption("device") != "cpu"
+    assert phases or request.config.getoption("device") != "cpu"
 
 
-def test_the_large_array_can_be_returned_and_a_nan_stays_in_its_row(stages):
+def test_the_large_array_can_be_returned_and_a_nan_stays_in_its_row(phases):
     q, k, v = np.random.default_rng(1).standard_normal((3, 2, 64, 16)).astype("f4")
     q[1, 5, 3] = np.nan
 
@@ -102,3 +102,32 @@ def test_the_scores_of_attention_are_not_stored(f):
     x = pb.zeros((4, 2048, 16), "float32")
     report = pb.inspect(pb.grad(lambda operands: f(*operands).sum()), [x, x, x])
     assert int(re.search(r"share (\d+) bytes", report.buffers)[1]) < 4 * 2048 * 2048 * 4 // 4
+
+
+def random_chain(seed, q, k, v):
+    """Steps that keep rows apart, mixed with ones that need all rows or cannot be cut."""
+    rng, small, large = np.random.default_rng(seed), [q, k, v], [q @ k.mT / 4]
+
+    def pick(arrays):
+        return arrays[-1] if rng.random() < 0.6 else arrays[rng.integers(len(arrays))]
+
+    steps = [
+        lambda s, x, axis: large.append(s - s.max(axis, keepdims=True)),
+        lambda s, x, axis: large.append(pb.tanh(s * pick(large))),
+        lambda s, x, axis: large.append(s.mT if axis else s[..., ::-1, :]),
+        lambda s, x, axis: large.append(x @ pick(small).mT / 4 + s),
+        lambda s, x, axis: large.append(pb.sin(s.reshape(-1, 32)).reshape(s.shape)),
+        lambda s, x, axis: small.append(pb.tanh(s @ x / 8)),
+        lambda s, x, axis: small.append(x / (1 + (x * x).mean(axis, keepdims=True))),
+    ]
+    for step in rng.integers(len(steps), size=5):
+        steps[step](pick(large), pick(small), [-1, -1, -2, 0, None][rng.integers(5)])
+    return pb.sin(large[-1] @ small[-1] / 4).sum() + pick(small).sum()
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_random_chain(phases, seed):
+    operands = list(np.random.default_rng(seed).standard_normal((3, 3, 32, 16)))
+    both = pb.value_and_grad(lambda operands: random_chain(seed, *operands))
+    for got, expected in zip(pb.tree.leaves(pb.jit(both)(operands)), pb.tree.leaves(both(operands)), strict=True):
+        np.testing.assert_allclose(got, expected, rtol=1e-8, atol=1e-10)

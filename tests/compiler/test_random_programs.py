@@ -355,9 +355,12 @@ def test_every_varying_form_is_in_some_program():
     assert [pattern for pattern in forms if not re.search(pattern, text)] == []
 
 
+FEATURED = [x for x in PRIMITIVES if x not in ("lapack", "in_blocks")]  # test_chains has random programs of the latter
+
+
 # A GPU needs no stack_length where each lane has a thread.
 @pytest.mark.parametrize(
-    "name", [pytest.param(x, marks=[pytest.mark.on_cpu] * (x == "stack_length")) for x in PRIMITIVES if x != "lapack"]
+    "name", [pytest.param(x, marks=[pytest.mark.on_cpu] * (x == "stack_length")) for x in FEATURED]
 )
 def test_every_primitive_in_a_random_program(name, monkeypatch):
     """Only the compiler makes `lapack`, out of a complex factorisation such as `eig`, shelves and `fourier_parts`."""

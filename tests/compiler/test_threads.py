@@ -26,6 +26,8 @@ def scalar_loops(x, n):
 PROGRAMS = {
     "sums": lambda x, rows: (pb.sin(x).sum(), pb.exp(x).sum(0), pb.tanh(x).sum(1), pb.cumsum(x, 0), x.argmax(0)),
     "products": lambda x, rows: (x.T @ x, x @ x[:130].T, x @ x[0], x[:, 0] @ x),
+    "thin product": lambda x, rows: (x[:, :7].T @ x,),
+    "chain": lambda x, rows: pb.value_and_grad(lambda k: pb.sin(pb.tanh(x[:4800, :16] @ k.T) @ k).sum())(x[:256, :16]),
     "softmax": lambda x, rows: pb.value_and_grad(lambda w: pb.logsumexp(x * w, axis=1).mean())(x[0]),
     "indexing": lambda x, rows: (accumulate(x, rows), pb.grad(lambda w: pb.sin(w[rows] * x).sum())(x[:97])),
     "elementwise loop": lambda x, rows: pb.value_and_grad(

@@ -61,11 +61,11 @@ def _cut(op: Op, var: Atom, dimensions: Dimensions) -> Cut | None:
     return Cut(operands, result) if None not in wanted and (adds or None not in result) else None
 
 
-def follow(seed: Var, dimensions: Dimensions, neighbours: Mapping[Atom, Sequence[Op]]) -> dict[Op, Cut]:
+def follow(anchor: Var, dimensions: Dimensions, neighbours: Mapping[Atom, Sequence[Op]]) -> dict[Op, Cut]:
     """`neighbours` make or read each variable. An operation that two ways lead to is cut as its larger array says."""
     cuts: dict[Op, Cut] = {}
-    seen, turns = {seed}, itertools.count()
-    waiting = [(0, next(turns), seed, dimensions)]
+    seen, turns = {anchor}, itertools.count()
+    waiting = [(0, next(turns), anchor, dimensions)]
     while waiting:
         *_, var, dimensions = heapq.heappop(waiting)
         for op in neighbours[var]:
