@@ -75,3 +75,13 @@ def test_a_short_batch_of_large_images_is_a_loop_and_not_unrolled():
     few, more = (RANDOM.normal(size=(batch, 16, 64, 64)) for batch in (2, 7))
     assert source(normalised, more).count("\n") < 1.2 * source(normalised, few).count("\n")
     np.testing.assert_allclose(pb.jit(normalised)(more), normalised(more), atol=1e-15)
+
+
+def test_the_rows_of_a_convolution_need_no_division_where_a_tile_is_one_window():
+    gradient = pb.grad(lambda w, x, dy: (pb.nn.conv2d(x, w) * dy).sum())
+    w, x, dy = (
+        RANDOM.normal(size=shape).astype(np.float32) for shape in [(16, 16, 3, 3), (2, 16, 18, 18), (2, 16, 16, 16)]
+    )
+    assert source(gradient, w, x, dy).count("udiv") < 9
+    expected = np.einsum("nchwij,ndhw->dcij", np.lib.stride_tricks.sliding_window_view(x, (3, 3), (2, 3)), dy)
+    np.testing.assert_allclose(pb.jit(gradient)(w, x, dy), expected, atol=1e-3)

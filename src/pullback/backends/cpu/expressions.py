@@ -21,7 +21,14 @@ from pullback.compiler.loops.vectorise import step
 from pullback.core.types import FLOAT64, INDEX, DType, is_float
 from pullback.primitives.borrowed import Borrowed
 
+_DIVISIONS = ("floor_divide", "remainder")
 _INLINED_CALLS = 16  # per function; past this, maths functions are called, to bound the compile time
+
+
+def _only_term(index: Index) -> Expr | None:
+    """The expression that the index merely stands for, if it does."""
+    term = index.terms[0][0] if index.terms else None
+    return term if isinstance(term, Expr) and index == Index(0, ((term, 1),)) else None
 
 
 class Evaluator:
@@ -94,6 +101,20 @@ class Evaluator:
             total.add(self.positions[term] if isinstance(term, Axis) else position_of(self._evaluate(term)), n)
         return total
 
+    def _digit(self, expr: Expr) -> Position | None:
+        """A quotient or remainder that needs no division, since only the constant of an index leaves anything over."""
+        if expr.op not in _DIVISIONS or expr.dtype != INDEX or expr.args[1].op != "constant":
+            return None
+        dividend, divisor = expr.args[0], int(expr.args[1].detail)
+        if dividend.op == "index" and (inner := _only_term(dividend.detail)):
+            dividend = inner
+        at = self._position(dividend.detail) if dividend.op == "index" else self._digit(dividend)
+        if at is None or divisor <= 0 or at.step or any(n % divisor for _, n in at.terms):
+            return None
+        if expr.op == "remainder":
+            return Position(at.constant % divisor)
+        return Position(at.constant // divisor, 0, [(value, n // divisor) for value, n in at.terms])
+
     def _evaluate(self, expr: Expr) -> Register:
         if expr not in self._values:
             self._values[expr] = self._compute(expr)
@@ -113,6 +134,8 @@ class Evaluator:
             return self.f.constant(register_kind(dtype), expr.detail)
         if op == "index":
             return self.memory.value(self._position(expr.detail))
+        if op in _DIVISIONS and (digit := self._digit(expr)):
+            return self.memory.value(digit)
         if (fused := expr.as_multiply_add()) and (result := self._fused(fused, op)):
             return result
         args = [self._evaluate(arg) for arg in expr.args]
@@ -159,7 +182,7 @@ class Evaluator:
             unguarded = op == "scale" and self.suspects is not None
             result = formats.rounded(self.f.binary("fmul contract", *args) if unguarded else operation(*args), dtype)
             return self._followed(args, result, unguarded) if op in KEEPS_NAN else result
-        if op in ("floor_divide", "remainder"):
+        if op in _DIVISIONS:
             return formats.rounded(float_divmod(args[0], args[1], self._maths("fmod", args))[op == "remainder"], dtype)
         if isinstance(primitive, Borrowed):
             return libm.from_scipy(primitive, args)

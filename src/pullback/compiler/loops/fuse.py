@@ -167,13 +167,18 @@ def _adjacent_axes(outer: dict[Assign, Axis]) -> dict[Assign, Axis] | None:
 
 
 def _after(access: Access, axis: Axis) -> Axis | None:
-    """The axis that spans the dimension after the one that `axis` steps through."""
+    """The axis that spans the dimension after the one that `axis` steps through, leaving aside those of length 1."""
     part, shape = slice_of(access, axis), access.buffer.shape
-    if part is None or part.step != 1 or part.dimension + 1 == len(shape):
+    if part is None or part.step != 1:
         return None
-    index = access.indices[part.dimension + 1]
+    following = part.dimension + 1
+    while following < len(shape) and shape[following] == 1 and access.indices[following] == Index():
+        following += 1
+    if following == len(shape):
+        return None
+    index = access.indices[following]
     term = index.terms[0][0] if index.terms else None
-    spans = isinstance(term, Axis) and index == Index.of(term) and term.extent == shape[part.dimension + 1]
+    spans = isinstance(term, Axis) and index == Index.of(term) and term.extent == shape[following]
     return term if spans and isinstance(term, Axis) else None
 
 
