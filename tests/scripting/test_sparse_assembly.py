@@ -12,7 +12,7 @@ N = 5
 X = np.array([0.7, 1.3])
 B = np.arange(1.0, N + 1)
 LINE = sp.diags([-1.0, 3, -0.5], [-1, 0, 1], shape=(N, N))
-OUTSIDE = LINE.tolil()
+OUTSIDE, COMPRESSED = LINE.tolil(), LINE.tocsr()
 
 
 def stencil(x):
@@ -48,6 +48,15 @@ def boundary(x):
     return spsolve(a.tocsc(), b.T @ B) + c @ B + a.tocsr().nnz + b.diagonal(1).sum()
 
 
+def constant_rows(x):
+    a, b = LINE.tocsr(), OUTSIDE * 2
+    for i in range(N):
+        a[i, i] += i
+    a.setdiag(-2.0, 1)
+    b[0, 0] = x[1]
+    return spsolve(a, x[0] * B) + b @ B
+
+
 def triplets(x):
     rows, columns, values = [], [], []
     for i in range(N):
@@ -60,7 +69,7 @@ def triplets(x):
     return spsolve(a[1:, 1:], B[1:])
 
 
-@pytest.mark.parametrize("f", [stencil, elements, boundary, triplets])
+@pytest.mark.parametrize("f", [stencil, elements, boundary, constant_rows, triplets])
 def test_assembly_gives_what_scipy_does(f):
     expected = np.stack([(f(X + step) - f(X - step)) / 2e-6 for step in 1e-6 * np.eye(2)], 1)
     np.testing.assert_allclose(pb.script(f)(X), f(X))
@@ -95,12 +104,17 @@ def to_a_global(x, _):
     OUTSIDE.tolil()[0, 0] = x[0]
 
 
+def to_shared_data(x, _):
+    sp.csr_matrix(COMPRESSED)[0, 0] += 1
+
+
 def to_an_argument(x, a):
     a[0, 0] = x[0]
 
 
 @pytest.mark.parametrize(
-    ("f", "module"), [(in_a_branch, sp), (to_a_global, sp), (to_an_argument, sp), (to_an_argument, sparse)]
+    ("f", "module"),
+    [(in_a_branch, sp), (to_a_global, sp), (to_shared_data, sp), (to_an_argument, sp), (to_an_argument, sparse)],
 )
 def test_an_assignment_that_would_be_lost_is_refused(f, module):
     with pytest.raises(TypeError, match="copy"):

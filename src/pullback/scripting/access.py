@@ -208,7 +208,7 @@ def setitem(x: Any, key: Any, value: Any) -> None:
         current().will_change(x)
         x[methods.key_of(key)] = value
     elif hasattr(x, "tocsr"):
-        matrices.will_edit(x)
+        matrices.will_edit(x, value)
         library.plain_call(type(x).__setitem__, x, key, value)
     elif hasattr(x, "__setitem__"):
         raise refusal(f"an item of a {type(x).__name__} is assigned", "Keep the values in an array, a list or a dict.")

@@ -21,7 +21,7 @@ from pullback.core.sparse import CSR, PatternedMatrix, SciPyMatrix, is_matrix_cl
 from pullback.core.trace import unstaged
 from pullback.counterparts import scipy_counterpart
 from pullback.scripting.known import known
-from pullback.scripting.regions import current, refusal
+from pullback.scripting.regions import current, note_birth, refusal
 from pullback.scripting.views import View, is_buffer, is_traced, load
 
 _ALWAYS_OURS = ("splu", "spilu", "factorized", "LinearOperator", "aslinearoperator")  # for results given traced values
@@ -49,23 +49,35 @@ def is_editable(x: Any) -> bool:
     return isinstance(x, PatternedMatrix) and getattr(x, "format", None) in _EDITABLE
 
 
+def _is_apart(matrix: Any, other: Any) -> bool:
+    """Whether writing to one of SciPy's matrices leaves the other thing as it is."""
+    if type(other) in (tuple, list):
+        return all(_is_apart(matrix, part) for part in other)
+    own, others = (getattr(x, "data", None) if isinstance(x, SciPyMatrix) else x for x in (matrix, other))
+    are_arrays = isinstance(own, np.ndarray) and isinstance(others, np.ndarray)
+    return matrix is not other and not (are_arrays and np.may_share_memory(own, others))
+
+
+def made(result: Any, *sources: Any) -> Any:
+    """Notes a matrix of SciPy's if it is new. In a format for assembly it becomes ours, which takes traced values."""
+    if not isinstance(result, SciPyMatrix) or not _is_apart(result, sources):
+        return result
+    return _adopted(result).asformat(result.format) if result.format in _EDITABLE else note_birth(result)
+
+
 def result_of(function: Any, args: tuple[Any, ...], result: Any) -> Any:
-    """A new matrix of SciPy's whose elements can be assigned becomes ours, as they may be given traced values."""
     if isinstance(function, type) and isinstance(result, PatternedMatrix) and args:
         current().session.has_stored_zeros |= is_buffer(args[0]) and is_traced(known(load(args[0])))
-    is_theirs = isinstance(result, SciPyMatrix) and result.format in _EDITABLE
-    is_new = is_theirs and result is not getattr(function, "__self__", None)
-    return _adopted(result).asformat(result.format) if is_new else result
+    return made(result, getattr(function, "__self__", None), *args)
 
 
-def will_edit(x: Any) -> None:
+def will_edit(x: Any, value: Any = None) -> None:
     """A region cannot undo the change, so the matrix must be its own. Refusing unrolls the loops around it."""
-    if not is_editable(x):
-        raise refusal(f"an element of this {type(x).__name__} is assigned", "Assign to a copy from .tolil(copy=True).")
-    if current().is_older(x._birth) or id(x) in current().session.unwritable:
-        cause = (
-            "a sparse matrix is changed that comes from outside the script, or from before a compiled loop or branch"
-        )
+    if not is_editable(x) and (not isinstance(x, SciPyMatrix) or is_traced(known(load(value)))):
+        cause = f"this {type(x).__name__} is assigned to, and it or the value is traced"
+        raise refusal(cause, "Assign to a copy from .tolil(copy=True).")
+    if current().is_older(getattr(x, "_birth", x)) or id(x) in current().session.unwritable:
+        cause = "a sparse matrix is changed that is from outside the script, or from before a compiled loop or branch"
         raise refusal(cause, "Change a .copy(), or collect three lists for coo_array((values, (rows, columns))).")
 
 

@@ -120,7 +120,7 @@ def binary(name: str, a: Any, b: Any) -> Any:
         return _on_numbers(name, a, b)
     if any(holds_traced(x) and not is_numeric(x) for x in (a, b)):
         raise refusal(f"this operator cannot take a {type(a).__name__} and a {type(b).__name__} of traced values", "")
-    result = _function(name)(load(a), load(b))
+    result = matrices.made(_function(name)(load(a), load(b)), a, b)
     return note_birth(result) if isinstance(result, dict | set) else note_order(views.fresh(result), a, b)
 
 
