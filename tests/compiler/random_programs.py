@@ -18,6 +18,7 @@ import numpy as np
 
 import pullback as pb
 from compiler.random_source import (
+    ANYWHERE,
     CASES,
     FLOATS,
     INTEGERS,
@@ -417,7 +418,7 @@ class Writer:
     def example(self, name=None):
         """A primitive as its own tests call it. A new one takes over few draws, so most programs stay as they were."""
         salt = self.random.randbytes(4)
-        name = name or min(CASES, key=lambda name: hashlib.sha1(salt + name.encode()).digest())
+        name = name or min(ANYWHERE, key=lambda name: hashlib.sha1(salt + name.encode()).digest())
         number = self.random.randrange(len(CASES[name]))
         case, call = CASES[name][number], f"CASES[{name!r}][{number}]"
         dtypes = [dtype.name for dtype in case.dtypes if dtype.name in [*FLOATS, *INTEGERS, "bool"]]

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 
 import pullback as pb
-from primitives.table import load
+from primitives.table import Case, borrowed, load
 
 FLOATS = ["float16", "float32", "float64"]
 INTEGERS = [f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)]
@@ -19,6 +19,10 @@ TRANSFORMS = [
 CASES = {}  # the examples of the primitives' own tests, by the primitive's name
 for example in load()[0]:
     CASES.setdefault(example.primitive.name, []).append(example)
+ANYWHERE = list(CASES)  # the rest run only on the CPU, so a program has them only where they are featured
+for primitive in borrowed():
+    shapes = [(3, 4)] * (len(primitive.takes.replace("o", "")) + primitive.takes.count("z"))
+    CASES[primitive.name] = [Case(primitive, shapes, None, dtypes=["float64"], domain=(0.2, 0.8), order=0)]
 
 
 def data(shape, dtype, seed):

@@ -27,6 +27,7 @@ import pytest
 import pullback as pb
 from compiler.random_programs import Unfinished, generate
 from compiler.random_source import CASES, FLOATS, TRANSFORMS, Function, Program, chained, listed, namespace
+from primitives.table import borrowed
 from pullback.core.primitive import PRIMITIVES, Primitive
 from pullback.primitives.shape import reduce_sum
 from pullback.transforms.control_flow import call
@@ -356,12 +357,11 @@ def test_every_varying_form_is_in_some_program():
 
 
 FEATURED = [x for x in PRIMITIVES if x not in ("lapack", "in_blocks")]  # test_chains has random programs of the latter
-
-
 # A GPU needs no stack_length where each lane has a thread.
-@pytest.mark.parametrize(
-    "name", [pytest.param(x, marks=[pytest.mark.on_cpu] * (x == "stack_length")) for x in FEATURED]
-)
+ONLY_ON_CPU = {"stack_length", *(primitive.name for primitive in borrowed())}
+
+
+@pytest.mark.parametrize("name", [pytest.param(x, marks=[pytest.mark.on_cpu] * (x in ONLY_ON_CPU)) for x in FEATURED])
 def test_every_primitive_in_a_random_program(name, monkeypatch):
     """Only the compiler makes `lapack`, out of a complex factorisation such as `eig`, shelves and `fourier_parts`."""
     featured = "reverse_postponed" if name in ("shelve", "unshelve") else name.removesuffix("_parts")
