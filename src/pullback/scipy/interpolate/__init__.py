@@ -4,8 +4,6 @@ Building one costs time in proportion to its knots, and a point costs their loga
 through `jit`, `vmap` and loops. Unlike in SciPy, float32 stays float32 if the knots, values and points all have it.
 """
 
-from __future__ import annotations
-
 from typing import Any as _Any
 
 from pullback.scipy.interpolate.bsplines import BSpline

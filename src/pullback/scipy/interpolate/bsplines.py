@@ -14,6 +14,7 @@ from pullback import numpy as xp
 from pullback.core.array import Array
 from pullback.core.errors import error
 from pullback.numpy.arguments import integer, to_axis
+from pullback.scipy.conditions import required
 from pullback.scipy.interpolate import samples
 from pullback.scipy.interpolate.samples import STATIC, Extrapolation, widened
 
@@ -46,7 +47,7 @@ def checked_knots(who: str, t: ArrayLike, k: int) -> Array:
         cause = f"{who}: the degree {k} does not fit knots of shape {knots.shape}"
         raise error(ValueError, cause, "A degree k of 0 or more needs a vector of at least 2k + 2 knots.")
     sound = xp.isfinite(knots).all() & (knots[:-1] <= knots[1:]).all() & (knots[k] < knots[-k - 1])
-    return samples.checked(knots, sound, f"{who}: the knots must be finite and sorted, with t[k] < t[-k - 1]")
+    return required(knots, sound, f"{who}: the knots must be finite and sorted, with t[k] < t[-k - 1]")
 
 
 @dataclass(eq=False, init=False, repr=False)
@@ -111,7 +112,7 @@ class BSpline:
             at = samples.wrapped(at, knots[k], knots[-k - 1])
         elif not extrapolate:
             inside = (knots[k] <= at) & (at <= knots[-k - 1])
-            at = samples.checked(at, inside, f"{who}: a point is out of bounds", "Pass extrapolate=True.")
+            at = required(at, inside, f"{who}: a point is out of bounds", "Pass extrapolate=True.")
         first, weights = basis(knots, k, at)
         places = np.repeat(np.arange(len(at)), k + 1), xp.ravel(first[:, None] + np.arange(k + 1))
         return coo_array((xp.ravel(xp.stack(weights, 1)), places), (len(at), len(knots) - k - 1)).asformat("csr")
@@ -151,7 +152,7 @@ class BSpline:
         t, c = self.t, self.c[: self._count]
         for k in range(self.k, self.k - nu, -1):
             spans = t[k + 1 : -1] - t[1 : -k - 1]
-            spans = samples.checked(spans, spans > 0, f"BSpline: repeated knots leave no derivative of order {nu}")
+            spans = required(spans, spans > 0, f"BSpline: repeated knots leave no derivative of order {nu}")
             t, c = t[1:-1], k * xp.diff(c, axis=0) / widened(spans, c.ndim)
         padded = xp.concatenate([c, xp.zeros((len(t) - len(c), *c.shape[1:]), c.dtype)])
         return self.construct_fast(t, padded, self.k - nu, self.extrapolate, self.axis)

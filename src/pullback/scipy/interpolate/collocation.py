@@ -11,6 +11,7 @@ from pullback import numpy as xp
 from pullback.core.array import Array
 from pullback.core.errors import error
 from pullback.numpy.arguments import integer, is_sequence
+from pullback.scipy.conditions import required
 from pullback.scipy.interpolate import samples
 from pullback.scipy.interpolate.bsplines import BSpline, basis, checked_knots
 from pullback.scipy.interpolate.cubics import NAMED_ENDS, closing
@@ -29,7 +30,7 @@ def _solve(rows: Array, columns: Array, entries: Array, right: Array, reach: int
     """No entry of a regular system is further than `reach` from the diagonal."""
     count, offsets = len(right), rows[:, None] - columns
     cause, remedy = f"{_WHO}: the collocation matrix is singular", "Place the knots so that each B-spline has a sample."
-    entries = samples.checked(entries, (abs(offsets) <= reach) | (entries == 0), cause, remedy, np.linalg.LinAlgError)
+    entries = required(entries, (abs(offsets) <= reach) | (entries == 0), cause, remedy, np.linalg.LinAlgError)
     places = xp.clip(offsets + reach, 0, 2 * reach), columns
     band = xp.scatter_add(xp.zeros((2 * reach + 1, count), entries.dtype), places, entries)
     sides = xp.reshape(right, (count, right.size // count))
@@ -109,7 +110,7 @@ def make_interp_spline(
         cause = f"{_WHO}: {len(sites)} samples and {len(knots)} knots of degree {k} need {wanted} derivatives"
         raise error(ValueError, f"{cause} at the ends, not {len(left)}+{len(right)}", "Check k, t and bc_type.")
     inside = (knots[k] <= sites[0]) & (sites[-1] <= knots[-k - 1])
-    sites = samples.checked(sites, inside, f"{_WHO}: a sample is out of the bounds t[k] and t[-k - 1]")
+    sites = required(sites, inside, f"{_WHO}: a sample is out of the bounds t[k] and t[-k - 1]")
     equations = (
         [(sites[:1], *given) for given in left] + [(sites, 0, values)] + [(sites[-1:], *given) for given in right]
     )

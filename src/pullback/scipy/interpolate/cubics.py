@@ -11,6 +11,7 @@ from pullback import numpy as xp
 from pullback.core.array import Array
 from pullback.core.errors import error
 from pullback.numpy.arguments import is_sequence
+from pullback.scipy.conditions import required
 from pullback.scipy.interpolate import samples
 from pullback.scipy.interpolate.piecewise import PPoly
 from pullback.scipy.interpolate.samples import Extrapolation, widened
@@ -112,7 +113,7 @@ def closing(who: str, y: Array) -> Array:
     """The values of a periodic spline, which must end as they start."""
     rounding = 5 * float(xp.finfo(y.dtype).eps)
     cause = f"{who}: the first and last values of a periodic spline must be equal"
-    return samples.checked(y, abs(y[0] - y[-1]) <= rounding * (1 + abs(y[-1])), cause, "Set y[-1] = y[0].")
+    return required(y, abs(y[0] - y[-1]) <= rounding * (1 + abs(y[-1])), cause, "Set y[-1] = y[0].")
 
 
 @dataclass(eq=False, init=False, repr=False)

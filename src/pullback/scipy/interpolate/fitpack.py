@@ -12,6 +12,7 @@ from pullback.core.array import Array
 from pullback.core.errors import error
 from pullback.numpy.arguments import check_option, is_sequence
 from pullback.scipy.arguments import refuse_given
+from pullback.scipy.conditions import required
 from pullback.scipy.interpolate import samples
 from pullback.scipy.interpolate.bsplines import BSpline
 from pullback.scipy.interpolate.collocation import make_interp_spline
@@ -30,7 +31,7 @@ def _evaluate(who: str, spline: BSpline, x: ArrayLike, nu: int, ext: int | str) 
     at, mode, (low, high) = samples.points_for(who, x, spline.t), _OUTSIDE[_mode(ext)], spline._ends
     outside = (at < low) | (at > high)
     if mode == "raise":
-        at = samples.checked(at, ~outside, f"{who}: a point is outside the knots", "Choose another `ext`.")
+        at = required(at, ~outside, f"{who}: a point is outside the knots", "Choose another `ext`.")
     y = spline(spline._clamped(at) if mode == "const" and not nu else at, nu)  # FITPACK extrapolates derivatives
     return xp.where(outside, 0, y) if mode == "zeros" else y
 

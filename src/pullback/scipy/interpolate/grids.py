@@ -15,6 +15,7 @@ from pullback import numpy as xp
 from pullback.core.array import Array
 from pullback.core.errors import error
 from pullback.numpy.arguments import check_option, extremes, integers
+from pullback.scipy.conditions import required
 from pullback.scipy.interpolate import samples
 from pullback.scipy.interpolate.bsplines import basis
 from pullback.scipy.interpolate.collocation import make_interp_spline
@@ -83,7 +84,7 @@ class RegularGridInterpolator:
             falls = x[-1] < x[0]
             x, table = _flipped_if(falls, x, 0), _flipped_if(falls, table, number)
             cause = f"{_WHO}: the points in dimension {number} must be strictly ascending or descending"
-            axes[number] = samples.checked(x, x[:-1] < x[1:], cause)
+            axes[number] = required(x, x[:-1] < x[1:], cause)
         self.grid, self.values, self.method, self.bounds_error = tuple(axes), table, method, bool(bounds_error)
         self.fill_value = None if fill_value is None else samples.beside(fill_value, table)
         self._spline = self._fitted(_degree(method))
@@ -130,7 +131,7 @@ class RegularGridInterpolator:
         if self.bounds_error:
             for number, (x, axis) in enumerate(zip(at, self.grid, strict=True)):
                 cause = f"{_WHO}: one of the requested xi is out of bounds in dimension {number}"
-                at[number] = samples.checked(x, (axis[0] <= x) & (x <= axis[-1]), cause, "Pass bounds_error=False.")
+                at[number] = required(x, (axis[0] <= x) & (x <= axis[-1]), cause, "Pass bounds_error=False.")
         knots, c = (self._spline if method == self.method else self._fitted(degree)) or (self.grid, self.values)
         factors = [_factor(t, degree, x, order) for t, x, order in zip(knots, at, orders, strict=True)]
 

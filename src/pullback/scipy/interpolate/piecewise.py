@@ -13,6 +13,7 @@ from pullback import numpy as xp
 from pullback.core.array import Array
 from pullback.core.errors import error
 from pullback.numpy.arguments import extremes, integer, to_axis
+from pullback.scipy.conditions import required
 from pullback.scipy.interpolate import samples
 from pullback.scipy.interpolate.bsplines import BSpline
 from pullback.scipy.interpolate.samples import STATIC, Extrapolation, widened
@@ -49,7 +50,7 @@ class PPoly:
             raise error(ValueError, cause, "Give a row for each power and a column for each interval.")
         self._store(xp.moveaxis(table, (axis, axis + 1), (0, 1)), breaks, extrapolate, axis)
         ordered = xp.diff(breaks) <= 0 if self._falls else xp.diff(breaks) >= 0
-        self.x = samples.checked(breaks, ordered, "PPoly: `x` must be increasing, or decreasing and not traced")
+        self.x = required(breaks, ordered, "PPoly: `x` must be increasing, or decreasing and not traced")
 
     def _store(self, c: Array, x: Array, extrapolate: Extrapolation | None, axis: int) -> None:
         self.c, self.x, self.extrapolate, self.axis = c, x, samples.extrapolation(extrapolate), axis

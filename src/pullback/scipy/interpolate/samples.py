@@ -10,8 +10,8 @@ from pullback import numpy as xp
 from pullback.core.array import Array
 from pullback.core.errors import error
 from pullback.core.types import FLOAT32, FLOAT64, is_complex, is_float
-from pullback.numpy.arguments import extremes, integer, to_axis
-from pullback.primitives.checks import Refusal, require
+from pullback.numpy.arguments import integer, to_axis
+from pullback.scipy.conditions import required
 
 Extrapolation: TypeAlias = bool | str  # or "periodic"
 
@@ -41,18 +41,8 @@ def points_for(who: str, given: ArrayLike, knots: Array) -> Array:
     return reals(who, "x", beside(given, knots))
 
 
-def checked(x: Array, holds: Array, cause: str, remedy: str = "", kind: type[Exception] = ValueError) -> Array:
-    """Gives `x` back, but raises unless all of `holds` is true. If that is traced, code that uses the result raises."""
-    fine = xp.all(holds)._read()
-    if (found := extremes(fine)) is None:
-        return xp.where(Array(require(fine, refusal=Refusal(kind, cause, remedy))[0]), x, xp.nan)
-    if not found:
-        raise error(kind, cause, remedy)
-    return x
-
-
 def finite(who: str, name: str, x: Array) -> Array:
-    return checked(x, xp.isfinite(x), f"{who}: `{name}` must contain only finite values", "Drop those samples.")
+    return required(x, xp.isfinite(x), f"{who}: `{name}` must contain only finite values", "Drop those samples.")
 
 
 def samples(who: str, x: ArrayLike, y: ArrayLike, axis: int, least: int) -> tuple[Array, Array, int]:
@@ -70,7 +60,7 @@ def samples(who: str, x: ArrayLike, y: ArrayLike, axis: int, least: int) -> tupl
 
 def rising(who: str, x: Array) -> Array:
     cause = f"{who}: `x` must be a strictly increasing sequence"
-    return checked(x, x[:-1] < x[1:], cause, "Sort the samples, and merge those at one position.")
+    return required(x, x[:-1] < x[1:], cause, "Sort the samples, and merge those at one position.")
 
 
 def extrapolation(given: Any, default: Extrapolation = True) -> Extrapolation:

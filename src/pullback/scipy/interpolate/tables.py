@@ -11,6 +11,7 @@ from numpy.typing import ArrayLike
 from pullback import numpy as xp
 from pullback.core.array import Array
 from pullback.core.errors import error
+from pullback.scipy.conditions import required
 from pullback.scipy.interpolate import samples
 from pullback.scipy.interpolate.bsplines import BSpline
 from pullback.scipy.interpolate.collocation import make_interp_spline
@@ -130,7 +131,7 @@ class interp1d:
         if self.bounds_error:
             remedy = 'Pass bounds_error=False with a fill_value, or fill_value="extrapolate".'
             for side, beyond in (("below", below), ("above", above)):
-                at = samples.checked(at, ~beyond, f"interp1d: a point is {side} the interpolation range", remedy)
+                at = required(at, ~beyond, f"interp1d: a point is {side} the interpolation range", remedy)
         y = self._between(at)
         y = xp.where(widened(xp.isnan(at), y.ndim), xp.nan, y)
         if self._fill is not None and not self.bounds_error:

@@ -16,9 +16,8 @@ from pullback.core.trace import thread
 from pullback.core.types import Type, Value, is_float
 from pullback.numpy.arguments import known
 from pullback.numpy.promotion import floating
-from pullback.primitives.checks import Refusal, require
-from pullback.primitives.elementwise import where
 from pullback.primitives.linalg import nan_of
+from pullback.scipy.conditions import required
 from pullback.transforms.callbacks import call_for_result
 
 
@@ -27,11 +26,10 @@ def checked(who: str, a: ArrayLike, check_finite: bool) -> Array:
     x = floating(a, or_complex=True)[0]
     if not check_finite or thread.lenient:
         return Array(x)
-    refusal = Refusal(ValueError, f"{who}: an argument holds a NaN or an infinity", "check_finite=False allows them.")
     if isinstance(value := known(x), np.ndarray | np.generic) and np.isfinite(value).all():
         return Array(x)
-    (finite,) = require(xp.isfinite(Array(x)).all()._read(), refusal=refusal)
-    return Array(where(finite, x, nan_of(x.dtype)))
+    cause = f"{who}: an argument holds a NaN or an infinity"
+    return required(Array(x), xp.isfinite(Array(x)), cause, "check_finite=False allows them.")
 
 
 def matrix(who: str, a: ArrayLike, check_finite: bool) -> Array:

@@ -44,7 +44,7 @@ def _sections(who: str, sos: Array) -> list[tuple[Array, Array]]:
     sos = xp.atleast_2d(sos)
     if sos.ndim != 2 or sos.shape[1] != 6 or not sos.size:
         raise error(ValueError, f"{who}: sos has the shape {sos.shape}", "Give a row [*b, *a] of 6 for each section.")
-    sos = required(sos, xp.all(sos[:, 3] == 1), f"{who}: sos[:, 3] is not all ones", "Divide each row by its a[0].")
+    sos = required(sos, sos[:, 3] == 1, f"{who}: sos[:, 3] is not all ones", "Divide each row by its a[0].")
     return [(row[:3], row[3:]) for row in sos]
 
 

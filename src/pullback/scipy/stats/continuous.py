@@ -10,6 +10,7 @@ import numpy as np
 
 from pullback.core.array import Array
 from pullback.numpy import absolute, arctan, arctan2, exp, expm1, log, log1p, sqrt, tan, where
+from pullback.primitives.elementary import polynomial
 from pullback.scipy import special
 from pullback.scipy.stats.distribution import Continuous
 from pullback.scipy.stats.formulas import (
@@ -21,6 +22,7 @@ from pullback.scipy.stats.formulas import (
     Tails,
     complement,
     from_probabilities,
+    log_bell,
     log_of,
     size,
     symmetric,
@@ -31,11 +33,8 @@ _POSITIVE = (0.0, inf)
 _ROOT_2 = math.sqrt(2)
 
 
-def _series(coefficients: list[float], x: Array) -> Any:
-    total: Any = coefficients[-1]
-    for c in reversed(coefficients[:-1]):
-        total = total * x + c
-    return total
+def _series(coefficients: list[float], x: Array) -> Array:
+    return Array(polynomial(coefficients, x._read()))
 
 
 def _log1p_square(z: Array) -> Array:
@@ -48,9 +47,7 @@ def _log1p_square(z: Array) -> Array:
 
 NORMAL = symmetric(special.ndtr, special.log_ndtr, special.ndtri)
 
-norm = Continuous(
-    "norm", "", density=lambda z: -0.5 * (z * z) - LOG_ROOT_2PI, tails=NORMAL, mean=lambda: 0.0, var=lambda: 1.0
-)
+norm = Continuous("norm", "", density=log_bell, tails=NORMAL, mean=lambda: 0.0, var=lambda: 1.0)
 lognorm = Continuous(
     "lognorm",
     "s",
@@ -65,7 +62,7 @@ halfnorm = Continuous(
     "halfnorm",
     "",
     support=_POSITIVE,
-    density=lambda z: -0.5 * (z * z) + (LOG_2 - LOG_ROOT_2PI),
+    density=lambda z: LOG_2 + log_bell(z),
     tails=from_probabilities(
         cdf=lambda z: special.erf(z / _ROOT_2),
         sf=lambda z: special.erfc(z / _ROOT_2),
@@ -87,7 +84,7 @@ def _t_peak(df: Array) -> Array:
 
 def _t_density(z: Array, df: Array) -> Array:
     finite = _t_peak(df) - (df + 1) / 2 * _log1p_square(z * (1 / sqrt(df)))
-    return where(df == inf, -0.5 * (z * z) - LOG_ROOT_2PI, finite)
+    return where(df == inf, log_bell(z), finite)
 
 
 def _t_cdf(z: Array, df: Array, logarithm: bool = False) -> Array:

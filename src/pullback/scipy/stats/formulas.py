@@ -55,6 +55,11 @@ def product(factors: Any) -> Array:
     return result
 
 
+def log_bell(z: Array) -> Array:
+    """The logarithm of the standard normal density."""
+    return -0.5 * (z * z) - LOG_ROOT_2PI
+
+
 def log_complement(x: Array) -> Array:
     """`log(1 - exp(x))`."""
     return where(x < -LOG_2, log1p(-exp(x)), log(-expm1(x)))

@@ -10,18 +10,22 @@ from typing import Any
 import pullback.numpy as xp
 from pullback.core.array import Array
 from pullback.numpy import exp, log, log1p, logaddexp, sqrt, where
-from pullback.primitives.elementwise import stop_gradient
 from pullback.scipy import special
 from pullback.scipy.special import erf, erfcx, log_ndtr
 from pullback.scipy.stats.distribution import Continuous
-from pullback.scipy.stats.formulas import LOG_2, LOG_ROOT_2PI, Formula, from_logarithms, log_complement, size, symmetric
+from pullback.scipy.stats.formulas import (
+    LOG_2,
+    LOG_ROOT_2PI,
+    Formula,
+    from_logarithms,
+    log_bell,
+    log_complement,
+    size,
+    symmetric,
+)
 
 _ROOT_HALF = math.sqrt(0.5)
 _DEPTH = 45  # an integral ends where the logarithm of the density has fallen by this
-
-
-def _log_normal(z: Array) -> Array:
-    return -0.5 * (z * z) - LOG_ROOT_2PI
 
 
 def _log_between(a: Array, b: Array) -> Array:
@@ -46,7 +50,7 @@ def _truncnorm_quantile(log_below: Array, log_above: Array, a: Array, b: Array) 
 
 
 def _truncnorm_moments(a: Array, b: Array) -> tuple[Array, Array]:
-    at_a, at_b = (exp(_log_normal(end) - _log_between(a, b)) for end in (a, b))
+    at_a, at_b = (exp(log_bell(end) - _log_between(a, b)) for end in (a, b))
     mean = at_a - at_b
     return mean, 1 + where(a == -inf, 0, (a - mean) * at_a) - where(b == inf, 0, (b - mean) * at_b)
 
@@ -56,7 +60,7 @@ truncnorm = Continuous(
     "a, b",
     valid=lambda a, b: a < b,
     support=lambda a, b: (a, b),
-    density=lambda z, a, b: _log_normal(z) - _log_between(a, b),
+    density=lambda z, a, b: log_bell(z) - _log_between(a, b),
     tails=from_logarithms(
         lambda z, a, b: [_log_between(*part) - _log_between(a, b) for part in ((a, z), (z, b))]
     )._replace(
@@ -94,20 +98,16 @@ def _gauss_rule() -> Any:
     return roots_sh_legendre(40)
 
 
-def _fixed(x: Array) -> Array:
-    return Array(stop_gradient(x._read()))
-
-
 def _log_mean(log_density: Formula, end: Array, width: Array, shape: Array) -> Array:
     """Of a density over the `width` before the `end`, to which it rises smoothly. By Gauss's rule."""
     nodes, weights = _gauss_rule()
-    peak = _fixed(log_density(end, shape))
+    peak = log_density(end, shape).detach()
     heights = exp(log_density(end[..., None] - width[..., None] * nodes, shape[..., None]) - peak[..., None])
     return peak + log((heights * weights).sum(-1))
 
 
 def _skewnorm_density(z: Array, a: Array) -> Array:
-    return LOG_2 + _log_normal(z) + log_ndtr(a * z)
+    return LOG_2 + log_bell(z) + log_ndtr(a * z)
 
 
 def _skewnorm_tails(z: Array, a: Array) -> tuple[Array, Array]:
@@ -115,7 +115,7 @@ def _skewnorm_tails(z: Array, a: Array) -> tuple[Array, Array]:
     x, skew = size(z), size(a)
     curvature = 1 + 2 / pi * skew * skew  # the logarithm has at least this, and this slope
     slope = x * curvature + skew * math.sqrt(2 / pi)
-    width = _fixed(2 * _DEPTH / (slope + sqrt(slope * slope + 2 * _DEPTH * curvature)))
+    width = (2 * _DEPTH / (slope + sqrt(slope * slope + 2 * _DEPTH * curvature))).detach()
     thin = log(width) + _log_mean(_skewnorm_density, -x, width, skew)
     thick = (both := LOG_2 + log_ndtr(-x)) + log1p(-exp(thin - both))
     is_thin = (z < 0) != (a < 0)
@@ -143,7 +143,7 @@ def _vonmises_cdf(z: Array, kappa: Array, logarithm: bool = False) -> Array:
     turns = xp.rint(z / (2 * pi))
     angle = z - 2 * pi * turns
     end = -size(angle)
-    start = _fixed(-2 * xp.arcsin(sqrt(xp.minimum(xp.sin(end / 2) ** 2 + _DEPTH / 2 / kappa, 1))))
+    start = -2 * xp.arcsin(sqrt(xp.minimum(xp.sin(end / 2) ** 2 + _DEPTH / 2 / kappa, 1))).detach()
     if not logarithm:  # the width may be 0, where its logarithm has no slope to give
         tail = (end - start) * exp(_log_mean(_vonmises_density, end, end - start, kappa))
         return turns + where(angle < 0, tail, 1 - tail)

@@ -17,7 +17,6 @@ from pullback.core.array import Array
 from pullback.core.errors import error
 from pullback.numpy.arguments import check_ndim
 from pullback.numpy.promotion import floating
-from pullback.primitives.elementwise import stop_gradient
 from pullback.scipy.arguments import refuse_given
 from pullback.scipy.conditions import required
 from pullback.scipy.special import betaln, gammaln
@@ -100,7 +99,7 @@ def _measured_in_range(who: str, deviations: Array, matrix: Array) -> tuple[Arra
     A constant fills the null space, so that no derivative passes through eigenvectors, which have none at a tie.
     """
     matrix = xp.tril(matrix) + xp.tril(matrix, -1).T
-    values, vectors = linalg.eigh(Array(stop_gradient(matrix._read())))
+    values, vectors = linalg.eigh(matrix.detach())
     least = _NEGLIGIBLE * (top := abs(values).max())
     top = required(xp.where(top > 0, top, 1), values[0] >= -least, f"{who}: the matrix is not positive semidefinite")
     null = vectors * (values <= least)
