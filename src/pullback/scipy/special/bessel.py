@@ -1,6 +1,7 @@
 """Bessel and Airy functions of real arguments.
 
 A derivative by `x` is a sum of the neighbouring orders. No such rule divides by `x`, so all are right at 0.
+One by the order has no closed form. It is a quadrature for `kv`, and a central difference of high order for the rest.
 """
 
 from __future__ import annotations
@@ -13,13 +14,30 @@ from numpy.typing import ArrayLike
 from pullback.core.array import Array
 from pullback.core.types import Value
 from pullback.primitives.borrowed import Borrowed
-from pullback.primitives.elementary import acosh, asinh, atanh, exp, expm1, hypot, sinh, sqrt, tanh
-from pullback.primitives.elementwise import absolute, equal, less, maximum, scale, sign, stop_gradient, where
-from pullback.scipy.special.rules import by_node, evaluate, over_nodes, unknown, whole
+from pullback.primitives.elementary import acosh, asinh, atanh, exp, exp2, expm1, hypot, log2, sinh, sqrt, tanh
+from pullback.primitives.elementwise import absolute, equal, floor, less, maximum, scale, sign, stop_gradient, where
+from pullback.primitives.kinds import Rule
+from pullback.scipy.special.rules import by_node, evaluate, over_nodes, whole
 
 _MIDPOINTS = (np.arange(96) + 0.5) / 96
 _DEPTH = 48  # an integrand is negligible once its logarithm has fallen by this much
 _TERMS = 14  # of Hankel's series
+
+# The central difference of order 14: its points, in steps, and their weights.
+_POINTS = np.array([k for k in range(-7, 8) if k], float)
+_WEIGHTS = np.array([-((-1) ** k) * math.comb(14, 7 + k) / math.comb(14, 7) / k for k in map(int, _POINTS)])
+
+
+def _by_order(function: Rule, v: Value, x: Value, is_modified: bool = False) -> Value:
+    """These functions are entire in `v`, and change at a known `rate`. A step to suit that leaves about 12 digits.
+
+    The rate includes that of a factor `sin(pi * v)`, which in `iv` is negligible far out.
+    """
+    order, size = absolute(v), maximum(absolute(x), 1e-300)
+    waves = where(less(order + 20, size), 3 / sqrt(size), math.pi) if is_modified else math.pi
+    rate = asinh((order + 1) / size) + waves
+    step = stop_gradient(exp2(floor(log2(0.3 / rate))))  # a power of 2, which adds to `v` with the least rounding
+    return over_nodes(function(by_node(v) + by_node(step) * _POINTS, by_node(x)) * _WEIGHTS) / step
 
 
 def _k_by_order(out: Value, v: Value, x: Value) -> Value:
@@ -66,14 +84,22 @@ def _kve_by_x(out: Value, v: Value, x: Value, neighbours: Value) -> Value:
 
 _TWO = np.float64(2)
 
-_jv: Borrowed = Borrowed("jv", unknown("jv", "order"), lambda out, v, x: 0.5 * (_jv(v - 1, x) - _jv(v + 1, x)))
-_yv: Borrowed = Borrowed(
-    "yv", unknown("yv", "order"), lambda out, v, x: _at_pole(out, 0.5 * (_yv(v - 1, x) - _yv(v + 1, x)))
+_jv: Borrowed = Borrowed(
+    "jv", lambda out, v, x: _by_order(_jv, v, x), lambda out, v, x: 0.5 * (_jv(v - 1, x) - _jv(v + 1, x))
 )
-_iv: Borrowed = Borrowed("iv", unknown("iv", "order"), lambda out, v, x: 0.5 * (_iv(v - 1, x) + _iv(v + 1, x)))
+_yv: Borrowed = Borrowed(
+    "yv", lambda out, v, x: _by_order(_yv, v, x), lambda out, v, x: _at_pole(out, 0.5 * (_yv(v - 1, x) - _yv(v + 1, x)))
+)
+_iv: Borrowed = Borrowed(
+    "iv",
+    lambda out, v, x: _by_order(_iv, v, x, is_modified=True),
+    lambda out, v, x: 0.5 * (_iv(v - 1, x) + _iv(v + 1, x)),
+)
 _kv: Borrowed = Borrowed("kv", _k_by_order, lambda out, v, x: -0.5 * (_kv(v - 1, x) + _kv(v + 1, x)))
 _ive: Borrowed = Borrowed(
-    "ive", unknown("ive", "order"), lambda out, v, x: _ive_by_x(out, v, x, _ive(v - 1, x) + _ive(v + 1, x))
+    "ive",
+    lambda out, v, x: _by_order(_ive, v, x, is_modified=True),
+    lambda out, v, x: _ive_by_x(out, v, x, _ive(v - 1, x) + _ive(v + 1, x)),
 )
 _kve: Borrowed = Borrowed("kve", _k_by_order, lambda out, v, x: _kve_by_x(out, v, x, _kve(v - 1, x) + _kve(v + 1, x)))
 
@@ -98,7 +124,7 @@ _AIRY: list[Borrowed] = [
 
 
 def jv(v: ArrayLike, x: ArrayLike, /) -> Array:
-    """The Bessel function of the first kind. It has no derivative by its order `v`."""
+    """The Bessel function of the first kind, of the order `v`."""
     return evaluate("jv", _jv, v, x)
 
 
@@ -106,7 +132,7 @@ jn = jv
 
 
 def yv(v: ArrayLike, x: ArrayLike, /) -> Array:
-    """The Bessel function of the second kind. It has no derivative by its order `v`."""
+    """The Bessel function of the second kind."""
     return evaluate("yv", _yv, v, x)
 
 
@@ -116,7 +142,7 @@ def yn(n: ArrayLike, x: ArrayLike, /) -> Array:
 
 
 def iv(v: ArrayLike, x: ArrayLike, /) -> Array:
-    """The modified Bessel function of the first kind. It has no derivative by its order `v`."""
+    """The modified Bessel function of the first kind."""
     return evaluate("iv", _iv, v, x)
 
 
@@ -126,7 +152,7 @@ def ive(v: ArrayLike, x: ArrayLike, /) -> Array:
 
 
 def kv(v: ArrayLike, x: ArrayLike, /) -> Array:
-    """The modified Bessel function of the second kind, differentiable by its order too, as a Matérn kernel needs.
+    """The modified Bessel function of the second kind, as in a Matérn kernel.
 
     >>> round(pb.grad(pb.scipy.special.kv)(0.5, 1.0).item(), 6)
     0.166597

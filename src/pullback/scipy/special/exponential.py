@@ -15,7 +15,7 @@ from pullback.numpy.promotion import floating
 from pullback.primitives.borrowed import Borrowed
 from pullback.primitives.elementary import exp
 from pullback.primitives.elementwise import equal, maximum, where
-from pullback.scipy.special.rules import evaluate, unknown, whole
+from pullback.scipy.special.rules import evaluate, refuse_order, whole
 
 
 def _expn_by_x(out: Value, n: Value, x: Value) -> Value:
@@ -24,7 +24,7 @@ def _expn_by_x(out: Value, n: Value, x: Value) -> Value:
 
 _expi = Borrowed("expi", lambda out, x: exp(0.5 * x) / x * exp(0.5 * x))  # `exp(x)` would overflow before it does
 _exp1 = Borrowed("exp1", lambda out, x: -exp(-x) / x)
-_expn: Borrowed = Borrowed("expn", unknown("expn", "order"), _expn_by_x, takes="nd")
+_expn: Borrowed = Borrowed("expn", refuse_order, _expn_by_x, takes="nd")
 _OMEGA = [Borrowed("wrightomega", takes="z", result=part) for part in range(2)]
 _INSIDE_CUT = math.pi - 1e-15  # an angle that rounds to pi would leave omega to guess the side
 

@@ -11,6 +11,7 @@ from pullback.core.array import Array
 from pullback.core.errors import error
 from pullback.core.lengths import Varying
 from pullback.core.types import Value
+from pullback.primitives.borrowed import Borrowed
 from pullback.primitives.elementary import sin
 from pullback.primitives.elementwise import floor, rint, stop_gradient, trunc, where
 from pullback.primitives.kinds import Rule
@@ -37,24 +38,23 @@ def slope(rule: Rule, position: int, *args: Value) -> Value:
     return or_zeros(tangent, out)
 
 
-def unknown(name: str, parameter: str) -> Rule:
-    """Stands for a partial derivative that we cannot give."""
-
-    def refuse(*_: Value) -> Value:
-        cause = f"{name} cannot be differentiated by its {parameter}"
-        raise error(NotImplementedError, cause, "Keep that fixed, or pass it through pb.stop_gradient.")
-
-    return refuse
-
-
 def defined(holds: Value) -> Value:
     """A factor that makes a value and all its derivatives NaN outside a function's domain."""
     return where(holds, np.float64(1), math.nan)
 
 
+def refuse_order(*_: Value) -> Value:
+    """Stands for the partial derivative by an order that must be whole."""
+    cause = "a function of a whole order cannot be differentiated by its order"
+    raise error(NotImplementedError, cause, "Keep that fixed, or use jv, yv, iv or kv, which take any real order.")
+
+
+_rounded_order = Borrowed("round", refuse_order)
+
+
 def whole(n: Value) -> Value:
-    """Truncates an order as SciPy does, but does not turn a derivative by it into zero."""
-    return n + stop_gradient(trunc(n) - n)
+    """Truncates an order as SciPy does. A derivative by it raises, where that of `trunc` would be zero."""
+    return _rounded_order(n + stop_gradient(trunc(n) - n))
 
 
 def alternating(n: Value) -> Value:
