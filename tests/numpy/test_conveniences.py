@@ -142,3 +142,8 @@ def test_errors(call, cause):
 def test_traced_coefficients_cannot_lose_a_root():
     with pytest.raises(ValueError, match="first coefficient is 0"):
         pb.jit(pb.roots)(np.array([0.0, 1, 2]))
+
+
+def test_vectorize_does_not_wrap_short_integers():
+    pixels, mean = np.array([10, 200], np.uint8), lambda a, b: (a + b) / 2
+    assert_same(pb.vectorize(mean)(pixels, pixels), np.array([10.0, 200.0]))

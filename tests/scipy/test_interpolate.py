@@ -170,3 +170,32 @@ def test_scipys_table_keeps_the_spline_that_it_has_fitted():
     table = theirs.interp1d(X, np.stack([Y, X]), "cubic")
     table.y[...] = 0
     close(ours._from_scipy(table)(AT[1:5]), table(AT[1:5]))
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda m: m.interp1d([0, 1, 2, 3], [1, 2, np.nan, 4])([0, 1, 1.5, 3.0]),
+        lambda m: m.interp1d([0, 1], [1, 1], fill_value="extrapolate")(1e20),
+        lambda m: m.interp1d([0, 1, 1, 2], [1, 2, 5, 4], "nearest")([0.5, 1, 1.1, 1.5]),
+        lambda m: m.interp1d([0, 1, 1, 2], [1, 2, 5, 4], "nearest-up")([0.5, 1, 1.1, 1.5]),
+    ],
+)
+def test_tables_with_gaps_and_ties(call):
+    np.testing.assert_array_equal(np.asarray(call(ours)), call(theirs))
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda m, x: m.CubicSpline(x, Y),
+        lambda m, x: m.interp1d(x, Y),
+        lambda m, x: m.BSpline(x, Y, 2),
+        lambda m, x: m.PPoly(Y[:6] * [[1], [2]], x),
+    ],
+)
+def test_single_precision_knots_do_not_round_a_point(make):
+    knots = (X + 1e4).astype(np.float32)
+    np.testing.assert_allclose(
+        np.asarray(make(ours, knots)(10001.51)), make(theirs, knots.astype(float))(10001.51), 1e-12
+    )

@@ -88,3 +88,21 @@ def test_compiled_lanes():
 def test_refusals(call, cause):
     with pytest.raises((ValueError, TypeError, NotImplementedError), match=cause):
         call()
+
+
+def test_a_gap_under_a_zero_weight_does_not_spread():
+    image, cross = np.where(IMAGE > 1.5, np.nan, IMAGE), np.array([[0, 1, 0], [1, -4, 2], [0, 3, 0.0]])
+    assert_as_scipy("correlate", image, cross)
+    assert_as_scipy("convolve", IMAGE, cross[:, 1:], mode="constant", cval=np.nan)
+    compiled = pb.jit(ndimage.convolve)(image, cross)
+    np.testing.assert_allclose(np.asarray(compiled), scipy.ndimage.convolve(image, cross), 0, 1e-13)
+
+
+def test_a_mask_is_truncated_like_integers():
+    assert_as_scipy("correlate1d", IMAGE > 0, [0.25, 0.5, 0.25])
+    assert_as_scipy("uniform_filter", IMAGE > -1, 2)
+    assert_as_scipy("shift", IMAGE > 0, [0.5, 0], order=1)
+
+
+def test_origins_for_all_axes_are_in_the_order_of_the_image():
+    assert_as_scipy("correlate", IMAGE, KERNEL, axes=(1, 0), origin=(1, -1))

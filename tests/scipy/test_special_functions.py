@@ -173,7 +173,7 @@ def test_compiled_code_calls_the_same_routines():
         np.testing.assert_allclose(np.asarray(found[name]), np.asarray(expected), rtol=1e-13, err_msg=name)
 
 
-@pytest.mark.parametrize("case", ["kv", "spherical_jn", "gammainc", "betainc", "ellipkinc", "binom"])
+@pytest.mark.parametrize("case", ["kv", "iv", "spherical_jn", "gammainc", "betainc", "ellipkinc", "binom"])
 def test_compiled_lanes_in_forward_mode(case):
     f, args = look_up(special, case), columns(case)
     position = int(case.startswith(("spherical", "ellip")))
@@ -254,10 +254,34 @@ def test_scipys_own_names_in_a_script_and_under_grad():
 def test_float32_and_refusals():
     x = np.float32(0.5)
     assert special.ellipk(x).dtype == special.jv(1, x).dtype == special.lambertw(x).real.dtype == np.float32
-    for f in (special.jv, special.spherical_jn, special.expn):
+    for f in (special.yn, special.kn, special.spherical_jn, special.expn):
         with pytest.raises(NotImplementedError, match="by its order"):
             pb.grad(f)(2.0, 3.0)
     with pytest.raises(NotImplementedError, match="`exact`"):
         special.comb(4, 2, exact=True)
     with pytest.raises(TypeError, match="complex"):
         special.expi(1j)
+
+
+@pytest.mark.parametrize("name", ["jv", "yv", "iv", "ive"])
+def test_bessel_functions_by_their_order(name):
+    points = [(0, 1), (0.5, 22), (1, 1e-8), (-3, 0.1), (-10.2, 5), (40, 30), (2.5, 300)]
+    f, args = getattr(special, name), list(np.array(points).T)
+    by_order = partial(f, 0)
+    for positions, derivative in [((0,), by_order), ((0, 0), partial(by_order, 0)), ((0, 1), partial(by_order, 1))]:
+        with mp.workdps(80):
+            expected = [float(exact(CASES[name][0], list(map(mp.mpf, p)), positions)) for p in points]
+        close(derivative(*args), expected, 1e-11 if len(positions) == 1 else 1e-8)
+    assert np.isnan(by_order(1.0, -1.0).item())  # where the neighbouring orders are complex
+
+
+def test_mixed_derivative_of_a_tail_at_its_end():
+    """`betainc(1, b, x)` is `1 - (1 - x)**b`, and `gammainc(1, x)` changes with its parameter like `x * log(x)`."""
+    for first, second in [(1, 2), (2, 1)]:
+        close(partial(partial(special.betainc, first), second)(1.0, 2.5, 0.0), 1, 1e-14)
+    close(partial(partial(special.betainc, 0), 2)(2.5, 1.0, 1.0), 1, 1e-14)
+    assert not np.isfinite(partial(partial(special.gammainc, 0), 1)(1.0, 0.0).item())
+
+
+def test_a_python_weight_keeps_float32():
+    assert special.logsumexp(np.ones(3, np.float32), b=2).dtype == np.float32

@@ -278,3 +278,15 @@ def test_huge_counts_keep_their_digits(name, args, exact):
     assert (float(value), float(slope)) == pytest.approx(expected, rel=1e-8)
     mixed = pb.jit(logpmf)(np.array([args[0], 0.0]), *args[1:])
     np.testing.assert_allclose(mixed, [expected[0], getattr(scipy.stats, name).logpmf(0, *args[1:])], rtol=1e-8)
+
+
+def test_vonmises_by_its_concentration_at_zero():
+    """There the density is `(1 + kappa * cos(x)) / (2 * pi)` to first order."""
+    assert_allclose(pb.grad(lambda kappa: stats.vonmises.logpdf(1.0, kappa))(0.0), np.cos(1), 1e-14)
+    assert_allclose(pb.grad(lambda kappa: stats.vonmises.cdf(1.0, kappa))(0.0), np.sin(1) / (2 * np.pi), 1e-13)
+
+
+def test_a_distribution_that_only_shares_a_class_is_not_taken_for_ours():
+    assert_allclose(pb.script(lambda x: scipy.stats.vonmises.pdf(x, 1.0))(4.0), scipy.stats.vonmises.pdf(4.0, 1.0))
+    with pytest.raises(TypeError, match="has no version of it"):
+        pb.grad(pb.script(lambda x: scipy.stats.vonmises_line.pdf(x, 1.0)))(4.0)

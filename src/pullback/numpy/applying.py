@@ -92,11 +92,16 @@ def _outer_shape(x: Array, core: list[str], lengths: dict[str, int], is_result: 
     return tuple(shape[:start])
 
 
+def _is_short_integer(x: Array) -> bool:
+    return x.dtype.kind in "iu" and x.dtype.itemsize < 8
+
+
 class vectorize:
     """Makes a function of numbers, or of the axes that `signature` names, broadcast over its arguments.
 
-    Those in `excluded`, by position or name, are passed whole. Without `otypes`, the results have the dtype that holds
-    them all. Under `jit` and `vmap` it is a `vmap` of the function. Elsewhere it is a loop, and `vmap` is far quicker.
+    Those in `excluded`, by position or name, are passed whole, and single integers have 64 bits. Without `otypes`, the
+    results have the dtype that holds them all. Under `jit` and `vmap` it is a `vmap` of the function. Elsewhere it is a
+    loop, and `vmap` is far quicker.
     """
 
     def __init__(
@@ -128,6 +133,8 @@ def call_vectorized(
     arrays = {key: asarray(x) for key, x in given.items() if key not in excluded}
     if not arrays:
         return function(*args, **kwargs)
+    if not signature:  # NumPy passes Python's integers, which do not wrap around as the pixels of an image would
+        arrays = {key: x.astype(np.int64) if _is_short_integer(x) else x for key, x in arrays.items()}
     cores, result_cores = _core_axes(signature) if signature else [[[]] * len(arrays), []]
     if len(cores) != len(arrays):
         raise error(TypeError, f"vectorize: the signature {signature!r} does not fit {len(arrays)} arguments")

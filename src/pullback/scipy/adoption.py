@@ -16,13 +16,18 @@ _PARAMETERS = {
 }
 
 
+def _identity(family: Any) -> tuple[Any, ...]:
+    """One class may serve several distributions, which differ in the ends `a` and `b`: `vonmises_line` is one."""
+    return type(family), getattr(family, "a", None), getattr(family, "b", None)
+
+
 def distribution_name(x: Any) -> str | None:
     """If it is one of SciPy's that we have too, frozen or not. A subclass may compute anything, so it has no name."""
     if not type(x).__module__.startswith("scipy.stats"):
         return None
     family = getattr(x, "dist", None) or getattr(x, "_dist", x)
-    names = importlib.import_module("pullback.scipy.stats").__all__
-    return next((name for name in names if type(getattr(sys.modules["scipy.stats"], name)) is type(family)), None)
+    names, theirs = importlib.import_module("pullback.scipy.stats").__all__, sys.modules["scipy.stats"]
+    return next((name for name in names if _identity(getattr(theirs, name)) == _identity(family)), None)
 
 
 def _distribution(x: Any, name: str) -> Any:

@@ -70,7 +70,8 @@ class BSpline:
 
     def __init__(self, t: ArrayLike, c: ArrayLike, k: int, extrapolate: Extrapolation = True, axis: int = 0) -> None:
         self.k, self.extrapolate, table = integer(k, "k"), samples.extrapolation(extrapolate, False), samples.floats(c)
-        self.t, self.axis = checked_knots("BSpline", t, self.k), to_axis(axis, table.ndim)
+        self.t = samples.as_precise(checked_knots("BSpline", t, self.k), table)
+        self.axis = to_axis(axis, table.ndim)
         self.c = xp.moveaxis(table, self.axis, 0)
         if len(self.c) < self._count:
             cause = f"BSpline: {len(self.t)} knots of degree {k} need {self._count} coefficients, not {len(self.c)}"
@@ -82,7 +83,8 @@ class BSpline:
     ) -> Self:
         """One from the attributes of another, with no checks."""
         made = object.__new__(cls)
-        made.t, made.c, made.k = samples.floats(t), samples.floats(c), int(k)
+        made.c, made.k = samples.floats(c), int(k)
+        made.t = samples.as_precise(samples.floats(t), made.c)
         made.extrapolate, made.axis = samples.extrapolation(extrapolate, False), axis
         return made
 

@@ -106,6 +106,7 @@ def make_interp_spline(
         return BSpline.construct_fast(*_periodic(sites, values, k), k, "periodic", axis)
 
     knots = _default_knots(sites, k, bool(left or right)) if t is None else checked_knots(_WHO, t, k)
+    knots = samples.as_precise(knots, values)
     if (wanted := len(knots) - k - 1 - len(sites)) != len(left) + len(right):
         cause = f"{_WHO}: {len(sites)} samples and {len(knots)} knots of degree {k} need {wanted} derivatives"
         raise error(ValueError, f"{cause} at the ends, not {len(left)}+{len(right)}", "Check k, t and bc_type.")

@@ -84,7 +84,7 @@ class RegularGridInterpolator:
             falls = x[-1] < x[0]
             x, table = _flipped_if(falls, x, 0), _flipped_if(falls, table, number)
             cause = f"{_WHO}: the points in dimension {number} must be strictly ascending or descending"
-            axes[number] = required(x, x[:-1] < x[1:], cause)
+            axes[number] = required(samples.as_precise(x, table), x[:-1] < x[1:], cause)
         self.grid, self.values, self.method, self.bounds_error = tuple(axes), table, method, bool(bounds_error)
         self.fill_value = None if fill_value is None else samples.beside(fill_value, table)
         self._spline = self._fitted(_degree(method))

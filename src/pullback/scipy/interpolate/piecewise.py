@@ -50,10 +50,11 @@ class PPoly:
             raise error(ValueError, cause, "Give a row for each power and a column for each interval.")
         self._store(xp.moveaxis(table, (axis, axis + 1), (0, 1)), breaks, extrapolate, axis)
         ordered = xp.diff(breaks) <= 0 if self._falls else xp.diff(breaks) >= 0
-        self.x = required(breaks, ordered, "PPoly: `x` must be increasing, or decreasing and not traced")
+        self.x = required(self.x, ordered, "PPoly: `x` must be increasing, or decreasing and not traced")
 
     def _store(self, c: Array, x: Array, extrapolate: Extrapolation | None, axis: int) -> None:
-        self.c, self.x, self.extrapolate, self.axis = c, x, samples.extrapolation(extrapolate), axis
+        self.c, self.x = c, samples.as_precise(x, c)
+        self.extrapolate, self.axis = samples.extrapolation(extrapolate), axis
         self._falls = bool(extremes((x[-1] < x[0])._read()))
 
     @classmethod

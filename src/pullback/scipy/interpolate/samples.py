@@ -30,6 +30,11 @@ def reals(who: str, name: str, given: ArrayLike) -> Array:
     return x
 
 
+def as_precise(knots: Array, values: Array) -> Array:
+    """Knots of float32 under values of float64 would round their widths, and each point that is a Python number."""
+    return knots.astype(xp.result_type(knots.dtype, xp.finfo(values.dtype).dtype))
+
+
 def beside(given: Any, other: Array) -> Array:
     """In the dtype that it shares with `other`. A Python number takes that of `other`."""
     weak = type(given) in (int, float) or (isinstance(given, Array) and given._weak)
@@ -55,7 +60,7 @@ def samples(who: str, x: ArrayLike, y: ArrayLike, axis: int, least: int) -> tupl
     if values.shape[axis] != len(knots):
         cause = f"{who}: `x` has {len(knots)} elements, but `y` has {values.shape[axis]} along the axis {axis}"
         raise error(ValueError, cause, "Give one value for each position, or another `axis`.")
-    return knots, xp.moveaxis(values, axis, 0).astype(xp.result_type(knots, values)), axis
+    return as_precise(knots, values), xp.moveaxis(values, axis, 0).astype(xp.result_type(knots, values)), axis
 
 
 def rising(who: str, x: Array) -> Array:

@@ -11,6 +11,7 @@ from numpy.typing import ArrayLike
 from pullback import numpy as xp
 from pullback.core.array import Array
 from pullback.core.errors import error
+from pullback.numpy.statistics import between
 from pullback.scipy.conditions import required
 from pullback.scipy.interpolate import samples
 from pullback.scipy.interpolate.bsplines import BSpline
@@ -116,13 +117,12 @@ class interp1d:
             return xp.where(widened(found > last, ndim), xp.nan, y[xp.minimum(found, last)])
         if not last:
             return y[xp.zeros(at.shape, xp.int64)]
+        if self._kind != "linear":
+            return y[xp.searchsorted(x[:-1] / 2 + x[1:] / 2, at, "left" if self._kind == "nearest" else "right")]
         piece = samples.interval(x, at)
         left, right = x[piece], x[piece + 1]
-        if self._kind == "linear":
-            share = widened(xp.where(left == right, at >= right, (at - left) / (right - left)), ndim)
-            return y[piece] * (1 - share) + y[piece + 1] * share
-        middle = left / 2 + right / 2
-        return y[piece + (at > middle if self._kind == "nearest" else at >= middle)]
+        share = xp.where(left == right, at >= right, (at - left) / (right - left))
+        return between(y[piece], y[piece + 1], widened(share, ndim))
 
     def __call__(self, x: ArrayLike) -> Array:
         """The values at `x`. At a sample, the slope is that to its right."""

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, SupportsIndex, TypeAlias
 
 import numpy as np
@@ -12,17 +12,31 @@ import pullback.numpy as xp
 from pullback.core.array import Array
 from pullback.core.errors import error
 from pullback.core.mixing import combines
-from pullback.core.types import FLOAT64, is_complex, is_float
-from pullback.numpy.arguments import Integers, check_option, integer, settled, to_axes
+from pullback.core.types import FLOAT32, FLOAT64, is_complex
+from pullback.functional.control import cond
+from pullback.numpy.arguments import Integers, check_option, extremes, integer, settled, to_axes
 from pullback.numpy.conversion import read
 from pullback.scipy.conditions import required
-from pullback.scipy.ndimage.images import PADDING, dtypes, per_axis
+from pullback.scipy.ndimage.images import PADDING, dtypes, per_axis, truncated
 from pullback.scipy.sliding import extended, slide
 
 Output: TypeAlias = DTypeLike | None
 Modes: TypeAlias = str | Sequence[str]
 
 _NO_WIDTH = 1e-15  # `gaussian_filter` leaves an axis alone up to this sigma
+
+
+def _slide_past_gaps(image: Array, kernel: Array) -> Array:
+    """`slide`, but a NaN under a weight of zero is left out, as it is in SciPy's filters of several axes."""
+    if extremes((kernel != 0).all()._read()):
+        return slide(image, kernel)
+    gaps = xp.isnan(image)
+    sums = slide(xp.where(gaps, 0, image), kernel)
+
+    def reached() -> Array:
+        return slide(gaps.astype(FLOAT32), (kernel != 0).astype(FLOAT32)) > 0
+
+    return xp.where(cond(gaps.any(), reached, lambda: xp.zeros(sums.shape, bool)), sums * xp.nan, sums)
 
 
 @combines("input", "weights")
@@ -36,6 +50,7 @@ def _filtered(
     cval: ArrayLike,
     origin: Integers = 0,
     mirror: bool = False,
+    sliding: Callable[[Array, Array], Array] = slide,
 ) -> Array:
     """The correlation with weights that have an axis for each of the `axes`, or with `mirror` the convolution."""
     check_option("mode", mode, *PADDING)
@@ -47,7 +62,8 @@ def _filtered(
     kernel = xp.flip(kernel) if mirror else xp.conjugate(kernel) if is_complex(kernel.dtype) else kernel
     widths, shape = [(0, 0)] * image.ndim, [1] * image.ndim
     origins = per_axis(who, "origin", origin, len(chosen))
-    # As in SciPy, the weights' axes are in the image's order, however `axes` lists them.
+    # As in SciPy, the weights' axes are in the image's order, however `axes` lists them. So are origins for all axes.
+    chosen = tuple(sorted(chosen)) if len(chosen) == image.ndim else chosen
     for (axis, offset), size in zip(sorted(zip(chosen, origins, strict=True)), kernel.shape, strict=True):
         before = size // 2 + integer(offset, "origin")
         if not 0 <= before < size:
@@ -57,7 +73,7 @@ def _filtered(
     if not image.size:
         return image.astype(dtype)
     wider = extended(image.astype(working), widths, PADDING[mode], cval) if image.ndim else image.astype(working)
-    return slide(wider, kernel.astype(working).reshape(shape)).astype(dtype)
+    return truncated(sliding(wider, kernel.astype(working).reshape(shape)), dtype)
 
 
 def correlate(
@@ -71,7 +87,7 @@ def correlate(
     axes: Integers | None = None,
 ) -> Array:
     """For each element, the sum of its neighbours times the conjugated `weights`, whose middle lies on it."""
-    return _filtered("correlate", input, weights, axes, output, mode, cval, origin)
+    return _filtered("correlate", input, weights, axes, output, mode, cval, origin, sliding=_slide_past_gaps)
 
 
 def convolve(
@@ -85,7 +101,9 @@ def convolve(
     axes: Integers | None = None,
 ) -> Array:
     """`correlate` with the `weights` reversed and conjugated."""
-    return _filtered("convolve", input, weights, axes, output, mode, cval, origin, mirror=True)
+    return _filtered(
+        "convolve", input, weights, axes, output, mode, cval, origin, mirror=True, sliding=_slide_past_gaps
+    )
 
 
 def correlate1d(
@@ -205,7 +223,7 @@ def uniform_filter1d(
         raise error(ValueError, f"{who}: the size is {size}", "Give at least 1.")
     working, dtype = dtypes(who, output, image)
     sums = _filtered(who, image, np.ones(size), axis, working, mode, cval, origin)
-    return (sums / size).astype(dtype)
+    return truncated(sums / size, dtype)
 
 
 def uniform_filter(
@@ -242,4 +260,4 @@ def laplace(
     lines = _each_axis(who, image, axes, mode=mode)
     terms = [_filtered(who, image, [1, -2, 1], axis, working, edge, cval) for axis, edge in lines]
     total = sum(terms[1:], terms[0]) if terms else image
-    return (total if is_float(dtype) else total.astype(xp.int64)).astype(dtype)
+    return truncated(total, dtype)

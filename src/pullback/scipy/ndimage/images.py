@@ -38,11 +38,16 @@ def dtypes(who: str, output: DTypeLike | None, image: Array, *others: Array) -> 
     return COMPLEX128, xp.result_type(result, xp.complex64) if not is_complex(result) else result
 
 
+def truncated(x: Array, dtype: DType) -> Array:
+    """As C stores a number: toward zero, also for a mask, and with what is too large wrapped around."""
+    return (x if is_float(dtype) or dtype == np.uint64 else x.astype(np.int64)).astype(dtype)
+
+
 def rounded(x: Array, dtype: DType) -> Array:
     """To the nearest value that `dtype` has, with halves away from zero."""
     if not is_float(dtype) and dtype.kind != "b":
         x = xp.clip(x + xp.copysign(0.5, x), xp.iinfo(dtype).min, xp.iinfo(dtype).max)
-    return x.astype(dtype)
+    return truncated(x, dtype) if dtype.kind == "b" else x.astype(dtype)
 
 
 def per_axis(who: str, name: str, given: Any, count: int) -> list[Any]:

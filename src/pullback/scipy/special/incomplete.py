@@ -49,6 +49,12 @@ class _Tail(NamedTuple):
     exponent: Value
     factor: Value
 
+    def through_zero(self, x: Value, a: Value, rest: Value) -> _Tail:
+        """For the exponent `a * log(x) + rest`. At 0 the power joins the factor, since it has slopes there."""
+        at_zero = equal(x, 0)
+        factor = where(at_zero, power(x, a) * self.factor, self.factor)
+        return _Tail(self.lower, where(at_zero, rest, self.exponent), factor)
+
 
 def _integral(exponent: Rule, fall: Value, curvature: Value, direction: Value) -> Value:
     """Of `exp(exponent(direction * s))` over s > 0, given the sizes of the exponent's first two derivatives at 0."""
@@ -81,7 +87,8 @@ def _gamma_tail(a: Value, x: Value) -> _Tail:
     lower = less(x, a + 1)
     rate, y = where(lower, a + 1, a), where(equal(x, math.inf), a + 1, x)
     integral = _integral(lambda s: by_node(rate) * s - by_node(y) * expm1(s), rate - y, y, -_sign(lower))
-    return _Tail(lower, log_poisson(a, x), where(lower, 1 + y * integral, a * integral))
+    factor = where(lower, 1 + y * integral, a * integral)
+    return _Tail(lower, log_poisson(a, x), factor).through_zero(x, a, -x - lgamma(a + 1))
 
 
 def log_binomial(a: Value, b: Value, x: Value, y: Value) -> Value:
@@ -115,7 +122,8 @@ def _beta_tail(a: Value, b: Value, x: Value) -> _Tail:
         return by_node(rate) * s - by_node(n) * log1p(by_node(small) * expm1(s))
 
     integral = _integral(exponent, rate - n * small, n * x * y, -_sign(left))
-    return _Tail(lower, log_binomial(a, b, x, y), 1 + (a + b) * x * integral)
+    tail = _Tail(lower, log_binomial(a, b, x, y), 1 + (a + b) * x * integral)
+    return tail.through_zero(x, a, b * log1p(-x) - _betaln(a + 1, b) - log(a + b))
 
 
 def _by_parameter(tail: Rule, position: int, *args: Value) -> Value:

@@ -30,8 +30,9 @@ def logsumexp(
     """
     if b is None and not return_sign:
         return reductions.logsumexp(a, axis, keepdims)
-    terms, weights = xp.broadcast_arrays(a, True if b is None else b)
-    terms = _apply(lambda a, _: a, terms, weights)
+    weights = True if b is None else b
+    terms = _apply(lambda a, _: a, a, weights)  # as floats of the dtype that both share
+    terms = xp.broadcast_arrays(terms, weights)[0]
     largest = xp.sum if 0 in terms.shape else xp.max
     top = largest(xp.where(xp.equal(weights, 0), -math.inf, terms), axis, keepdims=True)
     # Any constant shift gives the same function, so no derivative need pass through the maximum.

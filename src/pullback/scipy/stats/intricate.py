@@ -101,7 +101,7 @@ def _gauss_rule() -> Any:
 def _log_mean(log_density: Formula, end: Array, width: Array, shape: Array) -> Array:
     """Of a density over the `width` before the `end`, to which it rises smoothly. By Gauss's rule."""
     nodes, weights = _gauss_rule()
-    peak = log_density(end, shape).detach()
+    peak: Array = log_density(end, shape).detach()
     heights = exp(log_density(end[..., None] - width[..., None] * nodes, shape[..., None]) - peak[..., None])
     return peak + log((heights * weights).sum(-1))
 
@@ -135,7 +135,8 @@ skewnorm = Continuous(
 
 
 def _vonmises_density(z: Array, kappa: Array) -> Array:
-    return -2 * kappa * xp.sin(z / 2) ** 2 - log(2 * pi * special.i0e(kappa))
+    scaled = where(kappa < 1, special.i0(kappa) * exp(-kappa), special.i0e(kappa))  # `i0e` has a kink at 0
+    return -2 * kappa * xp.sin(z / 2) ** 2 - log(2 * pi * scaled)
 
 
 def _vonmises_cdf(z: Array, kappa: Array, logarithm: bool = False) -> Array:
