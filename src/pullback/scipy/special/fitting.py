@@ -20,7 +20,8 @@ def _boxcox(x: Value, logarithm: Value, lmbda: Value) -> Value:
     return defined(equal(logarithm, logarithm)) * value
 
 
-def _log_of_inverse(y: Value, lmbda: Value) -> Value:
+def log_of_inverse_boxcox(y: Value, lmbda: Value) -> Value:
+    """`log(1 + lmbda * y) / lmbda`, which is smooth at `lmbda == 0`."""
     product = scale(lmbda, y)
     series = polynomial([1 / k for k in range(1, 25)], -product)
     return where(less(absolute(product), 0.125), y * series, log1p(product) / lmbda)
@@ -38,12 +39,12 @@ def boxcox1p(x: ArrayLike, lmbda: ArrayLike, /) -> Array:
 
 def inv_boxcox(y: ArrayLike, lmbda: ArrayLike, /) -> Array:
     """The `x` with `boxcox(x, lmbda) == y`."""
-    return evaluate("inv_boxcox", lambda y, lmbda: exp(_log_of_inverse(y, lmbda)), y, lmbda)
+    return evaluate("inv_boxcox", lambda y, lmbda: exp(log_of_inverse_boxcox(y, lmbda)), y, lmbda)
 
 
 def inv_boxcox1p(y: ArrayLike, lmbda: ArrayLike, /) -> Array:
     """The `x` with `boxcox1p(x, lmbda) == y`."""
-    return evaluate("inv_boxcox1p", lambda y, lmbda: expm1(_log_of_inverse(y, lmbda)), y, lmbda)
+    return evaluate("inv_boxcox1p", lambda y, lmbda: expm1(log_of_inverse_boxcox(y, lmbda)), y, lmbda)
 
 
 def kl_div(x: ArrayLike, y: ArrayLike, /) -> Array:

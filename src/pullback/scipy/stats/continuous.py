@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from math import inf, nan, pi
-from typing import Any
 
 import numpy as np
 
@@ -12,6 +12,8 @@ from pullback.core.array import Array
 from pullback.numpy import absolute, arctan, arctan2, exp, expm1, log, log1p, sqrt, tan, where
 from pullback.primitives.elementary import polynomial
 from pullback.scipy import special
+from pullback.scipy.special.fitting import log_of_inverse_boxcox
+from pullback.scipy.special.rules import evaluate
 from pullback.scipy.stats.distribution import Continuous
 from pullback.scipy.stats.formulas import (
     EXPONENTIAL,
@@ -31,10 +33,6 @@ from pullback.scipy.stats.incomplete import BETA, GAMMA, beta_tails
 
 _POSITIVE = (0.0, inf)
 _ROOT_2 = math.sqrt(2)
-
-
-def _series(coefficients: list[float], x: Array) -> Array:
-    return Array(polynomial(coefficients, x._read()))
 
 
 def _log1p_square(z: Array) -> Array:
@@ -284,8 +282,7 @@ gumbel_r = Continuous(
 
 def _bent_log(z: Array, c: Array) -> Array:
     """`log(1 + c * z) / c`, which is smooth at `c == 0`."""
-    u = c * z
-    return where(absolute(u) < 0.01, z * _series([1 / k for k in range(1, 11)], -u), log1p(u) * (1 / c))
+    return evaluate("log1p", log_of_inverse_boxcox, z, c)
 
 
 def _bent_exp(y: Array, c: Array) -> Array:
@@ -293,11 +290,11 @@ def _bent_exp(y: Array, c: Array) -> Array:
     return y * special.exprel(c * y)
 
 
-def _zeta_terms(c: Array, weight: Any) -> Any:
+def _zeta_terms(c: Array, weight: Callable[[int], int]) -> Array:
     """The series of `gammaln(1 + c)` from its term in `c**2` on, over `c**2`, with term `k` times `weight(k)`."""
     from scipy.special import zeta
 
-    return _series([weight(k) * float(zeta(k)) / k for k in range(2, 22)], -c)
+    return Array(polynomial([weight(k) * float(zeta(k)) / k for k in range(2, 22)], (-c)._read()))
 
 
 def _gamma_slope(c: Array) -> Array:
