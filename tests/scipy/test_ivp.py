@@ -210,6 +210,17 @@ def test_an_event_where_the_rates_jump():
     assert_allclose(slope(landing)(2.0), -0.5, rtol=1e-5)  # of -sqrt(2 g)
 
 
+def test_rounding_hides_no_jump():
+    """Compiled code fuses the product with the difference in some places, and not in others."""
+
+    def end(k):
+        rates = lambda t, y: [1.0, pb.sign(y[0] + 300 - k * k)]
+        return solve_ivp(rates, (0, 2), np.zeros(2), "RK23", **TIGHT).y[1, -1]
+
+    for k in np.sqrt(np.linspace(300.1, 301.9, 8)):
+        assert_allclose(slope(end)(k), -4 * k, rtol=1e-6)  # of 602 - 2 k ** 2
+
+
 def test_sliding_along_a_threshold_has_no_derivative():
     end = lambda k: solve_ivp(lambda t, y: -k * pb.sign(y), (0, 1), [1.0], atol=1e-3).y[0, -1]
     assert_allclose(pb.grad(end)(0.5), -1.0)

@@ -205,17 +205,25 @@ def _is_real(x: Value) -> bool:
 
 def _on_the_way(start: _Point, size: Value, change: Value, fraction: Value) -> _Point:
     """A way through a step. It bends irregularly, so that thresholds which coincide are met one at a time."""
-    random, bend = np.random.default_rng(0), fraction * (1 - fraction)
+    random, bend = np.random.default_rng(0), ops.maximum(fraction * (1 - fraction), 0)
 
     def wobble(x: Value) -> Value:
         return cast(bend, x.dtype) * random.uniform(-1, 1, x.shape).astype(x.dtype)
 
     y = start.y + change * (cast(fraction, change.dtype) + wobble(change))
-    operands = [
-        x + x * wobble(x) * float(finfo(x.dtype).eps) ** 0.75 if _is_real(x) and math.prod(x.shape) <= _NUDGED else x
-        for x in start.operands
-    ]
+
+    def nudged(x: Value) -> Value:
+        share = ops.minimum(absolute(size) / (absolute(start.t) + absolute(size)), math.sqrt(finfo(x.dtype).eps))
+        return x + x * wobble(x) * cast(finite_or_zero(share), x.dtype)
+
+    operands = [nudged(x) if _is_real(x) and math.prod(x.shape) <= _NUDGED else x for x in start.operands]
     return _Point(start.t + fraction * size, y, operands)
+
+
+def _margins(start: _Point, size: Value) -> tuple[Value, Value]:
+    """As fractions of a step: about the rounding of a point in it, and the furthest that one can move with no harm."""
+    eps, age = float(finfo(start.y.dtype).eps), finite_or_zero(absolute(start.t / size))
+    return ops.maximum(16 * eps * age, 2.0**-_HALVINGS), ops.maximum(eps**0.7 * age, eps**0.5 / 4)
 
 
 def _along(function: Callable[[_Point], Value], at: _Point, dt: Value, dy: Value) -> Value:
@@ -266,13 +274,13 @@ class Switches:
         """Zero, with the derivatives of the time that it takes until the gap has its present value again."""
 
         def gap(delay: Value, given: Sequence[Value]) -> Value:
-            (which, t, y, t_after, y_after), operands = partition(given, 5)
-            moved = self._flow(_Point(t, y, operands), delay)
-            old, new = _Point(t + delay, y + moved, operands), _Point(t_after + delay, y_after + moved, operands)
-            return self._mark(which, old) - self._mark(which, new)
+            (which,), *both = partition(given, 1, len(before.flat()))
+            sides = [_Point(t, y, operands) for t, *operands, y in both]
+            moved = self._flow(sides[0], delay)
+            old, new = (self._mark(which, _Point(t + delay, y + moved, operands)) for t, y, operands in sides)
+            return old - new
 
-        given = [which, before.t, before.y, after.t, after.y, *before.operands]
-        return root_in_time(gap, lambda *given: [np.float64(0)], given)
+        return root_in_time(gap, lambda *given: [np.float64(0)], [which, *before.flat(), *after.flat()])
 
     def _kinks(self, old: _Point, new: _Point, size: Value, change: Value) -> Value:
         """Whether the slope of the rates along the step differs on the two sides."""
@@ -319,6 +327,38 @@ class Switches:
         arriving = stop_gradient(y) + displacement(before.y) + self._flow(before, t - fixed)
         return where(_differ(self._levels(before), self._levels(after)), arriving, y)
 
+    def _bracket(self, start: _Point, size: Value, change: Value, passed: Value, levels: Value, final: Value) -> Values:
+        """Fractions of the way through a step, around a switch after `passed` at which the `levels` end.
+
+        They are as far from it as they may be without meeting another, and so may lie outside the step. Close to it
+        the side is in doubt, since each compiled copy of the rates rounds in its own manner.
+        """
+
+        def levels_at(fraction: Value) -> Value:
+            return self._levels(_on_the_way(start, size, change, fraction))
+
+        def halve(_: Value, bracket: Values, entries: Values) -> tuple[Value, Values, Values]:
+            low, high, beyond = bracket
+            found = levels_at(middle := (low + high) / 2)
+            is_past = _differ(found, levels)
+            return np.True_, list(map(where, [is_past] * 3, [low, middle, found], [middle, high, beyond])), []
+
+        low, high, beyond = run_loop(halve, np.int64(_HALVINGS), [passed, np.float64(1), final], [], _HALVINGS).carry
+        least, most = _margins(start, size)
+
+        def narrow(_: Value, carry: Values, entries: Values) -> tuple[Value, Values, Values]:
+            margin = carry[0] / 4
+            below, above = low - margin, high + margin
+            found = levels_at(above)
+            expected = where(ops.equal(beyond, levels), levels, found)
+            meets = bitwise_or(_differ(levels_at(below), levels), _differ(found, expected))
+            meets = bitwise_or(meets, bitwise_and(ops.less_equal(1, above), _differ(found, final)))
+            inside = ops.maximum(below, passed), ops.minimum(above, 1)
+            ends = map(where, [meets] * 2, inside, (below, above))
+            return bitwise_and(meets, less(least, margin)), [margin, *ends], []
+
+        return run_loop(narrow, np.True_, [4 * most, low, high], [], None).carry[1:]
+
     def shifted(self, start: Value, end: Value, y: Value, y_end: Value, operands: Values) -> Value:
         """`y_end`, with the derivatives that it owes to the switches in a step from `y`."""
         if not self.can_move:
@@ -328,25 +368,16 @@ class Switches:
         first, last = (_Point(stop_gradient(t), stop_gradient(x), fixed) for t, x in ((start, y), (end, y_end)))
         initial, final = self._levels(first), self._levels(last)
 
-        def levels_at(fraction: Value) -> Value:
-            return self._levels(_on_the_way(first, size, change, fraction))
-
         def next_switch(_: Value, carry: Values, entries: Values) -> tuple[Value, Values, Values]:
             passed, levels, shift, first_felt, first_wrong = carry
-
-            def halve(_: Value, bracket: Values, entries: Values) -> tuple[Value, Values, Values]:
-                middle = (bracket[0] + bracket[1]) / 2
-                is_past = _differ(levels_at(middle), levels)
-                return np.True_, [where(is_past, bracket[0], middle), where(is_past, middle, bracket[1])], []
-
-            low, high = run_loop(halve, np.int64(_HALVINGS), [passed, np.float64(1)], [], _HALVINGS).carry
+            low, high = self._bracket(first, size, change, passed, levels, final)
             before, after = (_on_the_way(_Point(start, y + shift, operands), size, change, x) for x in (low, high))
-            is_inside = less(high, 1)  # at the very end, rounding must not leave the point on the old side
-            rounding = stop_gradient(where(is_inside, 0, last.t - after.t)), where(is_inside, 0, last.y - after.y)
+            is_end = ops.equal(high, 1)  # there, rounding must not leave the point on the old side
+            rounding = stop_gradient(where(is_end, last.t - after.t, 0)), where(is_end, last.y - after.y, 0)
             after = _Point(after.t + rounding[0], after.y + stop_gradient(rounding[1]), after.operands)
             spread = self._rates(*last.flat())[0] - self._rates(*first.flat())[0]
             more, felt, wrong = self._across(before, after, size, change, spread)
-            levels = where(is_inside, levels_at(high), final)
+            levels = where(less(high, 1), self._levels(_on_the_way(first, size, change, high)), final)
             orders = ops.minimum(first_felt, felt), ops.minimum(first_wrong, wrong)
             return _differ(levels, final), [high, levels, shift + more, *orders], []
 
