@@ -2,8 +2,8 @@
 
 The solvers of differential equations read in this order: `tableaux` has the coefficients, `methods` takes a step, with
 the linear algebra of `systems`, and `control` chooses the steps. `trajectory` makes that search a primitive with
-derivatives, to which `switches` adds those of jumps in the rates. `curve` reads states and events from its result,
-`problems` traces the user's functions, and `ivp` has SciPy's interface.
+derivatives, to which `switches` adds those of the jumps that `levels` finds in the rates. `curve` reads states and
+events from its result, `problems` traces the user's functions, and `ivp` has SciPy's interface.
 """
 
 from pullback.scipy.integrate.ivp import OdeSolution, odeint, solve_ivp

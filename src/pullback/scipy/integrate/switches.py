@@ -1,10 +1,8 @@
 """What a right-hand side that branches adds to the derivatives of the solution.
 
 If the rates jump where the state passes a threshold, or at a time that is a parameter, then moving that moment moves
-the whole solution after it. No derivative of a step sees this, since a comparison has none. So each operation with a
-jump or a kink is a *switch*. It has a *level*, which is constant on either side, and a *mark*, which has another smooth
-formula on each side, as a maximum has. The difference of those formulas, the *gap*, has a fixed value wherever the
-level changes.
+the whole solution after it. No derivative of a step sees this, since a comparison has none. So `levels` finds each
+*switch*, with its level and its gap.
 
 Error control makes a step across a switch short. After it, the state gets a *shift*: zero, with the derivatives of
 following the old rates up to the moved moment, and the new ones back. The orders that this cannot give are NaN.
@@ -19,23 +17,19 @@ from typing import NamedTuple
 
 import numpy as np
 
-from pullback.core.program import Atom, Constant, Op, Program
+from pullback.core.program import Program
 from pullback.core.sequences import partition
-from pullback.core.staging import stage_closed
 from pullback.core.types import FLOAT64, Value, finfo, type_of
 from pullback.primitives import elementwise as ops
-from pullback.primitives.complex_numbers import parts
 from pullback.primitives.elementwise import absolute, bitwise_and, bitwise_or, cast, less, stop_gradient, where
 from pullback.primitives.indexing import gather
-from pullback.primitives.reduction import argmax, argmin
-from pullback.primitives.shape import broadcast_to, concatenate, full, kept, reduce_sum, reshape_to
-from pullback.primitives.sorting import argsort
-from pullback.primitives.windows import tap_axes
+from pullback.primitives.reduction import argmax
+from pullback.primitives.shape import full, reduce_sum
+from pullback.scipy.integrate.levels import has_switches, has_unknown_mark, watched
 from pullback.scipy.integrate.values import displacement, finite_or_zero, nan_slope, root_in_time, row, rows_of
 from pullback.transforms.autodiff.forward import jvp_flat, or_zeros
 from pullback.transforms.batching import batch_flat, with_lanes
-from pullback.transforms.control_flow.branch import branch, run_branch
-from pullback.transforms.control_flow.loop import Loop, Values, loop, run_loop
+from pullback.transforms.control_flow.loop import Values, run_loop
 
 _HALVINGS = 40  # of a step, to find a switch
 _NUDGED = 4096  # elements of an operand, beyond which it is taken for a table and not for thresholds
@@ -43,143 +37,6 @@ _NODES, _WEIGHTS = np.array([0, 1, 1, 2]) / 2, np.array([1, 2, 2, 1]) / 6  # of 
 _PAST_THE_FLOW = 5  # the lowest order of derivative that this method gets wrong
 _JUMP, _KINK, _BEND = 1, 2, 3  # the lowest order of the solution's derivatives that such a switch changes
 _NO_ORDER = np.int64(_PAST_THE_FLOW + 1)
-
-Switch = tuple[Value, Value]  # a level and a mark, which is NaN if it is not known
-_UNKNOWN = np.float64(math.nan)
-
-
-def _threshold(level: Value, x: Value) -> Switch:
-    """For a level that changes at fixed values of `x`."""
-    return level, stop_gradient(cast(level, x.dtype)) * x
-
-
-def _at_zero(x: Value) -> Switch:
-    return _threshold(less(x, 0), x)
-
-
-def _in_table(found: Value, table: Value, x: Value, side: str) -> Switch:
-    last = table.shape[0] - 1
-    below, above = (x - gather(table, ops.minimum(ops.maximum(found - k, 0), last)) for k in (1, 0))
-    return _threshold(found, where(less(absolute(below), absolute(above)), below, above))
-
-
-def _extreme(out: Value, x: Value, axes: tuple[int, ...]) -> Switch:
-    """Elements that tie share the derivative, so each set of them has its own level. Whole numbers add exactly."""
-    labels = np.random.default_rng(0).integers(1, 2**30, x.shape).astype(FLOAT64)
-    return reduce_sum(where(ops.equal(x, reshape_to(out, kept(x.shape, axes))), labels, 0), axes=axes), out
-
-
-# By the name of a primitive on real numbers: from its result, its operands and its parameters to its switch.
-_KINDS: dict[str, Callable[..., Switch]] = {
-    "less less_equal": lambda out, a, b: _threshold(out, a - b),
-    "sign floor ceil trunc rint convert": lambda out, x, **_: _threshold(out, x),
-    "floor_divide remainder": lambda out, a, b: _threshold(ops.floor_divide(a, b), a / b),
-    "copysign": lambda out, x, sign: _at_zero(sign),
-    "atan2": lambda out, y, x: _at_zero(y),
-    "search": _in_table,
-    "maximum minimum": lambda out, a, b: (ops.sign(a - b), out),
-    "absolute relu": lambda out, x: (ops.sign(x), out),
-    "max min": _extreme,
-    "window_max": lambda out, x, rank: _extreme(out, x, tap_axes(x, rank)),
-    "sort": lambda out, x: (argsort(x), out),
-    "argmax argmin argsort": lambda out, x, **_: (out, _UNKNOWN),
-}
-_BRANCH_CUTS: dict[str, Callable[..., Switch]] = {  # the same, on complex numbers
-    "sqrt power log log2 log10 log1p asin acos acosh atanh": lambda out, z, *_: _at_zero(parts(z)[1]),
-    "atan asinh": lambda out, z: _at_zero(parts(z)[0]),
-}
-_SWITCHES = {
-    (name, kind): find
-    for kind, table in (("f", _KINDS), ("c", _BRANCH_CUTS))
-    for names, find in table.items()
-    for name in names.split()
-}
-
-
-def _switch_of(op: Op) -> Callable[..., Switch] | None:
-    if op.primitive.name == "convert" and op.outputs[0].type.dtype.kind not in "iu":
-        return None
-    if not op.inputs or any(x.type.stacked or not math.prod(x.type.shape) for x in op.inputs):
-        return None
-    return _SWITCHES.get((op.primitive.name, op.inputs[0].type.dtype.kind))
-
-
-def _has_switches(op: Op) -> bool:
-    return any(map(_switch_of, Program([], [op], []).walk()))
-
-
-def _has_unknown_mark(op: Op) -> bool:
-    return op.primitive in (argmax, argmin, argsort) or (op.primitive is loop and op.params["length"] is None)
-
-
-def _joined(switches: Sequence[Switch]) -> Values:
-    """A vector of all the levels, and one of the marks."""
-
-    def flat(x: Value, like: Value) -> Value:
-        return reshape_to(broadcast_to(cast(x, FLOAT64), like.shape), (math.prod(like.shape),))
-
-    if not switches:
-        return [np.zeros(0), np.zeros(0)]
-    return [concatenate(*(flat(switch[k], switch[0]) for switch in switches), axis=0) for k in range(2)]
-
-
-def _watched(program: Program) -> Program:
-    """The program, with its levels and its marks as two more results. A cause comes before its effects."""
-
-    def run(*args: Value) -> Values:
-        values: dict[Atom, Value] = dict(zip(program.inputs, args, strict=True))
-        unstopped: dict[Atom, Value] = {}  # `searchsorted` stops the derivatives that its mark needs
-        read = lambda x: x.value if isinstance(x, Constant) else values[x]
-        switches: list[Switch] = []
-        for op in program.ops:
-            operands = list(map(read, op.inputs))
-            if op.primitive is stop_gradient:
-                unstopped[op.outputs[0]] = operands[0]
-            outs = _inside(op, operands) if _has_switches(op) else None
-            if outs is None:
-                outs = Program(op.inputs, [op], op.outputs)(*operands)  # type: ignore[arg-type]
-            else:
-                switches.append((outs[-2], outs[-1]))
-            if find := _switch_of(op):
-                given = map(unstopped.get, op.inputs, operands) if op.primitive.name == "search" else operands
-                switches.append(find(outs[0], *given, **op.params))
-            values.update(zip(op.outputs, outs, strict=False))
-        return [*map(read, program.outputs), *_joined(switches)]
-
-    return program.derive("watched", lambda: stage_closed(run, program.input_types))
-
-
-def _inside(op: Op, operands: Values) -> Values | None:
-    """The results of a call, a branch or a loop, followed by the levels and the marks within it."""
-    if (called := op.primitive.called(op.params)) is not None:
-        return _watched(called)(*operands)
-    if op.primitive is loop:
-        return _inside_loop(Loop(**op.params), operands)
-    if op.primitive is not branch:
-        return None
-    sides = [_watched(op.params[name]) for name in ("yes", "no")]
-
-    def take(chosen: int) -> Values:
-        *outs, levels, marks = sides[chosen](*operands[1:])
-        both: list[Switch] = [(np.zeros(side.output_types[-1].shape),) * 2 for side in sides]
-        both[chosen] = levels, marks
-        return [*outs, *_joined(both)]
-
-    return run_branch(operands[0], lambda: take(0), lambda: take(1))
-
-
-def _inside_loop(spec: Loop, operands: Values) -> Values:
-    """If the number of trips varies, there is only one level for them all."""
-    (trips, invariants, carry, xs), body = spec.operands(operands), _watched(spec.body)
-
-    def trip(index: Value, carry: Values, entries: Values) -> tuple[Value, Values, Values]:
-        *outs, levels, marks = body(index, *invariants, *carry[1:], *entries)
-        again, following, ys = spec.results(outs)
-        total = carry[0] + 1 + reduce_sum(finite_or_zero(levels), axes=(0,))
-        return again, [total, *following], [*ys, levels, marks]
-
-    count, (total, *final), (*ys, levels, marks) = spec.run(trip, trips, [np.float64(0), *carry], xs)
-    return [count, *final, *ys, *((total, _UNKNOWN) if spec.length is None else (levels, marks))]
 
 
 class _Point(NamedTuple):
@@ -246,15 +103,15 @@ class Switches:
 
     def __init__(self, rates: Program) -> None:
         self._rates, moving = rates, rates.dependents(rates.inputs[1:])
-        self.can_move = any(_has_switches(op) and not moving.isdisjoint(op.inputs) for op in rates.ops)
-        self._has_unknown_marks = any(map(_has_unknown_mark, rates.walk()))
+        self.can_move = any(has_switches(op) and not moving.isdisjoint(op.inputs) for op in rates.ops)
+        self._has_unknown_marks = any(map(has_unknown_mark, rates.walk()))
 
     def _levels(self, at: _Point) -> Value:
         return finite_or_zero(self._part(-2)(*at.flat())[0])
 
     def _part(self, position: int) -> Program:
-        watched = _watched(self._rates)
-        return watched.derive(position, lambda: watched.extract(watched.inputs, [watched.outputs[position]]))
+        whole = watched(self._rates)
+        return whole.derive(position, lambda: whole.extract(whole.inputs, [whole.outputs[position]]))
 
     def _flow(self, at: _Point, delay: Value) -> Value:
         """The change of the state over a `delay` whose value is 0. Four orders of its derivatives are exact."""
