@@ -221,6 +221,11 @@ def test_rounding_hides_no_jump():
         assert_allclose(slope(end)(k), -4 * k, rtol=1e-6)  # of 602 - 2 k ** 2
 
 
+def test_a_kink_at_a_tolerance_near_rounding():
+    end = lambda k: solve_ivp(lambda t, y: pb.maximum(t - k * k, 0), (0, 2), [0.0], rtol=1e-12, atol=1e-14).y[0, -1]
+    assert_allclose(slope(end)(0.5), -1.75, rtol=1e-9)  # of (2 - k ** 2) ** 2 / 2
+
+
 def test_sliding_along_a_threshold_has_no_derivative():
     end = lambda k: solve_ivp(lambda t, y: -k * pb.sign(y), (0, 1), [1.0], atol=1e-3).y[0, -1]
     assert_allclose(pb.grad(end)(0.5), -1.0)

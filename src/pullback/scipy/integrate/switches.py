@@ -225,7 +225,7 @@ class Switches:
         first, last = (_Point(stop_gradient(t), stop_gradient(x), fixed) for t, x in ((start, y), (end, y_end)))
         initial, final = self._levels(first), self._levels(last)
 
-        def next_switch(_: Value, carry: Values, entries: Values) -> tuple[Value, Values, Values]:
+        def next_switch(index: Value, carry: Values, entries: Values) -> tuple[Value, Values, Values]:
             passed, levels, shift, first_felt, first_wrong = carry
             low, high = self._bracket(first, size, change, passed, levels, final)
             before, after = (_on_the_way(_Point(start, y + shift, operands), size, change, x) for x in (low, high))
@@ -236,10 +236,12 @@ class Switches:
             more, felt, wrong = self._across(before, after, size, change, spread)
             levels = where(less(high, 1), self._levels(_on_the_way(first, size, change, high)), final)
             orders = ops.minimum(first_felt, felt), ops.minimum(first_wrong, wrong)
-            return _differ(levels, final), [high, levels, shift + more, *orders], []
+            return bitwise_and(_differ(levels, final), less(index, most)), [high, levels, shift + more, *orders], []
 
-        most = where(_differ(initial, final), np.int64(16 + 4 * final.shape[0]), 0)
+        most = 16 + 4 * final.shape[0]
         carry = [np.float64(0), initial, full(y.shape, 0, y.dtype), _NO_ORDER, _NO_ORDER]
-        _, levels, shift, first_felt, first_wrong = run_loop(next_switch, most, carry, [], None).carry
+        _, levels, shift, first_felt, first_wrong = run_loop(
+            next_switch, _differ(initial, final), carry, [], None
+        ).carry
         first_wrong = where(_differ(levels, final), first_felt, first_wrong)  # there were too many to follow
         return y_end + shift + cast(_nan_from(first_wrong, [y, *operands]), y.dtype)
