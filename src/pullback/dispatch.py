@@ -24,6 +24,7 @@ from pullback.core.trace import TapeTracer, thread, untaped
 from pullback.core.types import DTYPES
 from pullback.core.views import link_export
 from pullback.counterparts import Function, counterpart, fits, is_foreign
+from pullback.numpy.accumulations import running_logsumexp, running_max, running_min
 from pullback.numpy.arguments import check_option
 from pullback.transforms.tape.leaks import could_have_derivative
 
@@ -41,6 +42,9 @@ _BY_METHOD: dict[tuple[np.ufunc, str], Function] = {
     (np.logaddexp, "reduce"): xp.logsumexp,
     (np.add, "accumulate"): xp.cumsum,
     (np.multiply, "accumulate"): xp.cumprod,
+    (np.maximum, "accumulate"): running_max,
+    (np.minimum, "accumulate"): running_min,
+    (np.logaddexp, "accumulate"): running_logsumexp,
 }
 
 

@@ -72,3 +72,35 @@ def test_another_use_of_the_distances_reaches_every_centre():
     squares = (apart**2).sum(-1)
     weights = (squares == squares.min(-1, keepdims=True)) - np.exp(-squares / 20) / 20
     np.testing.assert_allclose(pb.jit(pb.grad(f))(c, x), -2 * np.einsum("ik,ikd->kd", weights, apart), atol=1e-12)
+
+
+@pytest.mark.parametrize(("length", "k", "dtype"), [(49, 1, "f2"), (700, 7, "f4"), (700, 40, "f8"), (5000, 512, "f8")])
+def test_either_end_of_the_order_is_selected_stably(length, k, dtype):
+    def ends(x):
+        return pb.argsort(x)[:, :k], pb.argsort(x.T, 0)[-k:].T[:, ::-1], pb.topk(x, k).indices
+
+    with np.errstate(over="ignore"):
+        x = np.stack([*awkward_lines(length), np.arange(length), -np.arange(length)]).astype(dtype)
+    order, falling = np.argsort(x, stable=True), length - 1 - np.argsort(x[:, ::-1], stable=True)[:, ::-1]
+    np.testing.assert_array_equal(pb.jit(lambda x: ends(x)[0])(x), order[:, :k])
+    np.testing.assert_array_equal(pb.jit(lambda x: ends(x)[1:])(x), [order[:, ::-1][:, :k], falling[:, :k]])
+
+
+@pytest.mark.parametrize("parts", [[np.s_[-9:-2:3]], [np.s_[1:3], np.s_[6:7]], [np.s_[:2], np.s_[-2:]]])
+def test_gradient_through_parts_of_a_sorted_line(parts):
+    def f(x):
+        return sum((pb.sort(x)[:, part] ** 2).sum() for part in parts)
+
+    x = np.random.default_rng(0).integers(-50, 50, (3, 200)).astype(float)
+    expected = np.zeros_like(x)
+    for part in parts:
+        chosen = np.argsort(x, stable=True)[:, part]
+        np.put_along_axis(expected, chosen, 2 * np.take_along_axis(x, chosen, 1), 1)
+    value, gradient = pb.jit(pb.value_and_grad(f))(x)
+    assert value == (expected**2).sum() / 4
+    np.testing.assert_array_equal(gradient, expected)
+    assert ("pb_argsort" in pb.inspect(pb.grad(f), x).kernels) == (parts[-1] == np.s_[-2:])
+
+
+def test_a_deviation_along_an_axis_computes_no_probe():
+    assert "sin(" not in pb.inspect(pb.grad(lambda x: x.std(0).sum()), np.ones((300, 40))).program

@@ -78,9 +78,10 @@ class TopK(NamedTuple):
 
 @user_facing
 def topk(input: ArrayLike, k: int, axis: SupportsIndex = -1, largest: bool = True, sorted: bool = True) -> TopK:
-    """The `k` largest or smallest elements along the axis, as `(values, indices)`. It costs a whole sort.
+    """The `k` largest or smallest elements along the axis, as `(values, indices)`.
 
     They are in order whatever `sorted` says. NaN counts as the largest, and of equal elements the first comes first.
+    Eagerly it costs a whole sort. Compiled for a CPU, a few floats out of many cost one pass.
     """
     x, k = asarray(input), integer(k, "topk: k")
     axis = to_axis(axis, x.ndim)

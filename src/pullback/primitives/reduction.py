@@ -1,4 +1,4 @@
-"""Reductions other than `sum`, and running sums and products along one axis."""
+"""Reductions other than `sum`, and running sums, products and extremes along one axis."""
 
 from __future__ import annotations
 
@@ -15,6 +15,8 @@ from pullback.primitives import shape as sh
 from pullback.primitives import summation
 from pullback.primitives.complex_numbers import magnitude
 from pullback.primitives.kinds import Declared, General, Linear, Rule
+from pullback.primitives.placement import counting, gpu_of
+from pullback.primitives.sorting import take_last
 
 
 def _nonempty(x: Type, axes: Sequence[int]) -> Type:
@@ -120,3 +122,31 @@ cumprod: Declared = General(
     batch=lambda args, _, axis: cumprod(args[0], axis=axis + 1),
     tangent=_cumprod_tangent,
 )
+
+
+def record_holders(out: Value, x: Value, axis: int) -> Value:
+    """The position of the element behind each running extreme: the latest of those that tie, or of the NaNs."""
+    positions = sh.reshape_to(counting(x.shape[axis], gpu_of(x)), (x.shape[axis], *(1,) * (x.ndim - axis - 1)))
+    return cummax(ew.where(ew.bitwise_or(ew.equal(x, out), ew.not_equal(x, x)), positions, 0), axis=axis)
+
+
+def _record_tangent(out: Value, args: Sequence[Value], tangents: Sequence[Value], axis: int) -> Value:
+    last = out.ndim - 1
+    lines, holders = (sh.move_axis(v, axis, last) for v in (*tangents, record_holders(out, args[0], axis)))
+    return sh.move_axis(take_last(lines, holders), last, axis)
+
+
+def _running_extreme(name: str, ufunc: np.ufunc) -> General:
+    primitive: General = General(
+        name,
+        Work.SWEEP,
+        lambda x, axis: ufunc.accumulate(x, axis),
+        lambda x, axis: x,
+        batch=lambda args, _, axis: primitive(args[0], axis=axis + 1),
+        tangent=_record_tangent,
+    )
+    return primitive
+
+
+cummax = _running_extreme("cummax", np.maximum)
+cummin = _running_extreme("cummin", np.minimum)

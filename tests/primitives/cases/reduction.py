@@ -1,7 +1,17 @@
 import numpy as np
 
 from primitives.table import ANY, Case
-from pullback.primitives.reduction import argmax, argmin, cumprod, cumsum, reduce_max, reduce_min, reduce_prod
+from pullback.primitives.reduction import (
+    argmax,
+    argmin,
+    cummax,
+    cummin,
+    cumprod,
+    cumsum,
+    reduce_max,
+    reduce_min,
+    reduce_prod,
+)
 from pullback.primitives.shape import reduce_sum
 
 NEAR_ONE = (0.7, 1.3)
@@ -27,7 +37,8 @@ for primitive, function in {reduce_sum: np.sum, reduce_prod: np.prod, reduce_max
         over(primitive, function, (2, 37), "axes", (1,), kinds=ANY, domain=NEAR_ONE),
         over(primitive, function, (2, 19, 3), "axes", (0, 2)),
     ]
-for primitive, function in {argmax: np.argmax, argmin: np.argmin, cumsum: np.cumsum, cumprod: np.cumprod}.items():
+RUNNING = {cumsum: np.cumsum, cumprod: np.cumprod, cummax: np.maximum.accumulate, cummin: np.minimum.accumulate}
+for primitive, function in {argmax: np.argmax, argmin: np.argmin, **RUNNING}.items():
     CASES += [
         over(primitive, function, (2, 19), "axis", 1, kinds=ANY, domain=NEAR_ONE),
         over(primitive, function, (3, 19), "axis", 0),

@@ -189,6 +189,8 @@ RULES = ChainMap[Primitive | str, operations.Rule](
         contract: _contract,
         reduction.cumsum: _running,
         reduction.cumprod: _running,
+        reduction.cummax: _running,
+        reduction.cummin: _running,
         argsort: _argsort,
         combine: sparse.combine,
         fourier_parts: fourier.lower,

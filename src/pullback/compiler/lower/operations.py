@@ -258,6 +258,8 @@ COMBINES: dict[Primitive, str] = {
     reduction.reduce_min: "minimum",
     reduction.cumsum: "add",
     reduction.cumprod: "multiply",
+    reduction.cummax: "maximum",
+    reduction.cummin: "minimum",
 }
 
 
@@ -286,7 +288,7 @@ def _product(writer: Writer, op: Op, x: Tensor) -> Tensor:
     return stored(total).converted(x.dtype)
 
 
-@lowers(reduction.cumsum, reduction.cumprod)
+@lowers(reduction.cumsum, reduction.cumprod, reduction.cummax, reduction.cummin)
 def _running(writer: Writer, op: Op, x: Tensor) -> Tensor:
     x = writer.as_view(x) if x.cost > SERIAL_COST else x
     axis, combine = op.params["axis"], COMBINES[op.primitive]

@@ -49,6 +49,11 @@ def rewritten(primitive: Primitive, args: Sequence[Value], params: Params) -> Va
         return added_to_row(*args)
     if primitive in (scatter_add, scatter_set) and all(not index.shape for index in args[2:]):
         return (as_addition if primitive is scatter_set else put_back)(*args)
+    if primitive is scatter_add and args[1].shape == args[2].shape:
+        maker, parts, where = definition(args[1])
+        if maker is sh.embed:  # the zeros around the part would add nothing
+            indices = (sh.take_window(index, window=where["window"], shape=parts[0].shape) for index in args[2:])
+            return scatter_add(args[0], parts[0], *indices, **params)
     if primitive in (argmax, argmin):
         (x,), axis = args, params["axis"]
         best = (reduce_max if primitive is argmax else reduce_min)(x, axes=(axis,))
@@ -69,6 +74,8 @@ def _multiply(x: Value, y: Value) -> Value:
 def _scale(x: Value, y: Value) -> Value:
     if known_number(y) == 0:
         return y
+    if not isinstance(y, Tracer) and not y.any():  # zeros of both signs
+        return y.dtype.type(0)
     ordinary = not isinstance(y, Tracer) and np.isfinite(y).all() and y.all()
     return ew.multiply(x, y) if ordinary or x is y else None
 

@@ -183,6 +183,8 @@ _RULES: dict[Primitive, Rule] = {
     reduction.argmin: _extreme(least=True),
     reduction.cumsum: _unchanged,
     reduction.cumprod: _unchanged,
+    reduction.cummax: _unchanged,
+    reduction.cummin: _unchanged,
     complex_numbers.imag: _unchanged,
     complex_numbers.conj: _unchanged,
     argsort: _argsort,

@@ -19,7 +19,7 @@ from pullback.primitives import elementwise as ops
 from pullback.primitives.complex_numbers import parts
 from pullback.primitives.elementwise import absolute, cast, less, stop_gradient, where
 from pullback.primitives.indexing import gather
-from pullback.primitives.reduction import argmax, argmin
+from pullback.primitives.reduction import argmax, argmin, record_holders
 from pullback.primitives.shape import broadcast_to, concatenate, kept, reduce_sum, reshape_to
 from pullback.primitives.sorting import argsort
 from pullback.primitives.windows import tap_axes
@@ -64,6 +64,7 @@ _KINDS: dict[str, Callable[..., Switch]] = {
     "absolute relu": lambda out, x: (ops.sign(x), out),
     "max min": _extreme,
     "window_max": lambda out, x, rank: _extreme(out, x, tap_axes(x, rank)),
+    "cummax cummin": lambda out, x, axis: (record_holders(out, x, axis), out),
     "sort": lambda out, x: (argsort(x), out),
     "argmax argmin argsort": lambda out, x, **_: (out, _UNKNOWN),
 }

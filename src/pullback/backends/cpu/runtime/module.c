@@ -430,8 +430,9 @@ static int add_to_module(PyObject *module, const char *name, PyObject *value) {
 
 static PyObject *new_symbols(void) {
 #define SYMBOL(function) #function, (Py_ssize_t)function
-    return Py_BuildValue("{snsnsnsnsnsnsnsn}", SYMBOL(pb_parallel), SYMBOL(pb_poll), SYMBOL(pb_commit), SYMBOL(pb_fail),
-                         SYMBOL(pb_reserve), SYMBOL(pb_callback), SYMBOL(pb_lap), SYMBOL(pb_argsort));
+    return Py_BuildValue("{snsnsnsnsnsnsnsnsn}", SYMBOL(pb_parallel), SYMBOL(pb_poll), SYMBOL(pb_commit),
+                         SYMBOL(pb_fail), SYMBOL(pb_reserve), SYMBOL(pb_callback), SYMBOL(pb_lap), SYMBOL(pb_argsort),
+                         SYMBOL(pb_select));
 }
 
 PyMODINIT_FUNC PyInit__runtime(void) {

@@ -75,6 +75,7 @@ void pb_parallel(Context *context, Task task, void *env, int64_t chunks);
 
 /* sort.c */
 void pb_argsort(Context *context, const int64_t *sizes, uint64_t *elements, uint64_t *order, uint64_t *spare);
+void pb_select(Context *context, const int64_t *sizes, const void *elements, uint64_t *chosen);
 
 /* buffers.c */
 int buffers_init(void);

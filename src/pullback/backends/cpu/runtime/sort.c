@@ -1,4 +1,4 @@
-/* A stable argsort of long lines, by radix.
+/* A stable argsort of long lines, by radix, and the selection of a few elements from either end of that order.
  *
  * Each element becomes a key: an unsigned integer in the same order. A run of positions is sorted by the leading bits
  * in which its keys differ, packed into one word with the position, so that a pass moves one word for each element.
@@ -6,7 +6,7 @@
  */
 #include "runtime.h"
 
-enum { DOUBLES, SIGNED, UNSIGNED }; /* what the elements are; compiler/lower/sorting.py has the same numbers */
+enum { DOUBLES, SIGNED, UNSIGNED, FLOATS }; /* what the elements are; compiler/lower/sorting.py has the same numbers */
 enum { SHORT_RUN = 24, MAX_DIGIT_BITS = 11, MAX_PASSES = 4, TASK_ELEMENTS = 16384 };
 enum { SPARE_BITS = 17 }; /* beyond those that count the elements: a double's exponent takes 12 and tells few apart */
 
@@ -115,4 +115,80 @@ static void sort_lines(Context *context, void *env, int64_t task, int64_t worker
 void pb_argsort(Context *context, const int64_t *sizes, uint64_t *elements, uint64_t *order, uint64_t *spare) {
     Job job = {sizes[0], sizes[1], sizes[2], 1 + TASK_ELEMENTS / sizes[2], elements, order, spare};
     pb_parallel(context, sort_lines, &job, (job.lines + job.lines_per_task - 1) / job.lines_per_task);
+}
+
+enum { MAX_SELECTED = 512, LEAST_SLACK = 4 };
+
+typedef struct {
+    int64_t kind, lines, length, count, from_end, lines_per_task;
+    const void *elements;
+    uint64_t *chosen;
+} Selection;
+
+/* The elements of a line that may yet be chosen. Of those that tie, the better comes first. */
+typedef struct {
+    int64_t count;
+    uint64_t keys[2 * MAX_SELECTED], positions[2 * MAX_SELECTED];
+} Candidates;
+
+/* Leaves the `count` with the least keys, in order. */
+static void keep_best(Candidates *candidates, int64_t count) {
+    uint64_t order[2 * MAX_SELECTED], spare[2 * MAX_SELECTED];
+    Line line;
+    line.keys = candidates->keys, line.spare = spare, line.position_bits = bit_length(candidates->count - 1);
+    for (int64_t at = 0; at < candidates->count; at++) order[at] = at;
+    sort_run(&line, order, candidates->count);
+    for (int64_t at = 0; at < count; at++) {
+        spare[at] = candidates->keys[order[at]];
+        order[at] = candidates->positions[order[at]];
+    }
+    memcpy(candidates->keys, spare, count * sizeof *spare);
+    memcpy(candidates->positions, order, count * sizeof *order);
+    candidates->count = count;
+}
+
+/* One pass, in which most elements cost one comparison with a bar: the worst of the best so far. Whatever beats it is
+ * a candidate. When those fill their room, the best are kept and the bar moves. The last two arguments are constants. */
+static inline __attribute__((always_inline)) void select_line(const Selection *job, int64_t number, int kind,
+                                                              int from_end) {
+    int64_t length = job->length, count = job->count, room = count + (count < LEAST_SLACK ? LEAST_SLACK : count);
+    const float *floats = (const float *)job->elements + number * length;
+    const double *doubles = (const double *)job->elements + number * length;
+    Candidates candidates;
+    candidates.count = 0;
+    double bar = __builtin_nan(""); /* which stops nothing */
+    for (int64_t step = 0; step < length; step++) {
+        int64_t at = from_end ? length - 1 - step : step;
+        double element = kind == FLOATS ? floats[at] : doubles[at];
+        if (__builtin_expect(from_end ? element <= bar : element >= bar, 1)) continue;
+        uint64_t bits;
+        memcpy(&bits, &element, sizeof bits);
+        candidates.keys[candidates.count] = from_end ? ~key_of_double(bits) : key_of_double(bits);
+        candidates.positions[candidates.count++] = at;
+        if (candidates.count < room) continue;
+        keep_best(&candidates, count);
+        uint64_t worst = candidates.positions[count - 1];
+        bar = kind == FLOATS ? floats[worst] : doubles[worst];
+    }
+    keep_best(&candidates, count);
+    memcpy(job->chosen + number * count, candidates.positions, count * sizeof *job->chosen);
+}
+
+static void select_lines(Context *context, void *env, int64_t task, int64_t worker) {
+    (void)context, (void)worker;
+    const Selection *job = env;
+    int64_t first = task * job->lines_per_task;
+    for (int64_t number = first; number < smaller(first + job->lines_per_task, job->lines); number++) {
+        if (job->kind == FLOATS)
+            job->from_end ? select_line(job, number, FLOATS, 1) : select_line(job, number, FLOATS, 0);
+        else
+            job->from_end ? select_line(job, number, DOUBLES, 1) : select_line(job, number, DOUBLES, 0);
+    }
+}
+
+/* The first positions of each line's argsort, or the last ones from the end backwards. `sizes` are the kind, which is
+ * a floating one, the number of lines, their length, how many to choose, and whether from the end. */
+void pb_select(Context *context, const int64_t *sizes, const void *elements, uint64_t *chosen) {
+    Selection job = {sizes[0], sizes[1], sizes[2], sizes[3], sizes[4], 1 + TASK_ELEMENTS / sizes[2], elements, chosen};
+    pb_parallel(context, select_lines, &job, (job.lines + job.lines_per_task - 1) / job.lines_per_task);
 }
