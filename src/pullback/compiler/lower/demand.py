@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from typing import TypeAlias
 
 from pullback.core.program import Atom, Op, Program
 from pullback.primitives.elementwise import Elementwise
 from pullback.primitives.indexing import gather
+from pullback.primitives.linalg import eigh
 from pullback.primitives.shape import take_window, transpose
+from pullback.primitives.sorting import argsort
 
 Box: TypeAlias = tuple[range, ...]  # for each axis, a run of positions that includes all that are read
 
@@ -32,7 +35,7 @@ def _needs(op: Op, number: int, wanted: Box) -> Box:
     return _whole(x)
 
 
-def parts_read(program: Program) -> dict[Atom, Box]:
+def _parts_read(program: Program) -> dict[Atom, Box]:
     boxes = {y: _whole(y) for y in program.outputs}
     for op in reversed(program.ops):
         wanted = boxes.setdefault(op.outputs[0], _whole(op.outputs[0]))
@@ -41,3 +44,10 @@ def parts_read(program: Program) -> dict[Atom, Box]:
             pairs = zip(box, boxes.get(x, box), strict=True)
             boxes[x] = tuple(range(min(a.start, b.start), max(a.stop, b.stop)) for a, b in pairs)
     return boxes
+
+
+def with_parts_read(program: Program) -> dict[Op, Op]:
+    """Copies of the operations that can save work by it, with the parameter `read`: a box or None for each result."""
+    ops = [op for op in program.ops if op.primitive is argsort or op.primitive is eigh]
+    boxes = _parts_read(program) if ops else {}
+    return {op: replace(op, params={**op.params, "read": list(map(boxes.get, op.outputs))}) for op in ops}

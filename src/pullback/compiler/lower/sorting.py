@@ -7,15 +7,13 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from dataclasses import replace
 
 import numpy as np
 
 from pullback.compiler.ir import Access, Buffer, Expr, Index, Indices, RuntimeCall, expression
-from pullback.compiler.lower.demand import parts_read
 from pullback.compiler.lower.operations import lowers
 from pullback.compiler.lower.tensors import Tensor, Writer, domain, stored
-from pullback.core.program import Op, Program
+from pullback.core.program import Op
 from pullback.core.types import FLOAT32, FLOAT64, INDEX, Type, is_float
 from pullback.primitives.sorting import argsort
 
@@ -76,16 +74,9 @@ def _by_selecting(writer: Writer, x: Tensor, count: int, from_end: bool) -> Tens
     return Tensor(Type(x.shape, INDEX), element, cost=1)
 
 
-def with_parts_read(program: Program) -> dict[Op, Op]:
-    """For each `argsort`, one that is told which positions of its lines are `read`."""
-    sorts = [op for op in program.ops if op.primitive is argsort]
-    boxes = parts_read(program) if sorts else {}
-    return {op: replace(op, params={"read": boxes[op.outputs[0]][-1]}) for op in sorts}
-
-
 @lowers(argsort)
 def _argsort(writer: Writer, op: Op, x: Tensor) -> Tensor:
-    length, read = x.shape[-1], op.params["read"]
+    length, read = x.shape[-1], op.params["read"][0][-1]
     if length <= _COUNTED:
         return stored(_by_counting(writer, writer.as_view(x)))
     count = min(read.stop, length - read.start)

@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from pullback.compiler.rewrite.definitions import definition, key_of, known_number, unbroadcast
+from pullback.compiler.rewrite.grams import as_one_product
 from pullback.compiler.rewrite.powers import cheaper_power
 from pullback.compiler.rewrite.updates import (
     added_part,
@@ -85,6 +86,8 @@ def _add_terms(x: Value, y: Value) -> Value:
         return x
     if (whole := _reunited(x, y)) is not None:
         return whole
+    if (product := as_one_product(x, y)) is not None:
+        return product
     return added_part(x, y) if x.shape == y.shape else None
 
 
