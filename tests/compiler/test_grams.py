@@ -14,7 +14,7 @@ import pullback as pb
         ("ikl,jkl->ij", (5, 4, 4), 1),
         ("ijk,lmk->imlj", (3, 3, 16), 1),
         ("ik,kj->ij", (17, 17), 2),
-        ("ikl,jlk->ij", (4, 4, 4), 2),
+        ("ikl,jlk->ij", (4, 4, 4), 1),
     ],
 )
 def test_gradient_of_a_product_with_itself(subscripts, shape, products):

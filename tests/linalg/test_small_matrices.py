@@ -97,3 +97,34 @@ def test_the_gradient_of_det_holds_towards_and_at_a_singular_matrix():
         minors = [[np.linalg.det(np.delete(np.delete(a, i, 1), j, 2)) for j in range(5)] for i in range(5)]
         expected = np.moveaxis(minors, -1, 0) * (-1) ** np.indices((5, 5)).sum(0)
         np.testing.assert_allclose(gradient(a), expected, atol=1e-13)
+
+
+@pytest.mark.parametrize(("n", "dtype"), [(2, np.float64), (3, np.float32), (4, np.float64), (6, np.float32)])
+def test_eigenvalues_of_a_batch_with_clusters_and_extreme_sizes(n, dtype):
+    rng, info = np.random.default_rng(n), np.finfo(dtype)
+    q = np.linalg.qr(rng.standard_normal((301, n, n)))[0]
+    w = rng.integers(-1, 2, (301, n)) + rng.standard_normal((301, n)) * 10 ** rng.uniform(-18, 0, (301, n))
+    sizes = np.array([1, 1, 0, info.max / 64, info.tiny * 4, info.tiny / 1024])[:, None, None, None]
+    a = (q * w[:, None] @ q.mT * sizes).astype(dtype)
+    a[1] = np.tril(a[1]) + np.triu(np.full((n, n), np.nan), 1)
+    expected, compiled = np.linalg.eigvalsh(a.astype(float)), pb.jit(pb.linalg.eigvalsh)
+    bound = 30 * info.eps * (np.abs(expected).max(-1, keepdims=True) + info.tiny)
+    assert (np.abs(compiled(a) - expected) <= bound).all()
+
+    a[0, 3, 1, 0], a[0, 5, 0, 0] = np.nan, np.inf
+    np.testing.assert_array_equal(np.flatnonzero(np.isnan(compiled(a)).all(-1)), [3, 5])
+
+
+def test_derivatives_of_a_batch_of_eigenvalues():
+    a = matrices((21,), 3)[0]
+    direction = np.random.default_rng(0).standard_normal(a.shape)
+    gradient = pb.grad(lambda a: pb.log(pb.linalg.eigvalsh((a + a.mT) / 2)).sum())  # of the log determinant
+    first, second = pb.jit(lambda a: pb.jvp(gradient, (a,), (direction,)))(a)
+    inverse = np.linalg.inv(a)
+    np.testing.assert_allclose(first, inverse, atol=1e-13)
+    np.testing.assert_allclose(second, -inverse @ (direction + direction.mT) @ inverse / 2, atol=1e-11)
+
+
+def test_eigenvectors_of_a_batch_keep_numpys_signs():
+    a = matrices((21,), 3)[0]
+    np.testing.assert_allclose(pb.jit(pb.linalg.eigh)(a)[1], np.linalg.eigh(a)[1], atol=1e-11)
