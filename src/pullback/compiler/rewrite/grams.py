@@ -27,7 +27,7 @@ def _untransposed(x: Value, labels: tuple[int, ...]) -> _Labelled:
 
 
 def _factors(x: Value) -> list[_Labelled]:
-    """Those of a product, or none. Each axis of `x` is labelled with its number, and the summed axes with later ones."""
+    """Those of a product, or none. The axes of `x` are labelled with their numbers, and summed axes with later ones."""
     product, axes = _untransposed(x, tuple(range(x.ndim)))
     primitive, args, params = definition(product)
     if primitive is not contract:
