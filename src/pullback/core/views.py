@@ -126,6 +126,7 @@ class Memory:
     entered = 0  # of the latest that is in the table
     staged = False  # whether the latest was made by code that is being traced
     place: Place | None = None  # of the latest through a view
+    snapshot = ""  # the method that made that view, if it was a `Snapshot`
     _table: Value = None
 
     def __init__(self, base: Any) -> None:
@@ -138,14 +139,24 @@ class Memory:
         if not self.doubtful:
             return
         if self.holds(lambda times: times.min() < -self.forgiven, None, key):
-            surprise(
-                f"this array is read after a slice, reshape or transpose of it was written to ({self.place}), which "
-                "in NumPy would have changed it too",
-                "Assign to the array itself, as in m[i] /= s for `row /= s`. To leave it alone, write row = row / s.",
-            )
+            surprise(*self._missed())
         elif key is not WHOLE:
             return
         self.forgive()
+
+    def _missed(self) -> tuple[str, str]:
+        if self.snapshot:
+            return (
+                f"this array is read after what {self.snapshot} gave for it was written to ({self.place}), which in "
+                "PyTorch would have changed it too",
+                "Assign to the array itself, as in w[...] = v, or use load_state_dict. To leave it alone, write to a "
+                ".copy().",
+            )
+        return (
+            f"this array is read after a slice, reshape or transpose of it was written to ({self.place}), which "
+            "in NumPy would have changed it too",
+            "Assign to the array itself, as in m[i] /= s for `row /= s`. To leave it alone, write row = row / s.",
+        )
 
     def forgive(self) -> None:
         self.forgiven, self.doubtful = self.clock, False
@@ -350,7 +361,7 @@ class View:
             return
         memory.clock, memory.staged = memory.clock + 1, thread.staging is not None
         memory.place = self.place = self.place or user_place()
-        self.since, memory.doubtful = memory.clock, True
+        self.since, memory.doubtful, memory.snapshot = memory.clock, True, ""
         memory.note(self.region, _Write(-memory.clock, self.region, WHOLE))
 
     def in_base(self, handle: Any) -> tuple[Any, tuple[Value, ...]] | None:
@@ -386,7 +397,7 @@ def link_export(base: Any, export: Value) -> None:
 def take_missed_write(handle: Any) -> Place | None:
     """Where a view of the handle was written, if the handle lacks that write. It then counts as having it."""
     memory = handle._link
-    if type(memory) is not Memory or not memory.doubtful:
+    if not isinstance(memory, Memory) or not memory.doubtful:
         return None
     missed = memory.holds(lambda times: times.min() < -memory.forgiven, None, WHOLE)
     memory.forgive()
@@ -398,3 +409,30 @@ def miss_write(handle: Any, place: Place) -> None:
     if view := link_view(handle, None, WHOLE):
         view.place = place
         view.written(handle)
+
+
+class Snapshot(Memory):
+    """The link of what `detach` or `state_dict` gives for an array, with which it would share memory in PyTorch.
+
+    People keep one to have the old values, so it may fall behind. Only a write to it is remarked on, and only if the
+    original still has the value that they had in common.
+    """
+
+    def __init__(self, handle: Any, original: Any, method: str) -> None:
+        super().__init__(handle)
+        self.original, self.method, self.common = weakref.ref(original), method, id(handle._value)
+
+    def written(self, handle: Any, key: Key = WHOLE, source: Any = None) -> None:
+        original = self.original()
+        if original is not None and id(original._value) == self.common and thread.staging is None:
+            miss_write(original, user_place())
+            if isinstance(original._link, Memory):
+                original._link.snapshot = self.method
+        self.common = 0
+        super().written(handle, key, source)
+
+
+def link_snapshot(handle: Any, original: Any, method: str) -> None:
+    """For `handle`, which is `original.method()`."""
+    if type(handle._value) is np.ndarray and handle._value.ndim:
+        handle._link = Snapshot(handle, original, method)

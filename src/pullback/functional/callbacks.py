@@ -113,5 +113,8 @@ def debug_print(format: str, /, *args: Any, **kwargs: Any) -> None:
     if not isinstance(format, str):
         cause = f"debug_print: the format is a {type(format).__name__}"
         raise error(TypeError, cause, 'Write pb.debug_print("x = {}", x).')
+    if format and len(args) + len(kwargs) > format.count("{"):
+        cause = f"debug_print: {format!r} has too few places for its values, so some would not show"
+        raise error(ValueError, cause, 'Put a {} in it for each, as in pb.debug_print("x = {}", x).')
     arguments, values = _Arguments.split(args, kwargs)
     call_for_effect(_Printer(format, arguments), *values)

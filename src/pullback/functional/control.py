@@ -16,7 +16,7 @@ from pullback.core.errors import error, is_refusal
 from pullback.core.staging import stage
 from pullback.core.trace import Tracer, concrete
 from pullback.core.tracebacks import user_facing
-from pullback.core.types import BOOL, INDEX, DType, Value, type_of
+from pullback.core.types import BOOL, INDEX, DType, Value, is_float, type_of
 from pullback.primitives.elementwise import add, cast, maximum, not_equal, subtract
 from pullback.transforms.control_flow.branch import Side, run_numbered, run_side, with_output_types
 from pullback.transforms.control_flow.checkpoints import Checkpoints
@@ -66,6 +66,14 @@ def require_functions(who: str, remedy: str, *functions: Any) -> None:
     for function in functions:
         if not callable(function):
             raise error(TypeError, f"{who}: expected a function, got {type(function).__name__}", remedy)
+
+
+def require_transformable(who: str, f: Any, positions: Any) -> None:
+    """Refuses `grad(f(x))` and `grad(f, x)`. `positions` is the second argument, which holds integers."""
+    remedy = f"Write pb.{who}(f)(x): pb.{who} takes a function, and returns a function."
+    require_functions(who, remedy, f)
+    if is_array_like(positions) and is_float(to_array(positions).dtype):
+        raise error(TypeError, f"{who}: the argument after the function chooses positions, but is of floats", remedy)
 
 
 def _reversal(who: str, checkpoints: Any, length: int | None = None) -> Checkpoints | None:

@@ -13,6 +13,7 @@ from pullback.core.errors import error
 from pullback.core.trace import Trace, alive, thread, unwinding
 from pullback.core.tracebacks import user_facing
 from pullback.core.types import Derivative, Type, Value, is_float, type_of
+from pullback.functional.control import require_transformable
 from pullback.functional.scope import DerivativeScope
 from pullback.primitives import elementwise
 from pullback.primitives.complex_numbers import conjugated
@@ -179,6 +180,7 @@ def grad(f: Function, argnums: Argnums = 0, has_aux: bool = False) -> Function:
     >>> print(pb.grad(lambda x: np.sum(x**2))(np.array([1.0, 2.0])))
     [2. 4.]
     """
+    require_transformable("grad", f, argnums)
 
     @functools.wraps(f)
     @user_facing
@@ -197,6 +199,7 @@ def value_and_grad(f: Function, argnums: Argnums = 0, has_aux: bool = False) -> 
     >>> print(value, slope)
     8.0 12.0
     """
+    require_transformable("value_and_grad", f, argnums)
 
     @functools.wraps(f)
     @user_facing

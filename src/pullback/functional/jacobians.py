@@ -11,6 +11,7 @@ from typing import Any
 from pullback.core.array import Array
 from pullback.core.tracebacks import user_facing
 from pullback.core.types import FlatFunction, Value
+from pullback.functional.control import require_transformable
 from pullback.functional.derivatives import Argnums, Differentiated, Function, select_arguments
 from pullback.primitives.elementwise import add, cast, equal
 from pullback.primitives.placement import beside
@@ -50,6 +51,7 @@ def jacfwd(f: Function, argnums: Argnums = 0, has_aux: bool = False) -> Function
     >>> pb.jacfwd(lambda t: np.stack([t, t**2, t**3]))(2.0).tolist()
     [1.0, 4.0, 12.0]
     """
+    require_transformable("jacfwd", f, argnums)
 
     @functools.wraps(f)
     @user_facing
@@ -71,6 +73,7 @@ def jacrev(f: Function, argnums: Argnums = 0, has_aux: bool = False) -> Function
     >>> pb.jacrev(lambda x: np.stack([x.sum(), x.prod()]))(np.array([2.0, 3.0, 4.0])).tolist()
     [[1.0, 1.0, 1.0], [12.0, 8.0, 6.0]]
     """
+    require_transformable("jacrev", f, argnums)
 
     @functools.wraps(f)
     @user_facing
@@ -91,4 +94,5 @@ def hessian(f: Function, argnums: Argnums = 0, has_aux: bool = False) -> Functio
     >>> pb.hessian(lambda x: x[0] ** 2 * x[1])(np.array([3.0, 5.0])).tolist()
     [[10.0, 6.0], [6.0, 0.0]]
     """
+    require_transformable("hessian", f, argnums)
     return jacfwd(jacrev(f, argnums, has_aux), argnums, has_aux)

@@ -12,7 +12,7 @@ from pullback.core.errors import error
 from pullback.core.trace import unwinding
 from pullback.core.tracebacks import user_facing
 from pullback.core.types import Value
-from pullback.functional.control import integer
+from pullback.functional.control import integer, require_transformable
 from pullback.primitives.placement import gpu_of, moved
 from pullback.primitives.shape import iota, move_axis
 from pullback.transforms.batching import with_lanes
@@ -49,6 +49,7 @@ def vmap(f: Callable[..., Any], in_axes: Any = 0, out_axes: Any = 0) -> Callable
     >>> print(pb.vmap(pb.dot, in_axes=(0, None))(rows, np.array([10.0, 1.0])))  # each row, with one shared vector
     [12. 34.]
     """
+    require_transformable("vmap", f, in_axes)
 
     @functools.wraps(f)
     @user_facing

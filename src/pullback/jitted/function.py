@@ -23,6 +23,7 @@ from pullback.core.staging import StagingTrace
 from pullback.core.trace import Tracer, thread
 from pullback.core.tracebacks import user_facing
 from pullback.core.types import DENSE
+from pullback.functional.control import require_transformable
 from pullback.jitted.call import compiled_call
 from pullback.jitted.copies import report_lost_writes
 from pullback.jitted.devices import refuse_mixing
@@ -247,8 +248,7 @@ def jit(
     >>> print(gradient(np.array([1.0, 2.0])))  # the first call compiles
     [2. 4.]
     """
-    if not callable(f):
-        raise error(TypeError, f"jit: expected a function, got {type(f).__name__}")
+    require_transformable("jit", f, static_argnums)
     positions = [static_argnums] if isinstance(static_argnums, int) else static_argnums
     names = [static_argnames] if isinstance(static_argnames, str) else static_argnames
     return (OfScript if takes_settings(f) else Jitted)(f, positions, names, dynamic)

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 from pullback.core.array import Array
 from pullback.core.errors import error
 from pullback.core.sparse import is_transformed
+from pullback.core.views import link_snapshot
 from pullback.numpy.conversion import read
 from pullback.primitives.placement import moved
 from pullback.transforms.tape.variables import lend
@@ -61,6 +62,7 @@ def _snapshot(handle: Array) -> Array:
     snapshot = handle.detach()
     if is_transformed(value := handle._read()):
         lend(snapshot, value)
+    link_snapshot(snapshot, handle, "state_dict()")
     return snapshot
 
 

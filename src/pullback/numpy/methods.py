@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import linecache
+import re
 import sys
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -11,7 +13,7 @@ from numpy.typing import ArrayLike
 
 from pullback.core.array import Array
 from pullback.core.devices import CPU, device_of
-from pullback.core.errors import error
+from pullback.core.errors import error, surprise, user_place
 from pullback.core.lengths import Varying
 from pullback.core.services import services
 from pullback.core.sparse import ROW_SPARSE, Sparse
@@ -184,8 +186,20 @@ def reshape(self: Array, *shape: Any, order: str = "C", copy: bool | None = None
     return shapes.reshape(self, shape[0] if len(shape) == 1 else shape, order, copy=copy)
 
 
+def _is_written_as_a_swap(axes: tuple[Any, ...]) -> bool:
+    """Whether the user has spelt out the order that changes nothing. A computed order may happen to be that one."""
+    if not all(type(axis) is int for axis in axes) or axes[0] not in (0, -2) or axes[1] not in (1, -1):
+        return False
+    return bool(re.search(rf"\.transpose\({axes[0]}, *{axes[1]}\)", linecache.getline(*user_place())))
+
+
 def transpose(self: Array, *axes: Any) -> Array:
     """The array with its axes in the given order, by default reversed."""
+    if len(axes) == self.ndim == 2 and _is_written_as_a_swap(axes):
+        surprise(
+            f"transpose{axes} leaves a matrix as it is: it lists the new order of the axes, where PyTorch's swaps two",
+            f"Write x.T or x.swapaxes{axes} to swap them.",
+        )
     return shapes.transpose(self, axes[0] if len(axes) == 1 else axes or None)
 
 

@@ -15,7 +15,7 @@ from pullback import autograd
 from pullback import numpy as xp
 from pullback.core import tree
 from pullback.core.array import Array, to_array
-from pullback.core.errors import error
+from pullback.core.errors import error, surprise
 from pullback.core.types import FLOAT64, accumulator, is_complex, is_float
 from pullback.nn.state import Stateful, assign
 from pullback.numpy.arguments import extremes
@@ -107,6 +107,15 @@ class Optimizer(Stateful):
             if x.grad is None and not x._get("_recorded"):
                 x.attach_grad()
         guard(x for x, _ in self._members)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        """Warns of an attribute that looks like an option, but that only a user's subclass could read."""
+        groups = vars(self).get("param_groups")
+        is_option = groups and name != "lr" and (name in groups[0] or name == "learning_rate")
+        if is_option and type(self).__module__.startswith("pullback."):
+            remedy = "Set .lr to change the rate. For another option, make a new optimiser, and load_state_dict."
+            surprise(f"{type(self).__name__} does not read .{name}, so setting it changes nothing", remedy)
+        super().__setattr__(name, value)
 
     def check(self, options: Mapping[str, Any]) -> None:
         """Raises if a group's options are not valid."""

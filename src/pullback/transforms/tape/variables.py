@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Sequence
 from typing import Any
 
@@ -9,7 +10,8 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from pullback.core.array import Array, Variable
-from pullback.core.errors import error
+from pullback.core.views import link_snapshot
+from pullback.core.errors import is_ours, error
 from pullback.core.sparse import ROW_SPARSE, check_stype, sparse_zeros
 from pullback.core.trace import Tracer, alive, thread, untaped
 from pullback.core.tracebacks import user_facing
@@ -136,4 +138,7 @@ def lend(handle: Array, value: Value) -> None:
 def detach(self: Array) -> Array:
     """The same value, which every derivative treats as a constant."""
     value = alive(untaped(self._read()))
-    return Array(stop_gradient(value) if isinstance(value, Tracer) else value, self._weak)
+    constant = Array(stop_gradient(value) if isinstance(value, Tracer) else value, self._weak)
+    if self._variable is not None and not is_ours(sys._getframe(1).f_code.co_filename):
+        link_snapshot(constant, self, "detach()")
+    return constant
