@@ -1,5 +1,6 @@
 """A habit from PyTorch, JAX or MXNet that means something else here is remarked on, with a remedy that works."""
 
+import re
 import warnings
 
 import numpy as np
@@ -87,3 +88,63 @@ def test_printing_without_a_place_for_the_value():
 def test_a_transform_given_values(name, arguments):
     with pytest.raises(TypeError, match=rf"Write pb.{name}\(f\)\(x\)"):
         getattr(pb, name)(*arguments)
+
+
+def without_brackets(x):
+    with pb.autograd.record:
+        pass
+
+
+def freeze(x):
+    x.requires_grad = False
+
+
+def set_data(x):
+    x.data = X
+
+
+def set_mode(x):
+    nn.ReLU().training = False
+
+
+def import_functional(x):
+    import pullback.nn.functional  # noqa: F401
+
+
+@pytest.mark.parametrize(
+    ("mistake", "remedy"),
+    [
+        (lambda x: None, "`return`"),
+        (lambda x: x.size(0), "x.shape[axis]"),
+        (lambda x: x.zero_(), "x[...] = 0"),
+        (lambda x: pb.array(X, requires_grad=True), "attach_grad()"),
+        (lambda x: pb.zeros(2, 3), "pb.zeros((2, 3))"),
+        (lambda x: pb.max(x, x), "pb.maximum"),
+        (lambda x: pb.vmap(pb.sin, in_dims=0), "in_axes="),
+        (lambda x: pb.random.PRNGKey(0), "pb.random.seed"),
+        (lambda x: optim.Adam([x], learning_rate=1), "lr="),
+        (lambda x: optim.Adam([x], amsgrad=True), "Its arguments are (params, lr, "),
+        (lambda x: nn.Conv2d(1, 1, 1, padding_mode="reflect"), "pb.pad"),
+        (lambda x: nn.Softmax(dim=1), "axis="),
+        (lambda x: nn.ReLU(x), "Make the layer first"),
+        (lambda x: nn.ModuleList([]), "a plain list"),
+        (lambda x: nn.Linear(2, 2).to("cpu"), "model = model.to_device"),
+        (lambda x: next(nn.Linear(2, 2).parameters()), "parameters()[0]"),
+        (lambda x: nn.cross_entropy(x, x[0]), "pb.int64"),
+        (without_brackets, "record()"),
+        (freeze, 'attach_grad("null")'),
+        (set_data, "x[...] = v"),
+        (set_mode, "model.eval()"),
+        (import_functional, "from pullback import nn"),
+    ],
+)
+def test_an_error_says_what_to_write(mistake, remedy):
+    with pytest.raises((TypeError, ValueError, AttributeError, ImportError), match=re.escape(remedy)) as caught:
+        pb.value_and_grad(lambda x: pb.grad(mistake)(x).sum())(X)
+    assert str(caught.value).count(remedy) == 1
+
+
+@pytest.mark.parametrize("mistake", [lambda x: np.array(X, requires_grad=True), lambda x: [x].to("cpu")])
+def test_errors_of_other_libraries_are_left_alone(mistake):
+    with pytest.raises((TypeError, AttributeError), match=r"'(requires_grad|to)'$"):
+        pb.grad(mistake)(X)

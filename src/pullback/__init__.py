@@ -118,8 +118,7 @@ def __getattr__(name: str) -> _Any:
         return globals().setdefault(name, getattr(_importlib.import_module(f"pullback.{_DEFERRED[name]}"), name))
     if name in _SUBMODULES:
         return _importlib.import_module(f"pullback.{name}")
-    advice = f". Write {_spellings.FUNCTIONS[name]}." if name in _spellings.FUNCTIONS else ""
-    raise AttributeError(f"module 'pullback' has no attribute {name!r}{advice}")
+    raise _spellings.no_attribute(__name__, name)
 
 
 def __dir__() -> list[str]:

@@ -13,6 +13,7 @@ from collections.abc import Callable, Iterator, Sequence
 from types import TracebackType
 from typing import Any, TypeVar, cast
 
+from pullback.core import habits
 from pullback.core.errors import Place, is_host, is_ours, is_refusal, user_frame, user_place
 from pullback.core.services import services
 from pullback.core.spellings import keyword_advice
@@ -48,8 +49,12 @@ def _is_ours(entry: TracebackType) -> bool:
     return is_ours(entry.tb_frame.f_code.co_filename)
 
 
+def _users_entries(failure: BaseException) -> list[TracebackType]:
+    return [entry for entry in entries(failure) if user_frame(entry.tb_frame) is entry.tb_frame]
+
+
 def _users_place(failure: BaseException) -> Place:
-    own = [entry for entry in entries(failure) if user_frame(entry.tb_frame) is entry.tb_frame]
+    own = _users_entries(failure)
     return Place(own[-1].tb_frame.f_code.co_filename, own[-1].tb_lineno) if own else user_place()
 
 
@@ -73,6 +78,10 @@ def explain(failure: BaseException) -> None:
     elif str(failure).startswith("setting an array element") and is_refusal(failure.__cause__):
         failure.args = (_NOT_STORABLE.format(_users_place(failure)),)
         failure.__cause__ = failure.__context__ = None
+    elif (own := _users_entries(failure)) and (remedy := habits.remedy(failure, own[-1])):
+        failure.args = (f"{failure} ({_users_place(failure)}).\n{remedy}",)
+        if isinstance(failure, ImportError):  # which shows this instead
+            failure.msg = failure.args[0]
 
 
 def hide_frames(failure: BaseException | None) -> None:

@@ -139,24 +139,22 @@ class Memory:
         if not self.doubtful:
             return
         if self.holds(lambda times: times.min() < -self.forgiven, None, key):
-            surprise(*self._missed())
+            self._warn()
         elif key is not WHOLE:
             return
         self.forgive()
 
-    def _missed(self) -> tuple[str, str]:
+    def _warn(self) -> None:
         if self.snapshot:
-            return (
-                f"this array is read after what {self.snapshot} gave for it was written to ({self.place}), which in "
-                "PyTorch would have changed it too",
-                "Assign to the array itself, as in w[...] = v, or use load_state_dict. To leave it alone, write to a "
-                ".copy().",
+            written, library = f"what {self.snapshot} gave for it", "PyTorch"
+            remedy = "Write w[...] = v on the array itself, or load_state_dict. To leave it alone, write to a .copy()."
+        else:
+            written, library = "a slice, reshape or transpose of it", "NumPy"
+            remedy = (
+                "Assign to the array itself, as in m[i] /= s for `row /= s`. To leave it alone, write row = row / s."
             )
-        return (
-            f"this array is read after a slice, reshape or transpose of it was written to ({self.place}), which "
-            "in NumPy would have changed it too",
-            "Assign to the array itself, as in m[i] /= s for `row /= s`. To leave it alone, write row = row / s.",
-        )
+        cause = f"this array is read after {written} was written to ({self.place})"
+        surprise(f"{cause}, which in {library} would have changed it too", remedy)
 
     def forgive(self) -> None:
         self.forgiven, self.doubtful = self.clock, False

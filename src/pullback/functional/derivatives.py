@@ -158,9 +158,12 @@ def require_scalar(outputs: Nest) -> None:
     outs, is_leaf = outputs.values, outputs.structure.is_leaf()
     if not is_leaf or outs[0].shape or not is_float(outs[0].dtype):
         found: Type | str = type_of(outs[0]) if is_leaf else tree.outline(outputs.structure)
+        cause = f"{outputs.who}: the function must return a float scalar, but returns {found}"
+        if found == "None":
+            raise error(TypeError, cause, "End it with a `return` statement.")
         raise error(
             TypeError,
-            f"{outputs.who}: the function must return a float scalar, but returns {found}",
+            cause,
             "Reduce it with .sum() or .mean(), use pb.jacrev for every derivative, or has_aux=True for more results.",
         )
     outputs.require_real("Return a real loss, such as abs(z) ** 2 or z.real; pb.jvp takes complex results.")

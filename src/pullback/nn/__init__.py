@@ -2,6 +2,9 @@
 
 # ruff: noqa: I001
 # fmt: off
+import typing as _typing
+
+from pullback.core import spellings as _spellings
 from pullback.nn import init
 from pullback.nn.activations import elu, gelu, leaky_relu, log_softmax, relu, sigmoid, silu, softmax, softplus
 from pullback.nn.alignment import ctc_loss
@@ -43,3 +46,8 @@ __all__ = [
     "leaky_relu", "linear", "log_softmax", "max_pool1d", "max_pool2d", "mse_loss", "nll_loss", "normalize", "one_hot",
     "relu", "rms_norm", "scaled_dot_product_attention", "sigmoid", "silu", "smooth_l1_loss", "softmax", "softplus",
 ]
+
+if not _typing.TYPE_CHECKING:  # which would then take any name
+
+    def __getattr__(name):
+        raise _spellings.no_attribute(__name__, name)

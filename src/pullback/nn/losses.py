@@ -127,7 +127,8 @@ def cross_entropy(
         return nll_loss(special.log_softmax(x, axis), truth, weight, ignore_index, reduction).astype(dtype)
     if truth.shape != (x.shape if soft else x.shape[:axis] + x.shape[axis + 1 :]):
         cause = f"cross_entropy: logits of shape {x.shape} do not fit a {truth.dtype} target of shape {truth.shape}"
-        raise error(ValueError, cause, "The classes are axis 1; integer labels have all the other axes.")
+        remedy = "The classes are axis 1; integer labels have all the other axes."
+        raise error(ValueError, cause, remedy + " Floats count as probabilities: cast labels to pb.int64." * soft)
     weights = xp.ones(classes, x.dtype) if weight is None else xp.asarray(weight, x.dtype)
     if weights.shape != (classes,):
         raise error(ValueError, f"cross_entropy: the weight is {weights.shape}, for {classes} classes")

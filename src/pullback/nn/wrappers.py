@@ -13,6 +13,7 @@ from numpy.typing import ArrayLike
 from pullback import numpy as xp
 from pullback.core.array import Array
 from pullback.core.errors import error
+from pullback.core.spellings import keyword_advice
 from pullback.nn import activations, alignment, losses, noise, pooling, resizing
 from pullback.nn.module import Module
 from pullback.numpy.arguments import to_axis
@@ -36,7 +37,9 @@ class _Wrapper(Module):
         try:
             options = self._options.bind(*args, **kwargs)
         except TypeError as failure:
-            remedy = f"Its arguments are ({', '.join(self._options.parameters)})."
+            names = ", ".join(self._options.parameters)
+            usual = f"Its arguments are ({names})." if names else "It takes none."
+            remedy = keyword_advice(str(failure)) or f"{usual} Make the layer first, and then call it on its input."
             raise error(TypeError, f"{type(self).__name__}: {failure}", remedy) from None
         options.apply_defaults()
         for name, value in options.arguments.items():

@@ -77,7 +77,10 @@ def integer(n: Any, what: str) -> int:
     try:
         return operator.index(n)
     except TypeError:
-        raise error(TypeError, f"{what} must be an integer, not {n!r}", "Use int(), or divide with //.") from None
+        remedy = "Use int(), or divide with //."
+        if "axis" in what and hasattr(n, "shape"):
+            remedy = "If this is a second array, write pb.maximum(x, y) for max, and pb.stack([x, y]) with a list."
+        raise error(TypeError, f"{what} must be an integer, not {n!r}", remedy) from None
 
 
 def is_sequence(x: Any) -> bool:
@@ -121,7 +124,10 @@ def to_dtype(dtype: Any, default: Any = None) -> DType:
     try:
         dtype = bfloat16() if isinstance(dtype, str) and dtype == "bfloat16" else np.dtype(dtype)
     except TypeError:
-        raise error(TypeError, f"{dtype!r} is not a dtype", "Pass one such as pb.float32 or pb.int64.") from None
+        remedy = "Pass one such as pb.float32 or pb.int64."
+        if isinstance(dtype, int):
+            remedy += " A shape is one tuple, as in pb.zeros((2, 3)), and keepdims=True needs its name."
+        raise error(TypeError, f"{dtype!r} is not a dtype", remedy) from None
     return supported(dtype)
 
 

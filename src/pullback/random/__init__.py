@@ -2,6 +2,9 @@
 
 # ruff: noqa: I001
 # fmt: off
+import typing as _typing
+
+from pullback.core import spellings as _spellings
 from pullback.random.choices import choice, permutation, shuffle
 from pullback.random.continuous import (
     beta, chisquare, dirichlet, exponential, gamma, gumbel, laplace, logistic, lognormal, multivariate_normal, normal,
@@ -17,3 +20,8 @@ __all__ = [
     "permutation", "poisson", "rand", "randint", "randn", "random", "seed", "set_state", "shuffle", "standard_cauchy",
     "standard_exponential", "standard_gamma", "standard_normal", "standard_t", "uniform",
 ]
+
+if not _typing.TYPE_CHECKING:  # which would then take any name
+
+    def __getattr__(name):
+        raise _spellings.no_attribute(__name__, name)

@@ -10,12 +10,12 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from pullback.core.array import Array, Variable
-from pullback.core.views import link_snapshot
-from pullback.core.errors import is_ours, error
+from pullback.core.errors import error, is_ours
 from pullback.core.sparse import ROW_SPARSE, check_stype, sparse_zeros
 from pullback.core.trace import Tracer, alive, thread, untaped
 from pullback.core.tracebacks import user_facing
 from pullback.core.types import DENSE, Value, is_float, type_of
+from pullback.core.views import link_snapshot
 from pullback.primitives.elementwise import stop_gradient
 from pullback.primitives.placement import beside
 from pullback.primitives.shape import full
