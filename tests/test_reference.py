@@ -31,3 +31,16 @@ def test_every_public_name_is_on_a_page_and_described():
     assert set(package["Array"].members) == {name for name in dir(pb.zeros(1)) if not name.startswith("_")}
     assert [p.name for p in package["Array.swapaxes"].parameters] == ["axis1", "axis2"]
     assert "```pycon\n>>> " in package["scipy.integrate.solve_ivp"].docstring.value
+
+
+def test_public_methods_and_properties_have_docstrings():
+    members = {
+        f"{path}.{name}": getattr(kind, name, None)
+        for path, kind in public_things()
+        if inspect.isclass(kind) and kind.__module__.startswith("pullback")
+        for name in dir(kind)
+        if not name.startswith("_")
+    }
+    wanted = {name: x for name, x in members.items() if inspect.isfunction(x) or isinstance(x, property)}
+    assert "pullback.Array.shape" in wanted
+    assert [name for name, x in wanted.items() if not inspect.getdoc(x)] == []

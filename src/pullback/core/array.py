@@ -181,6 +181,7 @@ class Array(Handle, ArrayMethods):
 
     @property
     def shape(self) -> Shape:
+        """The length of each axis. One that only the run can tell, as of `x[mask]` under `jit`, is an integer array."""
         try:
             shape: Shape = self._value.shape
         except UnknownLengthError:  # such a length is a traced integer
@@ -190,6 +191,7 @@ class Array(Handle, ArrayMethods):
 
     @property
     def dtype(self) -> DType:
+        """The type of the elements, as a NumPy dtype."""
         dtype: DType = self._value.dtype
         return dtype
 
@@ -200,11 +202,13 @@ class Array(Handle, ArrayMethods):
 
     @property
     def ndim(self) -> int:
+        """The number of axes."""
         ndim: int = self._value.ndim
         return ndim
 
     @property
     def size(self) -> int:
+        """The number of elements."""
         return math.prod(self.shape)
 
     def __len__(self) -> int:

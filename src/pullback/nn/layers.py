@@ -169,6 +169,7 @@ class Sequential(Module):
         self._names += (name,)
 
     def append(self, layer: Callable[[Any], Any]) -> Self:
+        """Adds a layer at the end, and returns this module."""
         self._add(str(len(self)), layer)
         return self
 

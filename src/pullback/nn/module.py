@@ -132,6 +132,7 @@ class Module(Stateful, metaclass=_Constructed):
         return [(part.prefix[:-1], part.module) for part in _parts(self)]
 
     def modules(self) -> list[Module]:
+        """This module and each one below it, once."""
         return [module for _, module in self.named_modules()]
 
     def named_children(self) -> list[tuple[str, Module]]:
@@ -161,12 +162,15 @@ class Module(Stateful, metaclass=_Constructed):
         return _named_arrays(_parts(self), parameters=True)
 
     def parameters(self) -> list[Array]:
+        """The arrays that training changes, those of submodules too, each once."""
         return [array for _, array in self.named_parameters()]
 
     def named_buffers(self) -> list[tuple[str, Array]]:
+        """Each buffer once, under a name such as "norm.running_mean"."""
         return _named_arrays(_parts(self), parameters=False)
 
     def buffers(self) -> list[Array]:
+        """The arrays that are saved but not trained, those of submodules too, each once."""
         return [array for _, array in self.named_buffers()]
 
     def _state(self) -> dict[str, Array]:

@@ -62,6 +62,7 @@ class __array_namespace_info__:
         return {"boolean indexing": True, "data-dependent shapes": True, "max dimensions": 64}
 
     def default_device(self) -> str:
+        """Where arrays are made unless you say otherwise: the CPU."""
         return "cpu"
 
     def devices(self) -> tuple[str, ...]:
@@ -73,6 +74,7 @@ class __array_namespace_info__:
         return ("cpu", "cuda")
 
     def default_dtypes(self, *, device: str | None = None) -> dict[str, DType]:
+        """The dtype that each kind of number gets unless you give one."""
         check_device(device)
         return {"real floating": FLOAT64, "complex floating": COMPLEX128, "integral": INDEX, "indexing": INDEX}
 

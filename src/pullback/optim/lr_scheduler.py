@@ -47,6 +47,7 @@ class LRScheduler(Stateful):
             group["lr"] = self.rate(group["initial_lr"], steps)
 
     def step(self) -> None:
+        """Counts one more step, and sets the optimiser's rates for it."""
         self._set_rates(steps := self.last_epoch + 1)
         assign(self.last_epoch, steps)
 

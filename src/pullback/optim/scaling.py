@@ -35,6 +35,7 @@ class GradScaler(Stateful):
         return {"scale": self._scale, "good_steps": self._good_steps, "overflowed": self._overflowed}
 
     def get_scale(self) -> Array:
+        """The factor by which `scale` now multiplies a loss."""
         return self._scale.detach()
 
     def scale(self, loss: Array) -> Array:

@@ -76,14 +76,17 @@ class OdeSolution:
 
     @property
     def ts(self) -> Array:
+        """The times at which the solver's steps begin and end."""
         return _points(self.__curve, self.__stop, self.__dtype)[0]
 
     @property
     def t_min(self) -> Array:
+        """The earliest time that the solution covers."""
         return Array(minimum(self.__curve.t0, self.__stop))
 
     @property
     def t_max(self) -> Array:
+        """The latest time that the solution covers."""
         return Array(maximum(self.__curve.t0, self.__stop))
 
 

@@ -159,10 +159,12 @@ class sparray(PatternedMatrix):
 
     @property
     def shape(self) -> Shape:
+        """The numbers of rows and columns."""
         return self._pattern.shape
 
     @property
     def dtype(self) -> DType:
+        """The type of the entries."""
         return self._values.dtype
 
     @property
@@ -186,6 +188,7 @@ class sparray(PatternedMatrix):
         return f"{type(self).__name__}({dtype}{list(self.shape)}, stored entries: {math.prod(count)})"
 
     def tocoo(self, copy: bool = False) -> sparray:
+        """The same matrix as a list of entries, each with its row and column."""
         return self.asformat("coo", copy)
 
     def tocsr(self, copy: bool = False) -> sparray:
@@ -193,6 +196,7 @@ class sparray(PatternedMatrix):
         return self.asformat("csr", copy)
 
     def tocsc(self, copy: bool = False) -> sparray:
+        """The same matrix, stored column by column."""
         return self.asformat("csc", copy)
 
     def tolil(self, copy: bool = False) -> sparray:
@@ -200,9 +204,11 @@ class sparray(PatternedMatrix):
         return self.asformat("lil", copy)
 
     def todok(self, copy: bool = False) -> sparray:
+        """The same matrix, in the dok format, which takes assignments to single entries."""
         return self.asformat("dok", copy)
 
     def asformat(self, format: str | None, copy: bool = False) -> sparray:
+        """The same matrix as "coo", "csr", "csc", "lil" or "dok". None keeps the format."""
         if (format := format or self.format) not in ("coo", "csr", "csc", "lil", "dok"):
             raise error(ValueError, f"format={format!r} is not supported", "Use 'coo', 'csr', 'csc', 'lil' or 'dok'.")
         return self if format == self.format and not copy else self._as(self._kin(format))
@@ -212,6 +218,7 @@ class sparray(PatternedMatrix):
         return _added_at(self.shape, *self._entries())
 
     def todense(self) -> Any:
+        """The same as `toarray`."""
         return self.toarray()
 
     def to_scipy(self) -> Any:
@@ -226,14 +233,17 @@ class sparray(PatternedMatrix):
         self._values, self._pattern = merged._values, merged._pattern
 
     def copy(self) -> Self:
+        """An independent matrix with the same entries."""
         return self._like(self._values.copy())
 
     def astype(self, dtype: DTypeLike, copy: bool = True) -> Any:
+        """The matrix with its entries converted to `dtype`."""
         if to_dtype(dtype).kind in "fc" and self.dtype.kind != "b":
             return self._like(self._values.astype(dtype))
         return self._elementwise(lambda x: x.astype(dtype))
 
     def conj(self) -> Self:
+        """The complex conjugate of each entry."""
         return self._like(self._values.conj().copy())
 
     conjugate = conj
@@ -451,10 +461,12 @@ class Triplets(sparray):
 
     @property
     def row(self) -> Any:
+        """The row of each stored entry."""
         return self.coords[0]
 
     @property
     def col(self) -> Any:
+        """The column of each stored entry."""
         return self.coords[1]
 
 

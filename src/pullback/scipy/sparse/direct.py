@@ -67,6 +67,7 @@ class SuperLU:
 
     @property
     def shape(self) -> Shape:
+        """That of the matrix that was factorised."""
         shape: Shape = self._matrix.shape
         return shape
 

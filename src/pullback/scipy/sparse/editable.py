@@ -110,10 +110,12 @@ class Editable(sparray):
 
     @property
     def shape(self) -> Shape:
+        """The numbers of rows and columns."""
         return self._positions.shape  # type: ignore[no-any-return]
 
     @property
     def dtype(self) -> DType:
+        """The type of the entries."""
         return self._log.dtype
 
     @property  # type: ignore[misc]

@@ -85,6 +85,7 @@ class spmatrix(sparray):
         raise error(TypeError, cause, "Convert it with csr_array(a) first, and write @ for products.")
 
     def todense(self) -> NumPyMatrix:
+        """All the entries, zeros too, as a dense matrix for which `*` is the matrix product."""
         return NumPyMatrix(self.toarray())
 
     def sum(self, axis: int | None = None, dtype: DTypeLike | None = None, out: None = None) -> Any:

@@ -80,18 +80,22 @@ class LinearOperator:
         return xp.asarray((self._times_matrix or vmap(self.matvec, 1, 1))(self._operand(X, lambda x: x.ndim == 2)))
 
     def rmatvec(self, x: ArrayLike) -> Array:
+        """The product of the conjugate transpose with a vector."""
         return self.H.matvec(x)
 
     def rmatmat(self, X: ArrayLike) -> Array:
+        """The product of the conjugate transpose with a matrix."""
         return self.H.matmat(X)
 
     def adjoint(self) -> LinearOperator:
+        """The conjugate transpose, as an operator."""
         return LinearOperator(
             self.shape[::-1], self._adjoint_times_vector, self._times_vector, self._adjoint_times_matrix, self._dtype,
             self._times_matrix,
         )  # fmt: skip
 
     def transpose(self) -> LinearOperator:
+        """The transpose, as an operator."""
         return LinearOperator(
             self.shape[::-1], lambda y: self.rmatvec(y.conj()).conj(), lambda x: self.matvec(x.conj()).conj(),
             dtype=self._dtype,
@@ -99,6 +103,7 @@ class LinearOperator:
 
     @property
     def H(self) -> LinearOperator:
+        """The same as `adjoint()`."""
         return self.adjoint()
 
     T = property(transpose)

@@ -38,7 +38,7 @@ def initialise_a_detached_weight(model):
 def test_a_write_that_would_reach_the_weights_in_pytorch(write):
     model = nn.Linear(2, 2, bias=False, dtype=pb.float64)
     write(model)
-    with pytest.warns(pb.SurpriseWarning, match=r"(state_dict|detach)\(\) gave .*test_habits.py.*PyTorch"):
+    with pytest.warns(pb.SurpriseWarning, match=r"(state_dict|detach)\(\) gave .*test_porting.py.*PyTorch"):
         model(X)
 
 
