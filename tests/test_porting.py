@@ -84,7 +84,7 @@ def test_printing_without_a_place_for_the_value():
 
 
 @pytest.mark.parametrize("name", ["grad", "value_and_grad", "jacfwd", "jacrev", "hessian", "vmap", "jit"])
-@pytest.mark.parametrize("arguments", [(X.sum(),), (np.sum, X), (np.sum, 2.0)])
+@pytest.mark.parametrize("arguments", [(X.sum(),), (np.sum, X), (np.sum, 2.0), (np.sum, {"w": X})])
 def test_a_transform_given_values(name, arguments):
     with pytest.raises(TypeError, match=rf"Write pb.{name}\(f\)\(x\)"):
         getattr(pb, name)(*arguments)

@@ -72,7 +72,8 @@ def require_transformable(who: str, f: Any, positions: Any) -> None:
     """Refuses `grad(f(x))` and `grad(f, x)`. `positions` is the second argument, which holds integers."""
     remedy = f"Write pb.{who}(f)(x): pb.{who} takes a function, and returns a function."
     require_functions(who, remedy, f)
-    if is_array_like(positions) and is_float(to_array(positions).dtype):
+    leaves = () if type(positions) is int else tree.flatten(positions)[0]
+    if any(is_array_like(x) and is_float(to_array(x).dtype) for x in leaves):
         raise error(TypeError, f"{who}: the argument after the function chooses positions, but is of floats", remedy)
 
 
