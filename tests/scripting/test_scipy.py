@@ -8,6 +8,7 @@ import scipy.optimize
 import scipy.sparse as sp
 import scipy.special
 import scipy.stats
+from scipy.integrate import ode
 from scipy.sparse.linalg import LinearOperator, cg, gmres, lsqr, spilu, splu, spsolve
 
 import pullback as pb
@@ -144,3 +145,19 @@ def test_a_callback_runs_as_plain_python():
     np.testing.assert_allclose(pb.script(called_inside)(X), scipy.special.dawsn(X + 1 + np.arange(3)))
     with pytest.raises(TypeError, match="reads a traced value from around it"):
         pb.script(closed_over)(X)
+
+
+def stepped(rate, start=1.0):
+    solver, states = ode(lambda _, y: -rate * y).set_integrator("dopri5").set_initial_value([start]), np.zeros(12)
+    for n in range(12):
+        states[n] = solver.integrate(solver.t + 0.1)[0]
+    return states
+
+
+def test_an_ode_object_takes_only_constants():
+    np.testing.assert_allclose(pb.script(lambda x: x[0] * stepped(2.0))(X), X[0] * stepped(2.0))
+    for f in (lambda x: stepped(x[0]), lambda x: stepped(2.0, x[0])):
+        with pytest.raises(TypeError, match=r"(?s)ode is not supported on traced values.*line.*solve_ivp"):
+            pb.script(f)(X)
+    with pytest.raises((TypeError, ValueError), match=r"pb\.scipy\.integrate\.solve_ivp"):
+        pb.grad(lambda rate: stepped(rate).sum())(2.0)

@@ -135,6 +135,6 @@ def test_an_argument_keeps_the_meanings_of_its_class(cls):
 
 
 def test_the_entries_of_a_traced_dense_matrix_are_not_read():
-    with pytest.raises(TypeError, match="whose zeros it stores"):
+    with pytest.raises(ValueError, match="have come out as zero"):
         pb.script(lambda x: sp.csr_matrix(np.diag(x)).data.mean())(X)
     assert float(pb.script(lambda x: x[0] * sp.csr_matrix(np.eye(2) * 3).data.mean())(X)) == pytest.approx(3 * X[0])

@@ -75,7 +75,7 @@ def apply_along_axis(func1d: Function, axis: SupportsIndex, arr: ArrayLike, *arg
     return moveaxis(result, made, range(number, number + len(made))).copy()
 
 
-def _core_axes(signature: str) -> list[list[list[str]]]:
+def core_axes(signature: str) -> list[list[list[str]]]:
     """The names of the axes of each argument, and those of each result."""
     if not re.fullmatch(_SIGNATURE, text := "".join(signature.split())):
         raise error(ValueError, f"vectorize: {signature!r} is not a signature", 'Write one such as "(m,n),(n)->(m)".')
@@ -135,7 +135,7 @@ def call_vectorized(
         return function(*args, **kwargs)
     if not signature:  # NumPy passes Python's integers, which do not wrap around as the pixels of an image would
         arrays = {key: x.astype(np.int64) if _is_short_integer(x) else x for key, x in arrays.items()}
-    cores, result_cores = _core_axes(signature) if signature else [[[]] * len(arrays), []]
+    cores, result_cores = core_axes(signature) if signature else [[[]] * len(arrays), []]
     if len(cores) != len(arrays):
         raise error(TypeError, f"vectorize: the signature {signature!r} does not fit {len(arrays)} arguments")
     lengths: dict[str, int] = {}

@@ -32,6 +32,10 @@ def _scipys_frames() -> Iterator[FrameType]:
         frame = frame.f_back
 
 
+def _is_ode(x: Any) -> bool:
+    return type(x).__module__ == "scipy.integrate._ode" and hasattr(x, "f_params")
+
+
 def _function_name(frame: FrameType) -> str:
     """A decorator's inner function goes by the name of what it wraps."""
     wrapped = (frame.f_locals.get(name) for name in frame.f_code.co_freevars)
@@ -59,6 +63,8 @@ def _within_reach(objects: Iterable[Any], seen: set[int]) -> Iterator[Any]:
     """The leaves of these trees, and of all that the functions among them close over."""
     for leaf in tree.flatten(list(objects))[0]:
         yield leaf
+        if _is_ode(leaf):
+            yield from _within_reach([leaf.f, leaf.f_params], seen)
         if isinstance(leaf, FunctionType) and id(leaf) not in seen:
             seen.add(id(leaf))
             for cell in leaf.__closure__ or ():
@@ -83,4 +89,6 @@ def _remedy(frames: Sequence[FrameType]) -> str:
         return (
             f"SciPy cannot take traced values. Call pb.scipy.{name}, or put @pb.script on the function that calls it."
         )
+    if any(_is_ode(frame.f_locals.get("self")) for frame in frames):
+        return "scipy.integrate.ode cannot take traced values. Call pb.scipy.integrate.solve_ivp."
     return "SciPy cannot take traced values, and pb.scipy lacks this function: see docs/scipy.md." if frames else ""

@@ -14,6 +14,7 @@ import numpy as np
 import pullback.numpy as xp
 from pullback.core.array import Array
 from pullback.core.errors import error
+from pullback.core.sparse import PatternedMatrix
 from pullback.scripting import iteration, library, lists, matrices, methods, prelude, rearranging, views, words
 from pullback.scripting.absent import IRRELEVANT, NUMBER, Sometimes, defined, present
 from pullback.scripting.branches import Thunk
@@ -91,6 +92,8 @@ def attribute(x: Any, name: str) -> Any:
         raise refusal(f"{name} is used on a text or enum that only the run can choose", "Compare it with ==.")
     if of_matrix := matrices.method(x, name):
         return Native(library.plain_call, of_matrix)
+    if isinstance(x, PatternedMatrix):
+        return matrices.attribute(x, name)
     if type(x) in (Array, View, np.ndarray):
         return _of_array(x, name)
     if type(x) in (list, lists.Row) or (isinstance(x, tuple) and name in ("index", "count")):
@@ -221,6 +224,15 @@ def augment_item(x: Any, key: Any, name: str, operand: Thunk) -> None:
     new = augmented(name, old, operand())
     if not (new is old and isinstance(old, View) and isinstance(present(x), ARRAYS)):  # which has written through
         setitem(x, key, new)
+
+
+def augment_attribute(x: Any, attribute_name: str, name: str, operand: Thunk) -> None:
+    """A scalar factor does the same to a sparse matrix whatever zeros it stores, and in whatever order."""
+    if not isinstance(x := present(x), PatternedMatrix) or attribute_name != "data" or name not in ("mul", "truediv"):
+        set_attribute(x, attribute_name, augmented(name, attribute(x, attribute_name), operand()))
+    else:
+        factor = operand()
+        augmented(name, attribute(x, "data") if views.is_buffer(factor) else x.data, factor)  # type: ignore[attr-defined]
 
 
 def made(x: Any) -> Any:

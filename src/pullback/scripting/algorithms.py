@@ -112,4 +112,3 @@ WRITTEN: dict[Any, Function] = {
     bisect.insort: insort,
     np.fromiter: fromiter,
 }
-FOR_TRACED: dict[Any, Function] = {np.apply_along_axis: apply_along_axis}

@@ -19,7 +19,7 @@ from pullback.core.types import Value
 from pullback.primitives.elementwise import where
 from pullback.scripting.regions import Mark, Region, current, mark, refusal
 
-_COPY = "Where a loop or branch gives a variable a slice of another array, give it a .copy()."
+_COPY = "Take a .copy() where a loop or branch gives a variable a slice, or where a sparse matrix is made from one."
 
 
 def link(a: Any, b: Any, same: Value | None) -> None:

@@ -19,7 +19,19 @@ import numpy as np
 import pullback.numpy as xp
 from pullback.core.array import Array
 from pullback.core.errors import error
-from pullback.scripting import access, algorithms, iteration, library, lists, methods, numbers, operators, prelude, text
+from pullback.scripting import (
+    access,
+    algorithms,
+    iteration,
+    library,
+    lists,
+    methods,
+    numbers,
+    operators,
+    prelude,
+    text,
+    widening,
+)
 from pullback.scripting.absent import NUMBER, Sometimes, present
 from pullback.scripting.access import Native
 from pullback.scripting.branches import choose, negated, truth
@@ -181,7 +193,8 @@ def _complex_function(name: str) -> Function:
 
 def _absolute(x: Any) -> Any:
     result = unary("abs", x)
-    return Array(result._read(), weak=True) if is_traced(x) and numbers.is_python_number(x) else result
+    is_weak = is_traced(x) and numbers.is_python_number(x)
+    return widening.of_operator("abs", Array(result._read(), weak=True), x) if is_weak else result
 
 
 _BINARY = "add sub mul truediv floordiv mod pow matmul and_ or_ xor lshift rshift eq ne lt le gt ge"

@@ -15,11 +15,12 @@ from typing import Any
 
 import numpy as np
 
+from pullback.core import tree
 from pullback.core.errors import error, is_ours
 from pullback.core.trace import thread
 from pullback.jitted.objects import Wrapper
-from pullback.numpy.applying import call_vectorized, vectorize
-from pullback.scripting import access, algorithms, iteration, library, lists, methods, text, views
+from pullback.numpy.applying import vectorize
+from pullback.scripting import access, algorithms, iteration, library, lists, mapping, methods, text, views
 from pullback.scripting.absent import present
 from pullback.scripting.access import Native
 from pullback.scripting.builtin import STAND_INS
@@ -46,6 +47,9 @@ _INSTEAD = {
     "catch_warnings": "Put the `with` around the call of the script.",
     **dict.fromkeys(["mean", "median", "stdev", "variance"], "Use NumPy's function."),
 }
+_INTEGRATORS = ("scipy.integrate._ode", "scipy.integrate._ivp.rk", "scipy.integrate._ivp.radau",
+                "scipy.integrate._ivp.bdf", "scipy.integrate._ivp.lsoda")  # fmt: skip
+_SOLVE_IVP = "Use solve_ivp, with t_eval for the times that you need."
 _CALLBACK = "Do that outside the script and pass the result in, or call it at run time through pb.pure_callback."
 
 
@@ -124,24 +128,22 @@ def _random(function: Any, /, *args: Any, **kwargs: Any) -> Any:
     return library.call(function, *args, **kwargs)
 
 
-def _vectorized(function: Any, /, *args: Any, **kwargs: Any) -> Any:
-    """What NumPy's, Numba's or our `vectorize` has made."""
-    if isinstance(function, np.vectorize | vectorize):
-        if function.signature or function.excluded or len(function.otypes or "") > 1:
-            settings = function.otypes, tuple(function.excluded), function.signature
-            return library.plain_call(call_vectorized, function.pyfunc, *settings, *args, **kwargs)
-        return run(algorithms.elementwise, function.pyfunc, function.otypes and function.otypes[0], args, kwargs)
-    arrays, dtype = [library.call(np.asarray, x) for x in args], None
-    if function._frozen:  # it was given signatures, of which the first that fits is taken
-        dtypes = [views.load(x).dtype for x in arrays]
-        fitting = [types for types in function.types if all(map(np.can_cast, dtypes, types))]
-        if not fitting:
-            raise error(TypeError, f"{function.__name__} has no signature for the dtypes of its arguments")
-        arrays, dtype = (
-            [library.call(np.asarray, x, t) for x, t in zip(arrays, fitting[0], strict=False)],
-            fitting[0][-1],
-        )
-    return run(algorithms.elementwise, function.__wrapped__, dtype, arrays, kwargs)
+def _is_integrators(function: Any) -> bool:
+    """Whether it is a method of one of SciPy's objects that keep the state of an integration."""
+    return type(function) is MethodType and _package(function).startswith(_INTEGRATORS)
+
+
+def _of_integrator(method: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """SciPy runs it while the script is traced, so all must be known, and a loop around it is unrolled."""
+    solver = method.__self__
+    name = type(solver).__name__
+    if method.__name__ not in ("successful", "dense_output") and current().is_older(solver):
+        cause = f"this {name} object is from outside the script, or from before a compiled loop or branch"
+        raise refusal(cause, _SOLVE_IVP)
+    met = [library.plain_call(solver.f, solver.t, solver.y, *solver.f_params)] if method.__name__ == "integrate" else []
+    if any(views.is_traced(known(views.load(x))) for x in tree.flatten((met, args, kwargs))[0]):
+        raise refusal(f"scipy.integrate.{name} is not supported on traced values", _SOLVE_IVP)
+    return library.call(method, *known(args), **known(kwargs))
 
 
 def _spelt_out(x: Any) -> Any:
@@ -191,8 +193,12 @@ def _foreign(function: Any, /, *args: Any, **kwargs: Any) -> Any:
     if isinstance(function, np.vectorize) and not holds_traced((args, kwargs)):
         with contextlib.suppress(TypeError):  # as when its function reads a traced value from around it
             return library.call(function, *args, **kwargs)
+    if _is_integrators(function):
+        return _of_integrator(function, *args, **kwargs)
+    if isinstance(function, type) and module.startswith(_INTEGRATORS):
+        return note_birth(library.call(function, *args, **kwargs))
     if isinstance(function, np.vectorize | vectorize) or type(function).__name__ == "DUFunc":
-        return _vectorized(function, *args, **kwargs)
+        return mapping.vectorized(function, *args, **kwargs)
     if (package == "logging" and name in _LOGS) or (module.startswith("numpy.testing") and name.startswith("assert_")):
         return text.reported(function, *args, **kwargs)
     if package == "logging" and name == "getLogger":
@@ -238,8 +244,8 @@ def call(function: Any, /, *args: Any, **kwargs: Any) -> Any:
         return run(own, function, *args, **kwargs)
     if isinstance(function, Hashable) and (stand_in := STAND_INS.get(function) or library.SPECIAL.get(function)):
         return stand_in(*args, **kwargs)
-    if isinstance(function, Hashable) and function in algorithms.FOR_TRACED and holds_traced(args):
-        return run(algorithms.FOR_TRACED[function], *args, **kwargs)
+    if function is np.apply_along_axis and holds_traced(args):
+        return mapping.along_axis(*args, **kwargs)
     if isinstance(function, type) and is_users_class(function):
         return _construct(function, *args, **kwargs)
     if isinstance(function, getattr(sys.modules.get("pullback.nn"), "Module", ())):

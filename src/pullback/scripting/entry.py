@@ -89,7 +89,10 @@ class _Inside(Builder):
     def tree(self, structure: Outline, details: Hashable, *leaves: Outline) -> Any:
         made = super().tree(structure, details, *leaves)
         if matrices.is_editable(made):
-            mark(current().session.unwritable, Mark(made, "the caller would not see this change", "Change a .copy()."))
+            mark(
+                current().session.unwritable,
+                Mark(made._birth, "the caller would not see this change", "Change a .copy()."),
+            )
         return made
 
     def packed(self, item: lists.Item | None, buffer: Outline, count: Outline) -> list[Any]:

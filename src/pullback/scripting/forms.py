@@ -22,7 +22,7 @@ from pullback.core.types import INDEX, Type, Value
 from pullback.lengths.padding import Padded, pad
 from pullback.primitives.shape import broadcast_to, zeros_like
 from pullback.scipy.results import Result
-from pullback.scripting import lists, words
+from pullback.scripting import lists, widening, words
 from pullback.scripting.absent import IRRELEVANT, NUMBER, UNSET, Absent, Sometimes
 from pullback.scripting.known import settled
 from pullback.scripting.numbers import NUMBERS, common_type, converted, is_numeric
@@ -59,6 +59,7 @@ class Numeric:
     type: Type
     weak: bool
     varying: tuple[int, ...] = ()  # the axes whose length is traced, and for which `type` has the capacity
+    may_be_int: bool = False  # whether it is a float that comes with a flag of `widening`
 
 
 @dataclass(frozen=True, eq=False)
@@ -149,7 +150,7 @@ def numeric_form(x: Any) -> Numeric:
     array = to_array(load(x))
     if isinstance(padded := pad(array, None), Padded):
         return Numeric(Type(padded.buffer.shape, array.dtype), False, padded.axes)
-    return Numeric(Type(array.shape, array.dtype), array._weak)
+    return Numeric(Type(array.shape, array.dtype), array._weak, may_be_int=widening.has_flag(x))
 
 
 def _listed(x: Any) -> Listed:
@@ -260,7 +261,9 @@ def _common(a: Numeric, b: Numeric) -> Numeric:
         if not varying:
             raise ClashError(_described(a), _described(b))
         varying |= {axis for axis, (m, n) in enumerate(zip(*shapes, strict=True)) if m != n}
-    return Numeric(Type(tuple(map(max, zip(*shapes, strict=True))), dtype), weak, tuple(sorted(varying)))
+    has_int = any(x.may_be_int or x.type.dtype.kind in "biu" for x in (a, b))
+    may_be_int = has_int and not arrays and dtype.kind in "fc" and widening.is_watched()
+    return Numeric(Type(tuple(map(max, zip(*shapes, strict=True))), dtype), weak, tuple(sorted(varying)), may_be_int)
 
 
 def _widened(form: Form, x: Any) -> Form:
@@ -347,6 +350,8 @@ class Flat:
                 broadcast_to(converted(x, dtype)._read(), shape),
                 *(np.int64(shape[n]) for n in form.varying),
             ]
+        if form.may_be_int:
+            self.values.append(to_array(x is not IRRELEVANT and widening.is_int(x))._read())
 
     def _add_optional(self, form: Optional, x: Any) -> None:
         if isinstance(x, Sometimes) and x.missing is form.missing:
@@ -398,6 +403,8 @@ class Rebuilt:
             )
             array = structure.unflatten(leaves)  # type: ignore[assignment]
         self.buffers += [array] * bool(form.type.shape)
+        if form.may_be_int:
+            return widening.flagged(array, Array(next(self._values)))
         return settled(array)
 
     def _container(self, made: Any) -> Any:

@@ -25,7 +25,7 @@ from pullback.counterparts import counterpart, fits, scipy_counterpart
 from pullback.functional.callbacks import pure_callback
 from pullback.numpy import coordinates
 from pullback.scipy import adoption
-from pullback.scripting import aliases, lists, matrices, prelude, rearranging, views
+from pullback.scripting import aliases, lists, matrices, prelude, rearranging, stored, views
 from pullback.scripting.absent import present
 from pullback.scripting.forms import assembled, holder_of, parts_of
 from pullback.scripting.iteration import Generator, Items
@@ -59,6 +59,7 @@ class _Given:
 
     def loaded(self, x: Any) -> Any:
         x = present(x)
+        stored.require_readable(x)
         note_magnitude(x)  # which `int` may take out of an array again
         if isinstance(x, Array) and not x.ndim and not is_changeable(x):
             return load(x)
@@ -226,7 +227,7 @@ def _on_numpy(x: Any) -> Any:
 def plain_call(function: Any, /, *args: Any, **kwargs: Any) -> Any:
     given, name = _Given(), getattr(function, "__name__", "")
     result = _attempt(function, given.loaded(args), given.loaded(kwargs))
-    result = given.adopted(matrices.result_of(function, args, result))
+    result = given.adopted(matrices.result_of(function, args, kwargs, result))
     for source in given.sources if given.lent and _has_arrays(result) else ():
         views.refuse_matrix(source)
     given.pass_on_writes()

@@ -7,10 +7,12 @@ so it refuses those operations, and the script is then traced again with the mat
 
 from __future__ import annotations
 
+import contextlib
 import functools
+import inspect
 import sys
 from collections.abc import Callable
-from types import FunctionType
+from types import FunctionType, MethodType
 from typing import Any
 
 import numpy as np
@@ -20,13 +22,12 @@ from pullback.core.array import Array
 from pullback.core.sparse import CSR, PatternedMatrix, SciPyMatrix, is_matrix_class
 from pullback.core.trace import unstaged
 from pullback.counterparts import scipy_counterpart
+from pullback.scripting import aliases, stored
 from pullback.scripting.known import known
-from pullback.scripting.regions import current, note_birth, refusal
-from pullback.scripting.views import View, is_buffer, is_traced, load
+from pullback.scripting.regions import Mark, current, mark, note_birth, refusal
+from pullback.scripting.views import View, base, is_buffer, is_traced, load
 
 _ALWAYS_OURS = ("splu", "spilu", "factorized", "LinearOperator", "aslinearoperator")  # for results given traced values
-_EDITABLE = ("lil", "dok")
-_OF_ENTRIES = ("data", "nnz", "indices", "indptr", "row", "col", "coords")
 _FORGET_NUMPYS_MATRIX = (np.array, np.asarray, np.ravel, np.linalg.solve)  # if it is their first argument
 
 
@@ -46,7 +47,7 @@ def _adopted(x: Any) -> Any:
 
 
 def is_editable(x: Any) -> bool:
-    return isinstance(x, PatternedMatrix) and getattr(x, "format", None) in _EDITABLE
+    return isinstance(x, PatternedMatrix) and getattr(x, "format", None) in stored.EDITABLE
 
 
 def _is_apart(matrix: Any, other: Any) -> bool:
@@ -62,13 +63,42 @@ def made(result: Any, *sources: Any) -> Any:
     """Notes a matrix of SciPy's if it is new. In a format for assembly it becomes ours, which takes traced values."""
     if not isinstance(result, SciPyMatrix) or not _is_apart(result, sources):
         return result
-    return _adopted(result).asformat(result.format) if result.format in _EDITABLE else note_birth(result)
+    return _adopted(result).asformat(result.format) if result.format in stored.EDITABLE else note_birth(result)
 
 
-def result_of(function: Any, args: tuple[Any, ...], result: Any) -> Any:
-    if isinstance(function, type) and isinstance(result, PatternedMatrix) and args:
-        current().session.has_stored_zeros |= is_buffer(args[0]) and is_traced(known(load(args[0])))
-    return made(result, getattr(function, "__self__", None), *args)
+def _share(name: str, matrix: Any, source: Any) -> None:
+    """For a constructor that was not told to copy. SciPy's matrix may then keep its values in the array given."""
+    has_parts = type(source) is tuple
+    data = source[0] if has_parts else source
+    keeps = has_parts and (len(source) == 3 or name[:3] in ("coo", "dia", "bsr"))
+    if not (keeps or name == "spdiags" or _is_of_unknown_family(data)) or not is_buffer(data):
+        return
+    if load(data).dtype != matrix.dtype or is_editable(matrix):
+        return
+    unwritable, remedy = current().session.unwritable, "Make the matrix from a .copy() of the array."
+    if isinstance(matrix, SciPyMatrix):
+        mark(unwritable, Mark(base(data), f"an array is written to that a {name} holds", remedy))
+    elif isinstance(data, np.ndarray):
+        mark(unwritable, Mark(matrix._values, "a matrix is written to that holds an array from outside", remedy))
+    elif keeps and type(data) is Array:
+        matrix._values = data
+    else:
+        for other in (base(data), *(other for other, _, _ in aliases.links_of(base(data)))):
+            aliases.link(matrix._values, other, None)
+
+
+def result_of(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any], result: Any) -> Any:
+    owner, name = getattr(function, "__self__", None), getattr(function, "__name__", "")
+    given = (owner,) * isinstance(owner, PatternedMatrix | SciPyMatrix) + (*args, *kwargs.values())
+    stored.note_use(name, given)
+    if not isinstance(result, PatternedMatrix | SciPyMatrix):
+        return result
+    options: dict[str, Any] = {}
+    with contextlib.suppress(TypeError, ValueError):
+        options = inspect.signature(function).bind(*args, **kwargs).arguments
+    if (isinstance(function, type) or name == "spdiags") and options and not options.get("copy"):
+        _share(name, result, next(iter(options.values())))
+    return made(stored.noted(name, result, given, options.get("format")), *given)
 
 
 def will_edit(x: Any, value: Any = None) -> None:
@@ -76,7 +106,7 @@ def will_edit(x: Any, value: Any = None) -> None:
     if not is_editable(x) and (not isinstance(x, SciPyMatrix) or is_traced(known(load(value)))):
         cause = f"this {type(x).__name__} is assigned to, and it or the value is traced"
         raise refusal(cause, "Assign to a copy from .tolil(copy=True).")
-    if current().is_older(getattr(x, "_birth", x)) or id(x) in current().session.unwritable:
+    if current().is_older(getattr(x, "_birth", x)) or id(getattr(x, "_birth", x)) in current().session.unwritable:
         cause = "a sparse matrix is changed that is from outside the script, or from before a compiled loop or branch"
         raise refusal(cause, "Change a .copy(), or collect three lists for coo_array((values, (rows, columns))).")
 
@@ -106,6 +136,8 @@ def operands(name: str, a: Any, b: Any) -> tuple[Any, Any]:
         are_whole = all(is_buffer(x) or is_matrix(x) or isinstance(x, SciPyMatrix | list | tuple) for x in (a, b))
         if are_whole or name == "pow":
             _refuse("`*` or `**` on a sparse matrix", "Write a @ b, a.multiply(b) or a.power(n).")
+    stored.require_readable(a)
+    stored.require_readable(b)
     has_theirs = isinstance(a, SciPyMatrix) or isinstance(b, SciPyMatrix)
     if has_theirs and any(isinstance(x, Array | View | PatternedMatrix) for x in (a, b)):
         return _adopted(a), _adopted(b)
@@ -147,27 +179,41 @@ def arguments(function: Any, args: tuple[Any, ...]) -> tuple[Any, ...]:
     return args
 
 
+def _converted(x: Array) -> Array:
+    """SciPy copies it only if the format is another, which a csr `Array` does not record."""
+    aliases.link(result := load(x), x, None)
+    return result  # type: ignore[no-any-return]
+
+
+def attribute(x: Any, name: str) -> Any:
+    """Of one of ours."""
+    stored.require_readable(x)
+    stored.check_read(x, name)
+    return stored.noted(name, getattr(x, name), (x,))
+
+
 def method(x: Any, name: str) -> Callable[..., Any] | None:
     """One of SciPy's matrices or factors that may be given traced values, or one that a csr `Array` lacks."""
 
-    def call(*args: Any, **kwargs: Any) -> Any:
-        return getattr(_adopted(x) if any(map(is_traced, args)) else x, name)(*args, **kwargs)
+    def call(x: Any, *args: Any, **kwargs: Any) -> Any:
+        is_ours = any(is_traced(y) or isinstance(y, PatternedMatrix) for y in args)
+        return getattr(_adopted(x) if is_ours else x, name)(*args, **kwargs)
 
     if name == "solve" and type(x) is getattr(sys.modules.get("scipy.sparse.linalg"), "SuperLU", None):
         from pullback.scipy.sparse.direct import solve_by_scipys
 
         return functools.partial(solve_by_scipys, x)
-    if name in _OF_ENTRIES and isinstance(x, PatternedMatrix) and current().session.has_stored_zeros:
-        cause = f"{name} of a sparse matrix is read after one was made from a traced dense array, whose zeros it stores"
-        raise refusal(cause, "Make that matrix from triplets, with coo_array((values, (rows, columns))).")
+    if name == "sum_duplicates" and isinstance(x, PatternedMatrix) and not is_editable(x):
+        stored.note_sorted(x)
     if name == "setdiag" and isinstance(x, SciPyMatrix | PatternedMatrix):
         will_edit(x)
     if isinstance(x, SciPyMatrix):
-        return call if name in ("dot", "multiply") else None
+        call.__name__ = name
+        return MethodType(call, x) if name in ("dot", "multiply") else None
     if not _is_of_unknown_family(x):
         return None
     if name in ("tocsr", "tocsc", "tocoo"):
-        return lambda: x
+        return functools.partial(_converted, x)
     methods: dict[str, Callable[..., Any]] = {
         "toarray": lambda x: x.tostype("default"),
         "multiply": lambda x, other: x * other,

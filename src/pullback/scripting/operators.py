@@ -13,7 +13,7 @@ from pullback.core.array import Array, to_array
 from pullback.core.errors import error
 from pullback.core.types import BOOL, INDEX
 from pullback.primitives.elementwise import where
-from pullback.scripting import aliases, lists, matrices, numbers, prelude, text, views, words
+from pullback.scripting import aliases, lists, matrices, numbers, prelude, stored, text, views, widening, words
 from pullback.scripting.absent import NUMBER, Sometimes, present
 from pullback.scripting.branches import Thunk, all_of, negated, truth
 from pullback.scripting.forms import holder_of, parts_of
@@ -104,7 +104,7 @@ def binary(name: str, a: Any, b: Any) -> Any:
         return _on_filled(name, a, b)
     if name in ("eq", "ne") and (a is None or b is None) and Sometimes in (type(a), type(b)):
         return _is_same(a, b) if name == "eq" else negated(_is_same(a, b))
-    a, b = matrices.operands(name, present(a), present(b))
+    a, b = matrices.operands(name, *(given := (present(a), present(b))))
     for x, y, method in ((a, b, name), (b, a, _MIRRORED.get(name, f"r{name}"))):
         if (own := users_method(x, f"__{method}__")) and (result := run(own, x, y)) is not NotImplemented:
             return result
@@ -117,10 +117,10 @@ def binary(name: str, a: Any, b: Any) -> Any:
     if not is_array and (isinstance(a, _SEQUENCES) or isinstance(b, _SEQUENCES)):
         return _on_sequences(name, a, b)
     if holds_traced((a, b)) and all(is_numeric(x) or isinstance(x, _SEQUENCES) for x in (a, b)):
-        return _on_numbers(name, a, b)
+        return widening.of_operator(name, _on_numbers(name, a, b), a, b)
     if any(holds_traced(x) and not is_numeric(x) for x in (a, b)):
         raise refusal(f"this operator cannot take a {type(a).__name__} and a {type(b).__name__} of traced values", "")
-    result = matrices.made(_function(name)(load(a), load(b)), a, b)
+    result = matrices.made(stored.of_operator(name, _function(name)(load(a), load(b)), *given), a, b)
     return note_birth(result) if isinstance(result, dict | set) else note_order(views.fresh(result), a, b)
 
 
@@ -129,7 +129,10 @@ def unary(name: str, x: Any) -> Any:
         return Sometimes(unary(name, x.value), x.present, NUMBER)
     if own := users_method(x := present(x), f"__{name}__"):
         return run(own, x)
-    return note_order(views.fresh(_function(name)(_counted(load(x)))), x)
+    stored.require_readable(x)
+    stored.note_use(name, (x,))
+    result = views.fresh(stored.noted(name, _function(name)(_counted(load(x))), (x,)))
+    return note_order(widening.of_operator(name, result, x), x)
 
 
 def is_changeable(x: Any) -> bool:
@@ -250,9 +253,12 @@ def extreme(is_max: bool, *args: Any, **kwargs: Any) -> Any:
         return (max if is_max else min)(args)
     dtype, weak = numbers.common_type(*((x.dtype, x._weak) for x in map(to_array, args)))
     best, *others = (numbers.converted(x, dtype) for x in args)
-    for x in others:
+    is_int = widening.is_watched() and widening.is_int(args[0])
+    for x, given in zip(others, args[1:], strict=True):
         if dtype == INDEX:  # whose bounds can then be proved
             best = (xp.maximum if is_max else xp.minimum)(best, x)
         else:
-            best = xp.where(x > best if is_max else x < best, x, best)
-    return Array(best._read(), weak)
+            best = xp.where(wins := x > best if is_max else x < best, x, best)
+            if widening.is_watched() and (is_int is not False or widening.is_int(given) is not False):
+                is_int = xp.where(wins, widening.is_int(given), is_int)
+    return widening.flagged(Array(best._read(), weak), is_int)

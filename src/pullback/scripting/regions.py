@@ -93,7 +93,8 @@ class Session:
     has_huge_integers: bool = False  # so that even `n + 1` may overflow
     could_know_more: bool = False  # whether it is traced again if it fails, with its int arguments as constants
     has_other_order: bool = False  # whether NumPy might have laid out some array otherwise than by rows
-    has_stored_zeros: bool = False  # whether a sparse matrix may have entries that SciPy would have left out
+    doubts: dict[int, tuple[Any, Any]] = field(default_factory=dict)  # by id, a sparse matrix and its `stored.Doubt`
+    int_flags: dict[int, tuple[Array, Any]] | None = None  # see `widening`
     zero_dimensional: dict[int, Array] = field(default_factory=dict)  # arrays without axes that are not scalars
     calls: list[Any] = field(default_factory=list)  # the `recursion.Activation` of each function that is running
     ages: dict[int, int] = field(default_factory=dict)  # by id, how many functions were running at a holder's birth

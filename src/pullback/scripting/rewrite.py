@@ -320,9 +320,8 @@ class _Rewriter(ast.NodeTransformer):
             holder, key = self.visit(target.value), self._key(target)
             self._emit(_do("augment_item", holder, key, operator, _later(self.visit(node.value))))
         elif isinstance(target, ast.Attribute):
-            holder, name = self._kept(self.visit(target.value)), self._attribute(target.attr)
-            new = _call("augmented", operator, _call("attribute", holder, name), self.visit(node.value))
-            self._emit(_do("set_attribute", holder, name, new))
+            holder, name = self.visit(target.value), self._attribute(target.attr)
+            self._emit(_do("augment_attribute", holder, name, operator, _later(self.visit(node.value))))
         else:
             self._store(target, _call("augmented", operator, self.visit_Name(target), self.visit(node.value)))
 

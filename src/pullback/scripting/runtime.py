@@ -6,6 +6,7 @@ from pullback.scripting.absent import IRRELEVANT, UNSET
 from pullback.scripting.access import (
     assign,
     attribute,
+    augment_attribute,
     augment_item,
     forget,
     getitem,
@@ -28,7 +29,7 @@ from pullback.scripting.text import formatted, joined
 
 __all__ = [
     "IRRELEVANT", "KEY", "UNSET", "Frame", "Handler", "all_of", "any_of", "assign", "attempt", "attribute",
-    "augment_item", "augmented",
+    "augment_attribute", "augment_item", "augmented",
     "binary", "branch", "builtins", "call", "check", "choose", "compare", "context", "decorator", "fail", "for_loop",
     "forget", "formatted", "generator", "getitem", "iterable", "joined", "listed", "made", "made_function",
     "negated", "nothing", "read",

@@ -34,6 +34,15 @@ _M = TypeVar("_M", bound="sparray")
 
 _CLASSES: dict[str, type[sparray]] = {}  # by name: a format and a family, as in "csr_array"
 
+_INSTEAD = {  # for some of SciPy's attributes that we lack
+    **dict.fromkeys(["max", "min"], "Use that of .toarray(); or that of .data, which leaves out the zeros."),
+    **dict.fromkeys(["todia", "tobsr"], "Use .tocsr(), or .diagonal(k) for the elements of a diagonal."),
+    **dict.fromkeys(["sort_indices", "sorted_indices"], "Call .sum_duplicates(), which sorts in place."),
+    **dict.fromkeys(["eliminate_zeros", "prune"], "Leave it out: the places of the entries never depend on values."),
+    **dict.fromkeys(["getrow", "getcol"], "Take a slice, as in a[i : i + 1]."),
+    "setdiag": "Call that of .tolil(), and convert back with .tocsr().",
+}
+
 
 def _added_at(shape: Shape, terms: Array, *indices: Value) -> Array:
     return Array(scatter_add(full(shape, 0, terms.dtype), terms._read(), *indices))
@@ -73,15 +82,17 @@ class sparray(PatternedMatrix):
     ) -> None:
         who = type(self).__name__
         if isinstance(arg1, sparray):
-            made = arg1._as(type(self))
+            made = arg1._as(type(self), copy=False)
         else:
             values, pattern = parse(who, arg1, shape, self.format)
             values = Array(values if dtype is None else cast(values, to_dtype(dtype)))
-            is_compressed = isinstance(arg1, tuple) and len(arg1) == 3
-            made = self._of(values, pattern) if is_compressed else coo_array._of(values, pattern)._as(type(self))
+            is_as_given = isinstance(arg1, tuple) and (len(arg1) == 3 or self.format == "coo")
+            if is_as_given and type(arg1[0]) is Array and arg1[0].dtype == values.dtype and not issparse(arg1[0]):
+                values = arg1[0]
+            made = self._of(values, pattern) if is_as_given else coo_array._of(values, pattern)._as(type(self))
         if shape is not None and to_shape(shape) != made.shape:
             raise error(ValueError, f"{who}: shape={shape} is not that of the matrix, {made.shape}")
-        self._values: Array = made._values.astype(made.dtype if dtype is None else dtype)
+        self._values: Array = made._cast(made.dtype if dtype is None else dtype, copy)
         self._pattern: AnyPattern = made._pattern
 
     def __init_subclass__(cls) -> None:
@@ -133,8 +144,14 @@ class sparray(PatternedMatrix):
     def _like(self, values: Array) -> Self:
         return self._of(values, self._pattern)
 
-    def _as(self, cls: type[_M]) -> _M:
-        return cls._of(self._values.copy(), self._pattern) if cls.format in ("coo", self.format) else self._merged(cls)
+    def _cast(self, dtype: DTypeLike, copy: bool) -> Array:
+        """Matrices share their data, where SciPy's do, by holding one handle."""
+        return self._values.astype(dtype) if copy or to_dtype(dtype) != self.dtype else self._values
+
+    def _as(self, cls: type[_M], copy: bool = True) -> _M:
+        if cls.format not in ("coo", self.format):
+            return self._merged(cls)
+        return cls._of(self._cast(self.dtype, copy), self._pattern)
 
     def _merged(self, cls: type[_M]) -> _M:
         """Sorted as `cls` is and without repeats, if the pattern is known."""
@@ -181,15 +198,22 @@ class sparray(PatternedMatrix):
     @data.setter
     def data(self, values: ArrayLike) -> None:
         self._in_order(".data")
-        self._values = self._like(xp.array(values))._entries()[0]
+        if values is not self._values:  # as it is after `a.data *= 2`
+            self._values = self._like(xp.array(values))._entries()[0]
 
     def __repr__(self) -> str:
         dtype, count = getattr(self._values, "dtype", None), np.shape(self._pattern.rows)[-1:]
         return f"{type(self).__name__}({dtype}{list(self.shape)}, stored entries: {math.prod(count)})"
 
-    def tocoo(self, copy: bool = False) -> sparray:
-        """The same matrix as a list of entries, each with its row and column."""
-        return self.asformat("coo", copy)
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        remedy = _INSTEAD.get(name, "Use that of .toarray(), or outside traced code that of .to_scipy().")
+        raise error(AttributeError, f"pullback's {type(self).__name__} has no {name}", remedy)
+
+    def tocoo(self, copy: bool | None = None) -> sparray:
+        """The same matrix as a list of entries with their rows and columns. By default only csc copies its data."""
+        return self.asformat("coo", self.format == "csc" if copy is None else copy)
 
     def tocsr(self, copy: bool = False) -> sparray:
         """From another format, this sorts the entries and adds up the repeats."""
@@ -211,7 +235,7 @@ class sparray(PatternedMatrix):
         """The same matrix as "coo", "csr", "csc", "lil" or "dok". None keeps the format."""
         if (format := format or self.format) not in ("coo", "csr", "csc", "lil", "dok"):
             raise error(ValueError, f"format={format!r} is not supported", "Use 'coo', 'csr', 'csc', 'lil' or 'dok'.")
-        return self if format == self.format and not copy else self._as(self._kin(format))
+        return self if format == self.format and not copy else self._as(self._kin(format), copy)
 
     def toarray(self) -> Array:
         """The dense array."""
@@ -230,7 +254,8 @@ class sparray(PatternedMatrix):
     def sum_duplicates(self) -> None:
         """Sorts the entries and adds up the repeats, in place."""
         merged = self._merged(type(self))
-        self._values, self._pattern = merged._values, merged._pattern
+        if merged._pattern != self._pattern:
+            self._values, self._pattern = merged._values, merged._pattern
 
     def copy(self) -> Self:
         """An independent matrix with the same entries."""
@@ -238,6 +263,8 @@ class sparray(PatternedMatrix):
 
     def astype(self, dtype: DTypeLike, copy: bool = True) -> Any:
         """The matrix with its entries converted to `dtype`."""
+        if not copy and to_dtype(dtype) == self.dtype:
+            return self
         if to_dtype(dtype).kind in "fc" and self.dtype.kind != "b":
             return self._like(self._values.astype(dtype))
         return self._elementwise(lambda x: x.astype(dtype))
@@ -251,7 +278,7 @@ class sparray(PatternedMatrix):
     def transpose(self) -> sparray:
         """It has the same `data`: that of a csr array is a csc array."""
         cls: type[sparray] = self._kin({"csr": "csc", "csc": "csr"}.get(self.format, self.format))
-        return cls._of(self._values.copy(), self._pattern.transposed())
+        return cls._of(self._values, self._pattern.transposed())
 
     T = property(transpose)
 

@@ -93,7 +93,7 @@ def _starts(parts: dict[tuple[int, int], sparray], axis: int, count: int) -> lis
 
 
 def bmat(blocks: Sequence[Sequence[Any]], format: str | None = None, dtype: DTypeLike | None = None) -> Any:
-    """The matrix of these rows of blocks, by default as coo. None stands for a block of zeros."""
+    """The matrix of these rows of blocks, by default as coo unless all are csr or all csc. None stands for zeros."""
     is_grid = all(isinstance(row, list | tuple | np.ndarray) and len(row) == len(blocks[0]) for row in blocks)
     given = {(i, j): x for i, row in enumerate(blocks) if is_grid for j, x in enumerate(row) if x is not None}
     if not given:
@@ -101,13 +101,14 @@ def bmat(blocks: Sequence[Sequence[Any]], format: str | None = None, dtype: DTyp
     parts = {place: _part(x) for place, x in given.items()}
     tops, lefts = _starts(parts, 0, len(blocks)), _starts(parts, 1, len(blocks[0]))
     entries = _placed((part, tops[i], lefts[j]) for (i, j), part in parts.items())
+    format = format or _shared_format([x for row in blocks for x in row])
     return _result(list(given.values()), entries, (tops[-1], lefts[-1]), format, dtype)
 
 
 def block_array(blocks: Sequence[Sequence[Any]], *, format: str | None = None, dtype: DTypeLike | None = None) -> Any:
     """`bmat`, but always of the `csr_array` family."""
     made = bmat(blocks, None, dtype)
-    return coo_array(made).asformat(format) if isinstance(made, sparray) else made
+    return coo_array(made).asformat(format or made.format) if isinstance(made, sparray) else made
 
 
 def _shared_format(blocks: Sequence[Any]) -> str | None:
@@ -117,9 +118,9 @@ def _shared_format(blocks: Sequence[Any]) -> str | None:
 
 def hstack(blocks: Sequence[Any], format: str | None = None, dtype: DTypeLike | None = None) -> Any:
     """The matrices side by side."""
-    return bmat([list(blocks)], format or _shared_format(blocks), dtype)
+    return bmat([list(blocks)], format, dtype)
 
 
 def vstack(blocks: Sequence[Any], format: str | None = None, dtype: DTypeLike | None = None) -> Any:
     """The matrices one below the other."""
-    return bmat([[x] for x in blocks], format or _shared_format(blocks), dtype)
+    return bmat([[x] for x in blocks], format, dtype)

@@ -21,7 +21,7 @@ from pullback.functional.callbacks import pure_callback
 from pullback.functional.convergence import Verdict
 from pullback.functional.implicit import custom_linear_solve
 from pullback.numpy.arguments import check_option
-from pullback.scipy.sparse.arrays import csr_array, issparse, sparray
+from pullback.scipy.sparse.arrays import adopted, csc_array, csr_array, issparse, sparray
 from pullback.scipy.sparse.patterns import Pattern
 from pullback.scipy.sparse.superlu import Solver
 from pullback.transforms.callbacks import call_for_result
@@ -177,10 +177,11 @@ def factorized(A: Any) -> Callable[[ArrayLike], Array]:
     return SuperLU(A, "factorized", {"permc_spec": None}).solve
 
 
-def spsolve(A: Any, b: ArrayLike, permc_spec: str | None = None, use_umfpack: bool = True) -> Array:
-    """The dense `x` with `A @ x == b`, by SuperLU. One factorisation serves the value and all its derivatives.
+def spsolve(A: Any, b: ArrayLike, permc_spec: str | None = None, use_umfpack: bool = True) -> Any:
+    """The `x` with `A @ x == b`, by SuperLU. One factorisation serves the value and all its derivatives.
 
-    As in SciPy, a `b` of one column gives a vector. Raises `LinAlgError` if `A` is singular, in compiled code too.
+    As in SciPy, a `b` of one column gives a vector, and any other sparse `b` a sparse matrix. Raises `LinAlgError`
+    if `A` is singular, in compiled code too.
 
     >>> from pullback.scipy import sparse
     >>> solution = lambda d: sparse.linalg.spsolve(sparse.diags_array(d).tocsr(), np.ones(2))
@@ -188,4 +189,10 @@ def spsolve(A: Any, b: ArrayLike, permc_spec: str | None = None, use_umfpack: bo
     [-1.0, -0.25]
     """
     x = SuperLU(A, "spsolve", {"permc_spec": permc_spec}).solve(b)
-    return x.flatten() if x.shape[1:] == (1,) else x
+    if x.shape[1:] == (1,):
+        return x.flatten()
+    if x.ndim == 1 or not issparse(b):
+        return x
+    if isinstance(A, Array) and issparse(A):
+        return x.tostype(CSR)
+    return type(adopted(A))(x) if getattr(A, "format", None) in ("csr", "csc") else csc_array(x)

@@ -74,7 +74,10 @@ class Editable(sparray):
     def __init__(
         self, arg1: Any, shape: Integers | None = None, dtype: DTypeLike | None = None, copy: bool = False
     ) -> None:
-        self._hold(csr_array(arg1, shape, dtype))
+        if type(arg1) is type(self) and not copy and shape in (None, arg1.shape) and dtype in (None, arg1.dtype):
+            self.__dict__ = vars(arg1)  # as in SciPy, an assignment to one is seen in the other
+        else:
+            self._hold(csr_array(arg1, shape, dtype))
 
     def _hold(self, matrix: sparray) -> None:
         import scipy.sparse
@@ -164,6 +167,10 @@ class Editable(sparray):
 
 class ListOfLists(Editable):
     format = "lil"
+
+    def _replaced(self, result: Any) -> Self:
+        self.__dict__ = dict(vars(self))  # SciPy's then shares with no other
+        return super()._replaced(result)
 
     def __iadd__(self, other: Any) -> Self:
         return self._replaced(operator.add(self, other))
