@@ -1,5 +1,6 @@
 """An error ends at the user's line, and names a remedy that works."""
 
+import dataclasses
 import math
 import os
 import subprocess
@@ -8,6 +9,7 @@ import traceback
 
 import numpy as np
 import pytest
+import scipy.optimize
 
 import pullback as pb
 from pullback.core import spellings
@@ -91,6 +93,9 @@ def test_recursion_through_a_branch():
         (lambda x: pb.nn.softmax(x, dim=0), "axis="),
         (lambda x: pb.concatenate([x, x], dim=0), "axis="),
         (lambda x: pb.linalg.norm(x, dim=0), "axis="),
+        (lambda x: x.var(unbiased=False), "ddof=0 for unbiased=False"),
+        (lambda x: pb.zeros(2, requires_grad=True), "attach_grad"),
+        (lambda x: pb.array([1.0], requires_grad=True), "attach_grad"),
         (lambda x: x.view(6), "reshape"),
         (lambda x: x.unsqueeze(0), "expand_dims"),
         (lambda x: pb.cat([x, x]), "concatenate"),
@@ -108,6 +113,55 @@ def test_a_refusal_says_what_to_write(mistake, remedy):
 def test_a_keyword_that_the_users_function_lacks_gets_no_advice():
     with pytest.raises(TypeError, match=r"'dim'$"):
         pb.grad(misfit)(X, dim=0)
+
+
+class Calling(pb.nn.Module):
+    def __init__(self, f):
+        self.f = f
+
+    def forward(self, x):
+        return self.f(x)
+
+
+def test_a_keyword_that_the_users_module_lacks_gets_no_advice():
+    with pytest.raises(TypeError, match=r"'dim'$"):
+        Calling(misfit)(X, dim=0)
+
+
+@dataclasses.dataclass(frozen=True)
+class FrozenError(Exception):
+    code: int = 0
+
+
+class UnprintableError(Exception):
+    def __str__(self):
+        return self.missing
+
+
+@pytest.mark.parametrize("transform", [pb.grad, pb.jit, pb.vmap, pb.script, Calling])
+@pytest.mark.parametrize("make", [FrozenError, UnprintableError, lambda: ValueError(UnprintableError())])
+def test_the_users_own_exception_comes_out(transform, make):
+    mine = make()
+
+    def failing(x):
+        raise mine
+
+    with pytest.raises(type(mine)) as caught:
+        transform(failing)(X)
+    assert caught.value is mine
+
+
+def test_an_error_of_scipys_survives_arguments_that_cannot_be_searched():
+    (cycle := []).append(cycle)
+    with pytest.raises(ValueError, match=r"different signs$"):
+        pb.grad(lambda x: x * scipy.optimize.brentq(lambda z, _: z * z + 1, 0, 1, (cycle,)))(1.0)
+
+
+def test_an_error_with_no_python_caller():
+    code = "import atexit, pullback as pb; atexit.register(pb.sum, [1.0], 3)"
+    shown = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stderr
+    assert "axis 3" in shown
+    assert "call stack" not in shown
 
 
 def test_foreign_names_are_still_absent():

@@ -88,7 +88,7 @@ def error(kind: type[_E], cause: str, remedy: str = "", place: Place | None = No
 
 def is_refusal(failure: BaseException | None) -> bool:
     """Whether `error` made it."""
-    return hasattr(failure, "_place")
+    return "_place" in getattr(failure, "__dict__", ())
 
 
 def remedy_for(use: str) -> str:

@@ -21,7 +21,7 @@ _KEYWORDS = {
     "requires_grad": "x.attach_grad() after making the array",
     "set_to_none": "the call without it",
     "start_dim": "start_axis=",
-    "unbiased": "ddof=1",
+    "unbiased": "ddof=1 for unbiased=True, and ddof=0 for unbiased=False",
 }
 
 _CAST = "x.astype(pb.{})"
@@ -167,7 +167,9 @@ def no_attribute(module: str, name: str) -> AttributeError:
 
 
 def keyword_advice(message: str) -> str:
-    """For Python's complaint about a call."""
+    """For Python's complaint about a call. A module's `forward` has whatever names its author chose."""
+    if ".forward()" in message:
+        return ""
     match = re.search(r"unexpected keyword argument '(\w+)'(\. Did you mean '\w+'\?)?$", message)
     return f"Write {_KEYWORDS[match[1]]}." if match and match[1] in _KEYWORDS else ""
 

@@ -10,6 +10,7 @@ import functools
 import os
 import sys
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from types import TracebackType
 from typing import Any, TypeVar, cast
 
@@ -20,6 +21,9 @@ from pullback.core.spellings import keyword_advice
 
 _FULL = "PULLBACK_FULL_TRACEBACK"
 _F = TypeVar("_F", bound=Callable[..., Any])
+
+# Any other class may keep data in its `args`, or make its message in its own way.
+_PLAIN = TypeError, ValueError, AttributeError, SystemError, RuntimeError, ModuleNotFoundError
 
 _NOT_STORABLE = (
     "a NumPy array cannot hold a value that is being differentiated or traced ({}).\n"
@@ -59,19 +63,25 @@ def _users_place(failure: BaseException) -> Place:
 
 
 def _in_place_of_scipy(failure: BaseException) -> str:
-    kinds = TypeError, ValueError, AttributeError, SystemError, RuntimeError
-    is_plain = type(failure) in kinds and "pb.scipy" not in str(failure)
-    passed_scipy = is_plain and not is_refusal(failure) and any(is_host(entry.tb_frame) for entry in entries(failure))
-    return services().scipy_remedy(failure) if passed_scipy else ""
+    passed_scipy = any(is_host(entry.tb_frame) for entry in entries(failure))
+    return services().scipy_remedy(failure) if passed_scipy and "pb.scipy" not in str(failure) else ""
 
 
 def explain(failure: BaseException) -> None:
     """Adds the cause and the remedy to an error whose message we did not write."""
-    *_, last = None, *entries(failure)
-    if last is None:
-        return
-    is_failed_call = type(failure) is TypeError and last is failure.__traceback__ and _is_ours(last)
-    if is_failed_call and (advice := keyword_advice(str(failure))):
+    if type(failure) in _PLAIN and not is_refusal(failure):
+        with suppress(Exception):  # it looks into users' objects, and no trouble with those may replace their error
+            _reword(failure)
+
+
+def _is_failed_call(failure: BaseException) -> bool:
+    """Whether the wrapper that caught it could not even enter the function that it wraps."""
+    passed = list(entries(failure))
+    return type(failure) is TypeError and len(passed) == 1 and _is_ours(passed[0])
+
+
+def _reword(failure: BaseException) -> None:
+    if _is_failed_call(failure) and (advice := keyword_advice(str(failure))):
         failure.args = (f"{failure} ({user_place()}).\n{advice}",)
     elif remedy := _in_place_of_scipy(failure):
         failure.args = (f"{str(failure).rstrip('.')} ({_users_place(failure)}).\n{remedy}",)
@@ -91,14 +101,16 @@ def hide_frames(failure: BaseException | None) -> None:
     seen = set()
     while failure is not None and id(failure) not in seen:
         seen.add(id(failure))
-        failure.__traceback__ = linked([entry for entry in entries(failure) if not _is_ours(entry)])
+        users = linked([entry for entry in entries(failure) if not _is_ours(entry)])
+        failure.with_traceback(users)  # a frozen dataclass would refuse an assignment
         failure = failure.__cause__ or failure.__context__
 
 
 def present(failure: BaseException) -> None:
     """For the `except` block of a function that users call. A bare `raise` after it adds no frame."""
     explain(failure)
-    if not is_ours(sys._getframe(2).f_code.co_filename):
+    caller = sys._getframe(1).f_back  # None if C code is the only caller, as for `atexit`
+    if caller is None or not is_ours(caller.f_code.co_filename):
         hide_frames(failure)
 
 

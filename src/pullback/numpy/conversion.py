@@ -8,13 +8,14 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
-from pullback.core.array import Array, supported, to_array
+from pullback.core.array import Array, ForeignTensor, supported, to_array
 from pullback.core.errors import error
 from pullback.core.lengths import Varying
 from pullback.core.mixing import copying, refuse_mixing
 from pullback.core.services import services
 from pullback.core.sparse import ROW_SPARSE, PatternedMatrix, SciPyMatrix, check_stype
 from pullback.core.trace import Tracer, thread
+from pullback.core.tracebacks import user_facing
 from pullback.core.types import FLOAT16, FLOAT32, INDEX, DType, Value, bfloat16, is_float, is_supported
 from pullback.core.views import link_view
 from pullback.numpy import kinks
@@ -40,9 +41,6 @@ def scalar(number: float, dtype: DType) -> Value:
         raise error(type(failure), cause, "Use a wider dtype, as with .astype(pb.float64).") from None
 
 
-_BY_DLPACK = "Use pb.from_dlpack(x), which also takes bfloat16 and tensors on a GPU."
-
-
 def read(x: Any, dtype: DType | None = None) -> Value:
     """The value of anything array-like, cast to `dtype` if there is one."""
     if isinstance(x, Array):
@@ -55,18 +53,16 @@ def read(x: Any, dtype: DType | None = None) -> Value:
     if dtype is not None and type(x) in (bool, int, float):
         return scalar(x, dtype)
     is_numpys = isinstance(x, np.ndarray | np.generic) and (dtype is None or is_supported(x.dtype))
-    if is_numpys or isinstance(x, SciPyMatrix | PatternedMatrix):
+    if is_numpys or isinstance(x, SciPyMatrix | PatternedMatrix | ForeignTensor):
         return read(to_array(x), dtype)
     if isinstance(x, list | tuple) and _holds_arrays(x):
         return _stacked(x, dtype)
-    is_tensor = hasattr(x, "__dlpack__") and not isinstance(x, np.ndarray)
     try:
         with np.errstate(all="ignore"):
-            value = np.array(np.asarray(x) if is_tensor else x, dtype, order="C")  # PyTorch's cannot be asked to copy
+            value = np.array(x, dtype, order="C")
     except (OverflowError, TypeError, ValueError) as failure:
         cause = f"cannot make an array of this {type(x).__name__}: {str(failure).rstrip('.')}"
-        remedy = _BY_DLPACK if is_tensor else "Pass rows of equal length, of numbers that fit the dtype."
-        raise error(type(failure), cause, remedy) from None
+        raise error(type(failure), cause, "Pass rows of equal length, of numbers that fit the dtype.") from None
     return value.astype(supported(value.dtype), copy=False)
 
 
@@ -144,6 +140,7 @@ def asarray(
     return Array(np.asarray(a).view())
 
 
+@user_facing
 def array(
     object: ArrayLike,
     dtype: DTypeLike | None = None,

@@ -15,6 +15,7 @@ from pullback.core.lengths import UnknownLengthError, any_length
 from pullback.core.mixing import combines, refuse_mixing
 from pullback.core.sparse import check_stype, sparse_zeros
 from pullback.core.trace import DerivativeTracer, concrete
+from pullback.core.tracebacks import user_facing
 from pullback.core.types import DENSE, FLOAT64, INDEX, DType, Shape, Value, accumulator, is_float
 from pullback.numpy.arguments import (
     Integers,
@@ -45,6 +46,7 @@ def full(shape: Integers, fill_value: ArrayLike, dtype: DTypeLike | None = None,
     return Array(broadcast_to(moved(value, check_device(device)), lengths))
 
 
+@user_facing
 def zeros(shape: Integers, dtype: DTypeLike | None = None, *, device: str | None = None, stype: str = DENSE) -> Array:
     """An array of zeros, by default float64. With the `stype` "csr" or "row_sparse", it stores none of them."""
     if stype == DENSE:
@@ -53,6 +55,7 @@ def zeros(shape: Integers, dtype: DTypeLike | None = None, *, device: str | None
     return Array(moved(sparse_zeros(shape, dtype, check_stype(stype, shape)), check_device(device)))
 
 
+@user_facing
 def ones(shape: Integers, dtype: DTypeLike | None = None, *, device: str | None = None) -> Array:
     """An array of ones, by default float64."""
     return full(shape, 1.0, dtype, device=device)

@@ -78,9 +78,11 @@ def remedy_after(failure: BaseException) -> str:
     The C code of `brentq` and its kin goes on after our refusal, so that some unrelated error takes its place.
     """
     frames = [entry.tb_frame for entry in entries(failure) if _is_scipys(entry.tb_frame)]
+    if is_refusal(failure.__cause__):
+        return _remedy(frames)
     held = _within_reach((x for frame in frames for x in frame.f_locals.values()), set())
     is_traced = any(isinstance(x, Array) and is_transformed(x._value) for x in held)
-    return _remedy(frames) if is_traced or is_refusal(failure.__cause__) else ""
+    return f"The cause may be a traced value. {_remedy(frames)}" if is_traced else ""
 
 
 def _remedy(frames: Sequence[FrameType]) -> str:

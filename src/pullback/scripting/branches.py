@@ -70,7 +70,7 @@ def negated(test: Any) -> Any:
 def is_pythons(failure: Exception) -> bool:
     """Whether Python would raise it too, at the same point."""
     return (
-        isinstance(failure, _DATA_ERRORS) or str(failure) == "math domain error" or failure is current().session.raised
+        isinstance(failure, _DATA_ERRORS) or failure is current().session.raised or str(failure) == "math domain error"
     )
 
 
