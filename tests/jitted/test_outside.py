@@ -520,3 +520,17 @@ def test_a_change_to_the_copy_of_an_argument_is_told_unless_it_is_returned(argum
     with pytest.warns(pb.SurpriseWarning, match=r"(?s)in its argument cache, but has only a copy.*Return cache"):
         pb.jit(lambda cache, x: (change(cache, x), x)[1])(argument, 1.0)
     pb.jit(lambda cache, x: (change(cache, x), cache)[1])(argument, 1.0)
+
+
+@pytest.mark.parametrize("passed", [False, True])
+def test_a_change_to_a_scipy_matrix_that_is_an_operand_is_told(passed):
+    layer = nn.Identity()
+    layer.graph = scipy.sparse.csr_array(np.eye(2))
+    if passed:
+        spread = functools.partial(pb.jit(lambda model, x: x @ model.graph), layer)
+    else:
+        spread = pb.jit(lambda x: x @ layer.graph)
+    assert spread(np.ones(2)).tolist() == spread(np.ones(2)).tolist() == [1, 1]
+    layer.graph.data[0] = 5
+    with pytest.warns(pb.SurpriseWarning, match="csr_array that is part of an argument" if passed else "layer.graph"):
+        spread(np.ones(2))

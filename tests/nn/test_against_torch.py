@@ -262,6 +262,19 @@ def test_compiled_code_takes_the_tensors_of_a_data_loader():
         compiled([batch[0].requires_grad_(), batch[1]])
 
 
+def test_a_tensor_that_numpy_cannot_read_is_refused_as_an_operand():
+    with pytest.raises(TypeError, match=r"from_dlpack\(x.detach"):
+        pb.ones(2) * torch.ones(2, requires_grad=True)
+
+
+def test_a_lost_write_to_a_tensor_warns():
+    def clear(x):
+        x[0] = 0
+
+    with pytest.warns(pb.SurpriseWarning, match="tensor, which keeps its old values"):
+        pb.jit(clear)(torch.ones(2))
+
+
 def test_compiled_code_neither_writes_nor_keeps_a_tensor():
     @pb.jit
     def bump(x, y):

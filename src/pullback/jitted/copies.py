@@ -9,7 +9,7 @@ import numpy as np
 
 from pullback.core import tree
 from pullback.core.alike import exact_key
-from pullback.core.array import Array
+from pullback.core.array import Array, ForeignTensor
 from pullback.core.errors import surprise
 from pullback.jitted.signature import Call
 
@@ -51,13 +51,20 @@ class Copies:
                 )
 
 
+def _writable_kind(leaf: Any) -> str:
+    """What to call another library's array, if that library would let a function change it."""
+    if isinstance(leaf, np.ndarray):
+        return "a NumPy array" if leaf.flags.writeable else ""
+    return "another library's tensor" if isinstance(leaf, ForeignTensor) and hasattr(leaf, "__iadd__") else ""
+
+
 def report_lost_writes(call: Call, written: Iterable[int]) -> None:
-    """Warns if one of the arguments at these positions is NumPy's, and the caller's own function would change it."""
+    """Warns if one of the arguments at these positions is not ours, and the caller's own function would change it."""
     for position in written:
-        if isinstance(leaf := call.leaves[position], np.ndarray) and leaf.flags.writeable:
+        if kind := _writable_kind(call.leaves[position]):
             name = call.name(position)
             surprise(
-                f"jit: {call.title} writes to its argument {name}, a NumPy array, which keeps its old values",
+                f"jit: {call.title} writes to its argument {name}, {kind}, which keeps its old values",
                 f"Return {name} and use the result, or pass a pb.Array. To leave it alone, start with a .copy() of it.",
             )
 

@@ -15,6 +15,7 @@ from pullback.core.alike import defines_equality, exact_key
 from pullback.core.array import Array
 from pullback.core.errors import Place, SurpriseWarning, surprise
 from pullback.core.program import Constant, Program
+from pullback.core.sparse import Sparse
 from pullback.jitted.objects import is_constant
 from pullback.jitted.signature import Call
 from pullback.jitted.traced import Traced
@@ -97,6 +98,8 @@ def _same(a: Any, b: Any) -> bool:
         return _same(_listing(a), _listing(b))
     if isinstance(a, np.ndarray | np.generic):
         return a.dtype == b.dtype and a.shape == b.shape and bool(a.tobytes() == b.tobytes())
+    if isinstance(a, Sparse):
+        return _same((a.shape, a.pattern, a.values), (b.shape, b.pattern, b.values))
     if isinstance(a, float | complex):
         return exact_key(a) == exact_key(b)
     if isinstance(a, dict):

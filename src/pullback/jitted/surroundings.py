@@ -189,7 +189,8 @@ class Surroundings:
 
         required = len(steps.steps)
         bulk = [node for node in containers if node.whole and len(node.before) > BULK]
-        names = _watch(frozen_values, frozen_sizes, bulk, steps)
+        foreign = [node for node in dict.fromkeys(self._survey.passed) if node.opaque and node not in unsettled]
+        names = _watch(frozen_values, frozen_sizes, bulk, foreign, steps)
         return Guards(steps.steps, required, dict(enumerate(names, required))), numbers
 
     def _find(self, handle: Array, steps: _Steps) -> int:
@@ -200,18 +201,22 @@ class Surroundings:
         return len(steps.steps) - 1
 
 
-def _watch(values: list[Edge], sizes: list[Node], bulk: list[Node], steps: _Steps) -> list[str]:
-    """Adds the steps for what the function has built in, the cheapest first. Returns a name for each."""
+def _watch(values: list[Edge], sizes: list[Node], bulk: list[Node], foreign: list[Node], steps: _Steps) -> list[str]:
+    """Adds the steps for what the function has built in, the cheapest first. Returns a name for each.
+
+    `foreign` are libraries' objects among the arguments: the signature vouches for them, but not for their contents.
+    """
     first, names = len(steps.steps), list[str]()
 
     def name_new_steps(node: Node) -> None:
-        name = _spelling(node.ways_in[0]) if node.ways_in else node.label or "an argument"
+        unnamed = f"a {type(node.value).__name__} that is part of an argument" if node.opaque else "an argument"
+        name = _spelling(node.ways_in[0]) if node.ways_in else node.label or unnamed
         names.extend([name] * (len(steps.steps) - first - len(names)))
 
     for node in sizes:
         _guard_keys(node, steps)
         name_new_steps(node)
-    costly = [*bulk]
+    costly = [*bulk, *foreign]
     for edge in sorted(values, key=lambda edge: isinstance(edge.target.value, np.ndarray)):
         steps.take(edge)
         name_new_steps(edge.target)
