@@ -198,3 +198,17 @@ def test_which_dtypes_warn():
             layer(np.ones((1, 2), dtype))
     assert layer(np.ones((1, 2), np.uint8)).dtype == np.float32
     assert layer.astype(float)(np.ones((1, 2), np.float32)).dtype == np.float64
+
+
+@pytest.mark.parametrize("factor", [1.1, 2.2])
+def test_nearest_follows_the_factor_even_where_the_size_is_a_multiple(factor):
+    image = np.arange(16.0).reshape(1, 1, 4, 4)
+    old = (np.arange(int(4 * factor)) / factor).astype(int)
+    np.testing.assert_array_equal(nn.interpolate(image, scale_factor=factor), image[..., old[:, None], old])
+
+
+def test_nearest_on_an_axis_too_long_for_float32():
+    length = 2**25 + 7
+    signal = np.zeros((1, 1, length), np.int8)
+    signal[..., np.arange(1, 10, 2) * length // 10] = 1
+    assert nn.interpolate(signal, 5, mode="nearest-exact").tolist() == [[[1] * 5]]

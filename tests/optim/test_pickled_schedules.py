@@ -75,3 +75,35 @@ def test_one_cycle_reaches_a_step_that_was_compiled_before_it_and_then_ends():
     for one_more in (advance, schedule.step):
         with pytest.raises(ValueError, match="more than total_steps"):
             one_more()
+
+
+@pytest.mark.parametrize(
+    ("pct_start", "rates"),
+    [(1.0, [1, 2, 3, 4]), (0.5, [1, 4, 2.25, 0.5, 0.5]), (0.25, [1, 4 - 3.5 / 3, 4 - 7 / 3, 0.5, 0.5])],
+)
+def test_the_ends_of_one_cycles_phases(pct_start, rates):
+    optimizer = SGD([pb.ones(1)])
+    options = {"anneal_strategy": "linear", "div_factor": 4, "final_div_factor": 2}
+    schedule = lr_scheduler.OneCycleLR(optimizer, 4.0, 4, pct_start=pct_start, **options)
+    found = [optimizer.lr.item()]
+    for _ in rates[1:]:
+        schedule.step()
+        found.append(optimizer.lr.item())
+    assert found == pytest.approx(rates)
+
+
+def test_one_cycle_may_start_from_no_momentum():
+    x = pb.zeros(())
+    optimizer = SGD([x])
+    schedule = lr_scheduler.OneCycleLR(optimizer, 25.0, 4, pct_start=0.5, base_momentum=0.5, max_momentum=0)
+    for _ in range(2):
+        optimizer.step([pb.ones(())])
+        schedule.step()
+    assert x.item() == pytest.approx(-1 - 25 * 1.5)
+
+
+def test_cycles_in_sequence_must_agree_on_the_initial_rate():
+    optimizer = SGD([pb.ones(1)])
+    cycles = [lr_scheduler.OneCycleLR(optimizer, peak, 4, cycle_momentum=False) for peak in (1.0, 0.1)]
+    with pytest.raises(ValueError, match="share an initial rate"):
+        lr_scheduler.SequentialLR(optimizer, cycles, [4])

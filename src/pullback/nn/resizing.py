@@ -22,6 +22,7 @@ from pullback.primitives.elementwise import scale
 _NEAREST = {"nearest": 0.0, "nearest-exact": 0.5}  # where in a new cell it looks for the old one
 _RANKS = {"linear": 1, "bilinear": 2, "bicubic": 2, "trilinear": 3}
 _CUBIC = -0.75  # the slope at distance 1 of Keys's cubic kernel (1981), as PyTorch and OpenCV choose it
+_LONG = 2**20  # on a longer axis, float32 cannot tell places within a cell apart, and at last not even cells
 
 Taps = tuple[NDArray[Any], NDArray[Any]]  # positions and weights, each of (taps, new length)
 
@@ -29,7 +30,8 @@ Taps = tuple[NDArray[Any], NDArray[Any]]  # positions and weights, each of (taps
 def _nearest(x: Array, axis: int, new: int, step: float, offset: float) -> Array:
     old = x.shape[axis]
     # In float32, as PyTorch does: the rounding decides a position that falls on the border of two cells.
-    places = (np.arange(new, dtype=np.float32) + np.float32(offset)) * np.float32(step)
+    real: Any = np.float32 if max(old, new) <= _LONG else np.float64
+    places = (np.arange(new, dtype=real) + real(offset)) * real(step)
     positions = np.minimum(places.astype(np.int64), old - 1)
     if new % old == 0 and np.array_equal(positions, np.arange(new) // (new // old)):
         return xp.repeat(x, new // old, axis)  # whose derivative is a sum, where that of `take` is a scatter

@@ -147,6 +147,10 @@ class SequentialLR(LRScheduler):
         if any(isinstance(x, ReduceLROnPlateau) or getattr(x, "cycle_momentum", False) for x in schedulers):
             cause = "SequentialLR: each scheduler must set only the rate, and only from the number of steps"
             raise error(ValueError, cause, "Step a ReduceLROnPlateau yourself; give OneCycleLR cycle_momentum=False.")
+        initial_lrs = [group["initial_lr"] for group in optimizer.param_groups]
+        if any(isinstance(x, OneCycleLR) and x.initial_lrs != initial_lrs for x in schedulers):
+            cause = "SequentialLR: its schedulers share an initial rate, but two OneCycleLRs have set different ones"
+            raise error(ValueError, cause, "Keep max_lr / div_factor the same, or make each cycle when the last ends.")
         self.schedulers, self.milestones = tuple(schedulers), tuple(milestones)
         super().__init__(optimizer)
 
@@ -214,20 +218,21 @@ class OneCycleLR(LRScheduler):
         self.div_factor, self.final_div_factor, self.cycle_momentum = div_factor, final_div_factor, cycle_momentum
         rise = pct_start * total_steps - 1
         self.phase_ends = (rise, 2 * rise, total_steps - 1) if three_phase else (rise, total_steps - 1)
-        for group, peak in zip(optimizer.param_groups, peaks, strict=True):
-            group.options["initial_lr"] = peak / div_factor
+        self.initial_lrs = [peak / div_factor for peak in peaks]
+        for group, initial in zip(optimizer.param_groups, self.initial_lrs, strict=True):
+            group.options["initial_lr"] = initial
         self.momenta = optimizer._free_momenta(self.max_momenta) if cycle_momentum else []
         super().__init__(optimizer)
 
     def _cycled(self, steps: Array, first: float, middle: float, last: float) -> Array:
-        """Each phase leads from one level to the next, and the latest that has begun decides."""
+        """Each phase leads from one level to the next, and the latest that has begun decides. It owns its last step."""
         levels = (first, middle, first, last) if len(self.phase_ends) == 3 else (first, middle, last)
         value, start = to_array(first), 0.0
         for end, (old, new) in zip(self.phase_ends, itertools.pairwise(levels), strict=True):
             share = xp.minimum((steps - start) / (end - start), 1) if end > start else 1.0
             if self.anneal_strategy == "cos":
                 share = (1 - xp.cos(math.pi * share)) / 2
-            value, start = xp.where(steps >= start, (1 - share) * old + share * new, value), end
+            value, start = xp.where(steps > start, (1 - share) * old + share * new, value), end
         return value
 
     def rate(self, initial: float, steps: Array) -> Any:

@@ -61,6 +61,10 @@ class Group(Mapping[str, Any]):
         self.options = {**options, "params": parameters, "initial_lr": float(options["lr"])}
         self.lr = to_array(float(options["lr"]))
 
+    def has_momentum(self) -> bool:
+        """One that a schedule moves counts even while it is 0."""
+        return self.momentum is not None or bool(self.options["momentum"])
+
     def __getitem__(self, name: str) -> Any:
         if name == "lr":
             return Array(self.lr._read(), weak=True)

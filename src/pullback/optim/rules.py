@@ -41,7 +41,7 @@ class SGD(Optimizer):
             raise error(ValueError, "SGD: nesterov needs a momentum, and no dampening")
 
     def slots(self, group: Group) -> Iterable[str]:
-        return ["momentum_buffer"] if group["momentum"] else []
+        return ["momentum_buffer"] if group.has_momentum() else []
 
     def update(self, parameter: Array, gradient: Array, slots: Slots, group: Group) -> tuple[Array, Slots]:
         gradient, momentum = _with_decay(parameter, gradient, group), group["momentum"]
@@ -139,7 +139,7 @@ class RMSprop(Optimizer):
         check_range("RMSprop", "alpha", options["alpha"], below=1)
 
     def slots(self, group: Group) -> Iterable[str]:
-        kept = {"square_avg": True, "momentum_buffer": group["momentum"], "grad_avg": group["centered"]}
+        kept = {"square_avg": True, "momentum_buffer": group.has_momentum(), "grad_avg": group["centered"]}
         return [name for name, wanted in kept.items() if wanted]
 
     def update(self, parameter: Array, gradient: Array, slots: Slots, group: Group) -> tuple[Array, Slots]:
