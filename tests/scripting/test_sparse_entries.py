@@ -108,6 +108,27 @@ def from_diagonals(x):
     return a.sum()
 
 
+def from_indices(x):
+    rows = np.arange(4)
+    a = sp.coo_array((x, (rows, rows))).T
+    rows[0] = 1
+    return a @ x
+
+
+def reused_indices(x):
+    rows, u = np.arange(4), x.copy()
+    for _ in range(20):
+        rows[:] = (rows + 1) % 4
+        a = sp.coo_array((np.sin(u), (rows, np.arange(4))), shape=(4, 4))
+        a.data *= 2
+        u = a @ x + rows
+    return [u]
+
+
+def test_index_arrays_may_be_filled_again_for_another_matrix():
+    assert_as_scipy(reused_indices)
+
+
 def sorted_by_a_solve(x):
     a = sp.csr_array((x, [1, 0, 0, 1], [0, 2, 4]))
     spsolve(a, V[:2])
@@ -118,6 +139,7 @@ def sorted_by_a_solve(x):
     ("f", "remedy"),
     [
         (from_a_slice, "copy"),
+        (from_indices, "copy=True"),
         (from_outside, "copy"),
         (from_diagonals, "copy"),
         (sorted_by_a_solve, "sorted indices"),

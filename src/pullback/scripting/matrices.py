@@ -66,11 +66,14 @@ def made(result: Any, *sources: Any) -> Any:
     return _adopted(result).asformat(result.format) if result.format in stored.EDITABLE else note_birth(result)
 
 
+def _is_kept(name: str, source: Any) -> bool:
+    """Whether the class of that name is given its own arrays, which it need not convert."""
+    return type(source) is tuple and (len(source) == 3 or name[:3] in ("coo", "dia", "bsr"))
+
+
 def _share(name: str, matrix: Any, source: Any) -> None:
     """For a constructor that was not told to copy. SciPy's matrix may then keep its values in the array given."""
-    has_parts = type(source) is tuple
-    data = source[0] if has_parts else source
-    keeps = has_parts and (len(source) == 3 or name[:3] in ("coo", "dia", "bsr"))
+    data, keeps = source[0] if type(source) is tuple else source, _is_kept(name, source)
     if not (keeps or name == "spdiags" or _is_of_unknown_family(data)) or not is_buffer(data):
         return
     if load(data).dtype != matrix.dtype or is_editable(matrix):
@@ -97,7 +100,9 @@ def result_of(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any], resu
     with contextlib.suppress(TypeError, ValueError):
         options = inspect.signature(function).bind(*args, **kwargs).arguments
     if (isinstance(function, type) or name == "spdiags") and options and not options.get("copy"):
-        _share(name, result, next(iter(options.values())))
+        _share(name, result, source := next(iter(options.values())))
+        if _is_kept(name, source) and isinstance(result, PatternedMatrix) and not is_editable(result):
+            stored.note_indices(result, tree.flatten(source[1:])[0])
     return made(stored.noted(name, result, given, options.get("format")), *given)
 
 

@@ -94,6 +94,7 @@ class Session:
     could_know_more: bool = False  # whether it is traced again if it fails, with its int arguments as constants
     has_other_order: bool = False  # whether NumPy might have laid out some array otherwise than by rows
     doubts: dict[int, tuple[Any, Any]] = field(default_factory=dict)  # by id, a sparse matrix and its `stored.Doubt`
+    index_guards: dict[int, tuple[Array, Array]] = field(default_factory=dict)  # see `stored.note_indices`
     int_flags: dict[int, tuple[Array, Any]] | None = None  # see `widening`
     zero_dimensional: dict[int, Array] = field(default_factory=dict)  # arrays without axes that are not scalars
     calls: list[Any] = field(default_factory=list)  # the `recursion.Activation` of each function that is running

@@ -200,10 +200,26 @@ def note_use(name: str, operands: tuple[Any, ...]) -> None:
         mark(session.unwritable, Mark(x._values, cause, "Make the matrix with sorted indices, or from triplets."))
 
 
+def note_indices(matrix: Any, indices: Any) -> None:
+    """SciPy keeps the index arrays that it is given, unless the older classes narrow them to 32 bits.
+
+    A guard is linked to them, and so becomes unreadable when they are written. It goes with the matrix's values.
+    """
+    guard = Array(np.zeros(1))
+    current().session.index_guards[id(matrix._values)] = matrix._values, guard
+    for x in filter(views.is_buffer, indices):
+        if (dtype := views.load(x).dtype) == np.int32 or (dtype == np.int64 and matrix._family == "array"):
+            aliases.link(guard, views.base(x), None)
+
+
 def require_readable(x: Any) -> None:
-    """The values of a matrix may have missed a write to the slice that it was made from."""
+    """A matrix may have missed a write to the slice or to the indices that it was made from."""
     if isinstance(x, PatternedMatrix) and getattr(x, "format", None) not in EDITABLE:
-        aliases.require_readable(tree.flatten(x)[0][0])
+        session, values = current().session, tree.flatten(x)[0][0]
+        aliases.require_readable(values)
+        if id(values) in session.index_guards and id(session.index_guards[id(values)][1]) in session.unreadable:
+            cause = "a sparse matrix is used after a write to the indices that it was made from, which SciPy's shares"
+            raise refusal(cause, "Make it with copy=True.")
 
 
 def check_read(x: Any, name: str) -> None:

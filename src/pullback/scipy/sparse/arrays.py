@@ -40,6 +40,7 @@ _INSTEAD = {  # for some of SciPy's attributes that we lack
     **dict.fromkeys(["sort_indices", "sorted_indices"], "Call .sum_duplicates(), which sorts in place."),
     **dict.fromkeys(["eliminate_zeros", "prune"], "Leave it out: the places of the entries never depend on values."),
     **dict.fromkeys(["getrow", "getcol"], "Take a slice, as in a[i : i + 1]."),
+    "size": "Use .nnz for the number of entries, or .shape.",
     "setdiag": "Call that of .tolil(), and convert back with .tocsr().",
 }
 
