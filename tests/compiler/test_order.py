@@ -104,3 +104,13 @@ def test_gradient_through_parts_of_a_sorted_line(parts):
 
 def test_a_deviation_along_an_axis_computes_no_probe():
     assert "sin(" not in pb.inspect(pb.grad(lambda x: x.std(0).sum()), np.ones((300, 40))).program
+
+
+def test_zero_times_an_infinity_is_not_skipped_with_the_losers():
+    def f(c, x):
+        return pb.grad(nearest, 1)(c, x) + (0 * (x[:, None] - c)).sum(1), pb.grad(nearest)(c, x)
+
+    rng = np.random.default_rng(2)
+    c, x = rng.standard_normal((20, 16)), rng.standard_normal((64, 16))
+    c[3, 2] = np.inf
+    np.testing.assert_array_equal(np.isnan(pb.jit(f)(c, x)[0]), np.tile(np.arange(16) == 2, (64, 1)))

@@ -20,6 +20,10 @@ _FEWEST_ITERATIONS = 8  # among fewer, winners are too common for the test to be
 IsZero = Callable[[Access], bool]
 
 
+def _is_finite(expr: Expr) -> bool:
+    return expr.op == "constant" and bool(np.isfinite(expr.detail))
+
+
 def _vanishes(expr: Expr, is_zero: IsZero) -> bool:
     """Whether it is zero when those loads are."""
     known: dict[Expr, bool] = {}
@@ -37,8 +41,8 @@ def _vanishes(expr: Expr, is_zero: IsZero) -> bool:
                 return e.detail == 0
             case "scale":
                 return any(map(visit, e.args))
-            case "multiply":
-                return any(x.op == "constant" and np.isfinite(x.detail) for x in e.args) and any(map(visit, e.args))
+            case "multiply":  # the other factor must be known, as zero times an infinity is NaN
+                return any(visit(x) and _is_finite(other) for x, other in (e.args, e.args[::-1]))
             case "add" | "add_terms" | "subtract" | "negative" | "convert":
                 return all(map(visit, e.args))
             case "where":

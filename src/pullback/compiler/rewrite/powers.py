@@ -19,7 +19,7 @@ _LARGEST_MULTIPLIED = 14  # multiplying out `x ** n` costs about as much accurac
 def cheaper_power(x: Value, y: Value) -> Value:
     """`x ** y`, with the same signs, infinities and NaNs, or None."""
     number = known_number(y)
-    if number == 0.5 and not y.shape:
+    if number == 0.5:
         return sqrt(x)  # as NumPy does, which shows at -inf and -0.0
     if number in (1, 2):
         return _by_squaring(x, int(number))
