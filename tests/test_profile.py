@@ -80,3 +80,8 @@ def test_failures():
     with pytest.raises(TypeError, match="outermost"):
         pb.grad(lambda x: pb.profile(pb.sin, x).seconds)(1.0)
     assert pb.profile(lambda x: x, np.ones(3)).lines == []
+
+
+def test_a_function_that_prints_is_called_four_times(capsys):
+    pb.profile(lambda x: pb.debug_print("seen {}", x), np.ones(3))
+    assert capsys.readouterr().out.count("seen [") == 4

@@ -90,9 +90,10 @@ class _Timing:
         return {origin: float(part / spent.total()) for origin, part in spent.items()}
 
 
-def _median_time(run: FlatFunction, values: Sequence[Value]) -> float:
+def _median_time(run: FlatFunction, values: Sequence[Value], seconds: float) -> float:
+    """Of the calls that fill so many seconds, or of one."""
     times: list[float] = []
-    end = time.perf_counter() + _SECONDS
+    end = time.perf_counter() + seconds
     while not times or time.perf_counter() < end:
         before = time.perf_counter()
         run(*values)
@@ -103,8 +104,9 @@ def _median_time(run: FlatFunction, values: Sequence[Value]) -> float:
 def profile(f: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Profile:
     """Prints and returns the time that `jit(f)(*args, **kwargs)` spends on each of your lines, forward and backward.
 
-    The compiled function is run for about half a second, and no array is written. Loops are timed with the clock. Where
-    several lines are fused into one loop, they share its time by the cost of their operations.
+    The compiled function is run for about half a second, or four times if it prints or exchanges arrays between ranks.
+    No array is written. Loops are timed with the clock. Where several lines are fused into one loop, they share its
+    time by the cost of their operations.
 
     >>> report = pb.profile(pb.grad(lambda x: pb.sin(x).sum()), np.ones(100_000))
     one call: ...
@@ -121,8 +123,9 @@ def profile(f: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Profile:
     plain, timed = native(traced.program, stypes), services().compile_sparse(timing, traced.program, stypes, {})
     plain(*values), timed(*values)  # which touch their memory for the first time
     timing.restart()
-    _median_time(timed, values)
-    seconds, shares = _median_time(plain, values), timing.shares()
+    duration = 0 if traced.program.observables else _SECONDS  # every rank must make the same number of calls
+    _median_time(timed, values, duration)
+    seconds, shares = _median_time(plain, values, duration), timing.shares()
     lines = [
         Line(*place, *(seconds * shares.get(Origin(place, backward), 0.0) for backward in (False, True)))
         for place in dict.fromkeys(origin.place for origin in shares)

@@ -388,3 +388,9 @@ def test_bad_arguments():
         dist.all_gather({"name": "text"})
     with pytest.raises(TypeError, match="all_reduce"):
         dist.average_gradients([pb.ones(2)])
+
+
+def test_a_profile_makes_as_many_calls_on_each_rank(monkeypatch):
+    monkeypatch.setattr("pullback.profiling._SECONDS", 0.01 * RANK)  # as if their clocks disagreed
+    pb.profile(lambda x: dist.all_reduce(x), np.zeros(1))
+    assert dist.all_reduce(pb.ones(1)) == SIZE
