@@ -1,7 +1,8 @@
 """Lowers `fourier_parts` for a CPU, to a routine that all transforms of one type call, as its code is long.
 
-`sweeps` has the complex transform. A real one of even length is a complex one of half that, whose real and imaginary
-parts are the even and the odd points. All passes over a line run before the next line starts, while it is in the cache.
+`fourier_passes` has the complex transform. A real one of even length is a complex one of half that, whose real and
+imaginary parts are the even and the odd points. All passes over a line run before the next line starts, while it is in
+the cache.
 """
 
 from __future__ import annotations
@@ -16,8 +17,8 @@ from pullback.compiler.ir import expression as e
 from pullback.compiler.loops.vectorise import FIRST_CACHE_BYTES
 from pullback.compiler.lower.batches import BatchLoop
 from pullback.compiler.lower.butterflies import Complex, table
+from pullback.compiler.lower.fourier_passes import Across, Along, Line, Reals, line_of, plan, store
 from pullback.compiler.lower.operations import lowers
-from pullback.compiler.lower.sweeps import Across, Along, Line, Reals, line_of, plan, store
 from pullback.compiler.lower.tensors import Tensor, Writer
 from pullback.core.program import Op
 from pullback.core.types import complex_dtype

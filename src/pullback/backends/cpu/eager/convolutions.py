@@ -42,11 +42,16 @@ class _Taps(NamedTuple):
         return table.reshape(-1, 2)
 
 
+def _grid(inputs: Shape, outputs: Shape, strides: Shape) -> Shape:
+    """The lengths that hold the output, and any phase of the input."""
+    return tuple(max(p, -(-n // s)) for p, n, s in zip(outputs, inputs, strides, strict=True))
+
+
 class _Layout:
     def __init__(self, inputs: Shape, sizes: Shape, outputs: Shape, steps: Sequence[Shape], width: int) -> None:
         """`steps` are the padding, the strides and the dilations."""
         self.inputs, self.outputs, self.strides, self.width = inputs, outputs, steps[1], width
-        self.grid = tuple(max(p, -(-n // s)) for p, n, s in zip(outputs, inputs, self.strides, strict=True))
+        self.grid = _grid(inputs, outputs, self.strides)
         self.size = math.prod(self.grid)
         self.vectors = -(-self.size // width)
         padding, strides, dilations = map(np.array, steps)
@@ -144,7 +149,7 @@ def convolve(a: Value, b: Value, spec: Convolution) -> Value | None:
     width = llvm.host_target().vector_bytes // a.itemsize
     lengths = {spec.computes: spec.lengths, **dict(zip(spec.operands, (a.shape[3:], b.shape[3:]), strict=True))}
     inputs, sizes, outputs = lengths["input"], lengths["weight"], lengths["output"]
-    grid = math.prod(max(p, -(-n // s)) for p, n, s in zip(outputs, inputs, spec.strides, strict=True))
+    grid = math.prod(_grid(inputs, outputs, spec.strides))
     masks = grid * math.prod(sizes)
     if 2 * math.prod(outputs) < max(grid, width) or masks > _MAX_MASKS:
         return None

@@ -1,7 +1,7 @@
 """Complex Fourier transforms for a CPU, with a whole transform in each slot of a vector, so that slots never mix.
 
 The slots run `Across` the lines of an array if there are enough. Or they run `Along` one line, which is read as a
-matrix: one sweep transforms its columns, and another its rows (Bailey's four steps, 1990).
+matrix: one pass transforms its columns, and another its rows (Bailey's four steps, 1990).
 """
 
 from __future__ import annotations
@@ -98,7 +98,7 @@ class Across:
 
 
 class Along:
-    """Writes the same passes for one line, as vector loops. `rows` is the length of a transform's first sweep."""
+    """Writes the same passes for one line, as vector loops. `rows` is the length of a transform's first pass."""
 
     def __init__(self, writer: Writer, dtype: DType, rows: int, allocate: Callable[[Shape], Buffer]) -> None:
         self.writer, self.dtype, self._rows, self._allocate = writer, dtype, rows, allocate
@@ -111,11 +111,11 @@ class Along:
 
     @contextmanager
     def points(self, n: int) -> Iterator[Index]:
-        with self._sweep(n) as (_, j):
+        with self._pass(n) as (_, j):
             yield j
 
     @contextmanager
-    def _sweep(self, count: int) -> Iterator[tuple[Across, Index]]:
+    def _pass(self, count: int) -> Iterator[tuple[Across, Index]]:
         loop = BatchLoop(self.writer, (count,), 0, self.dtype)
         with loop.running():
             yield Across(loop), loop.at[0]
@@ -123,10 +123,10 @@ class Along:
     def transform(self, n: int, source: Line, target: Line) -> None:
         rows, columns, between = self._rows, n // self._rows, (self.reals(n), self.reals(n))
         twiddle = table(roots(np.outer(range(rows), range(columns)), n, complex_dtype(self.dtype)))
-        with self._sweep(columns) as (across, j):
+        with self._pass(columns) as (across, j):
             column, turned = (_every(z, j, columns) for z in (source, line_of(*between)))
             across.transform(rows, column, turned, lambda k: twiddle(k, j))
-        with self._sweep(rows) as (across, k):
+        with self._pass(rows) as (across, k):
             row = across.reals(columns), across.reals(columns)
             across.copy_in_blocks(columns, row, [_every(part, Index().plus(k, columns), 1) for part in between])
             across.transform(columns, line_of(*row), _every(target, k, rows))
@@ -154,7 +154,7 @@ def plan(shape: Shape, axis: int, dtype: DType, machine: Machine) -> Plan:
     n, strides = shape[axis], [math.prod(shape[d + 1 :]) for d in range(len(shape))]
 
     def price(length: int, members: int, *layouts: tuple[int, int]) -> float:
-        """Of a sweep. The layouts of its source and target are the steps from slot to slot and from point to point."""
+        """Of a pass. The layouts of its source and target are the steps from slot to slot and from point to point."""
         width, factors = width_for(members, dtype, machine), _radices(length, machine)
         distance = max(0, math.log(2 * length * width * dtype.itemsize / FIRST_CACHE_BYTES, 8))  # in levels of cache
         total = sum(8 + 8 * distance + (3 * math.log2(radix) if radix <= 16 else radix) for radix in factors)
