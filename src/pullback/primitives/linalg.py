@@ -174,6 +174,21 @@ class OnMatrices(General):
         return list(map(np.stack, zip(*each, strict=True)))
 
 
+class _Spectrum(OnMatrices):
+    """Has the parameter `vectors`. The derivative needs them anyway, so under one the values come with them.
+
+    `tangent` gets the results for `vectors=wanted`, among which the values have the place `at`.
+    """
+
+    def __init__(self, name: str, routine: Rule, shapes: Rule, tangent: Rule, wanted: bool | str, at: int) -> None:
+        super().__init__(name, routine, shapes, tangent, _UNCONVERGED)
+        self._wanted, self._at = wanted, at
+
+    def jvp(self, args: Sequence[Value], tangents: Sequence[Value], params: Params) -> tuple[Any, Any]:
+        out = self(*args, **{**params, "vectors": params["vectors"] or self._wanted})
+        return out if params["vectors"] else [out[self._at]], self._tangent(out, args, tangents, **params)
+
+
 class Solve(OnMatrices):
     """`(a, b, transposed)`: the matrix that `a`, or its transpose, takes to `b`."""
 
@@ -339,7 +354,7 @@ def _eigh(a: Value, vectors: bool) -> list[Value]:
 def _eigh_tangent(
     out: list[Value], args: Sequence[Value], tangents: Sequence[Value], vectors: bool, **how: Any
 ) -> list[Value]:
-    w, *bases = out if vectors else eigh(*args, vectors=True, **how)
+    w, *bases = out
     moved = product(symmetric(tangents[0]), bases[1])
     dw = real_part(reduce_sum(scale(moved, conjugated(bases[1])), axes=(moved.ndim - 2,)))
     if not vectors:
@@ -348,8 +363,8 @@ def _eigh_tangent(
     return [dw, *(product(v, scale(rotated, _over(gaps, w, tie))) for v, tie in zip(bases, _AT_A_TIE, strict=True))]
 
 
-eigh: OnMatrices = OnMatrices(
-    "eigh", _eigh, lambda m, n, vectors: [_Real([n]), *[(n, n)] * 2 * vectors], _eigh_tangent, _UNCONVERGED
+eigh: OnMatrices = _Spectrum(
+    "eigh", _eigh, lambda m, n, vectors: [_Real([n]), *[(n, n)] * 2 * vectors], _eigh_tangent, wanted=True, at=0
 )
 
 
@@ -401,7 +416,7 @@ def _svd_shapes(m: int, n: int, vectors: str | None) -> list[Shape]:
 def _svd_tangent(
     out: list[Value], args: Sequence[Value], tangents: Sequence[Value], vectors: str | None, **how: Any
 ) -> Any:
-    shown_u, s, shown_vt, all_u, all_vt = out if vectors else svd(*args, vectors="reduced", **how)
+    shown_u, s, shown_vt, all_u, all_vt = out
     (da,), k = tangents, s.shape[-1]
     u, v = columns_of(all_u, 0, k), columns_of(adjoint(all_vt), 0, k)
     moved = product(da, v)
@@ -431,7 +446,7 @@ def _svd_tangent(
     return [dus[0], ds, dvts[0], dus[1], dvts[1]]
 
 
-svd: OnMatrices = OnMatrices("svd", _svd, _svd_shapes, _svd_tangent, _UNCONVERGED)
+svd: OnMatrices = _Spectrum("svd", _svd, _svd_shapes, _svd_tangent, wanted="reduced", at=1)
 
 
 def _qr_shapes(m: int, n: int, mode: str) -> list[Shape]:
