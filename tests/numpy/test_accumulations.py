@@ -36,3 +36,14 @@ def test_jacobian_of_a_running_logsumexp_is_a_softmax_of_each_prefix():
     weights = np.tril(np.exp(x) * np.ones((7, 1)))
     expected = weights / weights.sum(1, keepdims=True)
     np.testing.assert_allclose(pb.jacrev(lambda x: np.logaddexp.accumulate(x))(x), expected, atol=1e-15)
+
+
+@pytest.mark.parametrize("length", [257, 2500])
+def test_derivatives_of_a_long_running_product_with_zeros(length):
+    rng = np.random.default_rng(0)
+    x, (direction, weights) = rng.uniform(0.9, 1.1, (2, length, 3)), rng.standard_normal((2, 2, length, 3))
+    x[0, 100, 1] = x[1, [7, 200], 2] = 0
+    expected = np.cumprod(x + 1e-30j * direction, 1).imag * 1e30
+    np.testing.assert_allclose(pb.jvp(lambda x: x.cumprod(1), (x,), (direction,))[1], expected, atol=1e-11)
+    gradient = pb.jit(pb.grad(lambda x: (weights * x.cumprod(1)).sum()))(x)
+    np.testing.assert_allclose((gradient * direction).sum(1), (weights * expected).sum(1), rtol=1e-9)

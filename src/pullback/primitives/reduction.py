@@ -19,6 +19,10 @@ from pullback.primitives.placement import counting, gpu_of
 from pullback.primitives.sorting import take_last
 
 
+_LONG_PRODUCT = 256  # factors, beyond which a running product is differentiated in blocks
+_BLOCK = 8
+
+
 def _nonempty(x: Type, axes: Sequence[int]) -> Type:
     if any(x.shape[axis] == 0 for axis in axes):
         raise error(ValueError, f"an empty axis of {x} has no largest or smallest element")
@@ -69,9 +73,34 @@ def _product_tangent(out: Value, args: Sequence[Value], tangents: Sequence[Value
     return sh.reduce_sum(ew.scale(tangent, ew.where(strayed, whole / x, before * after)), axes=(last,))
 
 
+def _tangent_by_blocks(out: Value, x: Value, tangent: Value, axis: int) -> Value:
+    """The product rule step by step within short blocks, and then on the products of the blocks. Its work is linear."""
+    head, length, tail = x.shape[:axis], x.shape[axis], x.shape[axis + 1 :]
+    step = 1 << (length.bit_length() - 3)
+    room = step * (length // step + 1)  # a round number, which similar lengths share under `dynamic=True`
+
+    def by_place_in_block(v: Value) -> list[Value]:
+        padded = sh.embed(v, window=((0, 1),) * v.ndim, shape=(*head, room, *tail))
+        blocks = sh.move_axis(sh.reshape_to(padded, (*head, room // _BLOCK, _BLOCK, *tail)), axis + 1, 0)
+        return [sh.slice_axis(blocks, 0, place, 1) for place in range(_BLOCK)]
+
+    factors, slopes, ends = by_place_in_block(x), by_place_in_block(tangent), by_place_in_block(out)[-1]
+    products, within = factors[:1], slopes[:1]
+    for factor, slope in zip(factors[1:], slopes[1:], strict=True):
+        within.append(ew.scale(within[-1], factor) + ew.scale(slope, products[-1]))
+        products.append(products[-1] * factor)
+    before = delay(ends, axis + 1, 1, 1)
+    moved = delay(_cumprod_tangent(ends, products[-1:], within[-1:], axis + 1), axis + 1, 1, 0)
+    parts = [ew.scale(t, before) + ew.scale(moved, y) for t, y in zip(within, products, strict=True)]
+    whole = sh.reshape_to(sh.move_axis(sh.concatenate(*parts, axis=0), 0, axis + 1), (*head, room, *tail))
+    return sh.slice_axis(whole, axis, 0, length)
+
+
 def _cumprod_tangent(out: Value, args: Sequence[Value], tangents: Sequence[Value], axis: int) -> Value:
     """The product rule on windows that double in length, which again needs no division."""
     (x,), (tangent,), distance = args, tangents, 1
+    if x.shape[axis] > _LONG_PRODUCT:
+        return _tangent_by_blocks(out, x, tangent, axis)
     while distance < x.shape[axis]:
         earlier = delay(x, axis, distance, 1)
         tangent = ew.scale(tangent, earlier) + ew.scale(delay(tangent, axis, distance, 0), x)
