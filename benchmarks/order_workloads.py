@@ -36,6 +36,16 @@ def sliced_wasserstein(e):
     return e.jit(e.value_and_grad(f)), normal(e, 0, (3,), (2000, 3), (2000, 3), (64, 3))
 
 
+@workload("sorting", JAX_AND_TORCH)
+def hardest_negatives(e):
+    """A loss on the 8 largest of 3,001 scores, for 256 queries."""
+
+    def f(scores):
+        return e.logsumexp(e.largest(scores, 8), -1).mean()
+
+    return e.jit(e.value_and_grad(f)), normal(e, 0, (256, 3001), dtype=np.float32)
+
+
 def k_means(e, points, dimensions, centres, dtype):
     def f(c, x):
         return e.xp.amin(((x[:, None] - c) ** 2).sum(-1), -1).mean()

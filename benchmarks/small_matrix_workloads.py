@@ -60,6 +60,22 @@ def choleskys(e, count, n, dtype):
     ]
 
 
+def eigenvalues(e, count, n, dtype):
+    def f(a):
+        return e.xp.log(e.xp.linalg.eigvalsh(a + a.mT))[:, -1].sum()
+
+    return e.jit(e.value_and_grad(f)), [well_conditioned(e, count, n, dtype, True)]
+
+
+def singular_values(e, count, n, dtype):
+    """An elastic energy in the principal stretches."""
+
+    def f(a):
+        return (e.xp.linalg.svdvals(a) ** 1.5).sum()
+
+    return e.jit(e.value_and_grad(f)), [well_conditioned(e, count, n, dtype)]
+
+
 def implicit_steps(e, count, n, dtype):
     """A linearly implicit integrator, whose matrix changes with the state."""
     identity = e.array(np.eye(n, dtype=dtype))
@@ -83,6 +99,8 @@ for build, count, n, dtype in [
     (gaussians, 4_096, 6, np.float64),
     (choleskys, 10_000, 4, np.float64),
     (choleskys, 2_000, 12, np.float32),
+    (eigenvalues, 4_000, 6, np.float64),
+    (singular_values, 10_000, 3, np.float32),
     (implicit_steps, 1_000, 3, np.float64),
     (implicit_steps, 1_000, 8, np.float64),
 ]:

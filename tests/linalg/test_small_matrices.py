@@ -128,3 +128,30 @@ def test_derivatives_of_a_batch_of_eigenvalues():
 def test_eigenvectors_of_a_batch_keep_numpys_signs():
     a = matrices((21,), 3)[0]
     np.testing.assert_allclose(pb.jit(pb.linalg.eigh)(a)[1], np.linalg.eigh(a)[1], atol=1e-11)
+
+
+@pytest.mark.parametrize(("n", "dtype"), [(2, np.float32), (3, np.float64), (4, np.float32)])
+def test_singular_values_of_a_batch_with_clusters_and_extreme_sizes(n, dtype):
+    rng, info = np.random.default_rng(n), np.finfo(dtype)
+    u, v = np.linalg.qr(rng.standard_normal((2, 301, n, n)))[0]
+    s = rng.integers(0, 3, (301, n)) + rng.standard_normal((301, n)) * 10 ** rng.uniform(-18, 0, (301, n))
+    sizes = np.array([1, 1, 0, info.max / 64, info.tiny * 4, info.tiny / 1024])[:, None, None, None]
+    a = (u * s[:, None] @ v * sizes).astype(dtype)
+    a[1] = rng.integers(-1, 2, a.shape[1:])
+    expected, compiled = np.linalg.svdvals(a.astype(float)), pb.jit(pb.linalg.svdvals)
+    assert (np.abs(compiled(a) - expected) <= 30 * info.eps * (expected[..., :1] + info.tiny)).all()
+
+    a[0, 3, 1, 0], a[0, 5, 0, 0] = np.nan, np.inf
+    np.testing.assert_array_equal(np.flatnonzero(np.isnan(compiled(a)).all(-1)), [3, 5])
+
+
+def test_derivatives_of_a_batch_of_singular_values():
+    a = matrices((21,), 3)[0][:, ::-1]
+    direction = np.random.default_rng(0).standard_normal(a.shape)
+    gradient = pb.grad(lambda a: pb.log(pb.linalg.svdvals(a)).sum())
+    first, second = pb.jit(lambda a: pb.jvp(gradient, (a,), (direction,)))(a)
+    inverse = np.linalg.inv(a)
+    np.testing.assert_allclose(first, inverse.mT, atol=1e-13)
+    np.testing.assert_allclose(second, -(inverse @ direction @ inverse).mT, atol=1e-11)
+    for part in (0, 2):
+        np.testing.assert_allclose(pb.jit(lambda a, k=part: pb.linalg.svd(a)[k])(a), np.linalg.svd(a)[part], atol=1e-10)

@@ -18,7 +18,6 @@ from pullback.primitives.kinds import Declared, General, Linear, Rule
 from pullback.primitives.placement import counting, gpu_of
 from pullback.primitives.sorting import take_last
 
-
 _LONG_PRODUCT = 256  # factors, beyond which a running product is differentiated in blocks
 _BLOCK = 8
 

@@ -8,7 +8,7 @@ from typing import TypeAlias
 from pullback.core.program import Atom, Op, Program
 from pullback.primitives.elementwise import Elementwise
 from pullback.primitives.indexing import gather
-from pullback.primitives.linalg import eigh
+from pullback.primitives.linalg import eigh, svd
 from pullback.primitives.shape import take_window, transpose
 from pullback.primitives.sorting import argsort
 
@@ -38,7 +38,7 @@ def _needs(op: Op, number: int, wanted: Box) -> Box:
 def _parts_read(program: Program) -> dict[Atom, Box]:
     boxes = {y: _whole(y) for y in program.outputs}
     for op in reversed(program.ops):
-        wanted = boxes.setdefault(op.outputs[0], _whole(op.outputs[0]))
+        wanted = boxes.get(op.outputs[0], _whole(op.outputs[0]))
         for number, x in enumerate(op.inputs):
             box = _needs(op, number, wanted) if all(wanted) else _whole(x)
             pairs = zip(box, boxes.get(x, box), strict=True)
@@ -48,6 +48,6 @@ def _parts_read(program: Program) -> dict[Atom, Box]:
 
 def with_parts_read(program: Program) -> dict[Op, Op]:
     """Copies of the operations that can save work by it, with the parameter `read`: a box or None for each result."""
-    ops = [op for op in program.ops if op.primitive is argsort or op.primitive is eigh]
+    ops = [op for op in program.ops if op.primitive in (argsort, eigh, svd)]
     boxes = _parts_read(program) if ops else {}
     return {op: replace(op, params={**op.params, "read": list(map(boxes.get, op.outputs))}) for op in ops}

@@ -181,7 +181,8 @@ def _lower(rule: operations.Rule, writer: Writer, op: Op, *operands: Tensor) -> 
 
 
 RULES: dict[Primitive | str, operations.Rule] = {
-    linalg.eigh: small_spectra.eigh,
+    linalg.eigh: small_spectra.lower,
+    linalg.svd: small_spectra.lower,
     linalg.lu: functools.partial(_lower, _lu),
     linalg.cholesky: functools.partial(_lower, _cholesky),
     linalg.lu_solve: functools.partial(_lower, _solve),

@@ -76,7 +76,8 @@ def _by_selecting(writer: Writer, x: Tensor, count: int, from_end: bool) -> Tens
 
 @lowers(argsort)
 def _argsort(writer: Writer, op: Op, x: Tensor) -> Tensor:
-    length, read = x.shape[-1], op.params["read"][0][-1]
+    length, (box,) = x.shape[-1], op.params["read"]
+    read = box[-1] if box else range(length)
     if length <= _COUNTED:
         return stored(_by_counting(writer, writer.as_view(x)))
     count = min(read.stop, length - read.start)
