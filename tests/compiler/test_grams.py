@@ -26,3 +26,9 @@ def test_gradient_of_a_product_with_itself(subscripts, shape, products):
     expected = np.einsum(f"{out},{right}->{left}", g, x) + np.einsum(f"{out},{left}->{right}", g, x) + np.cos(x)
     np.testing.assert_allclose(pb.jit(gradient)(x, g), expected, atol=1e-12)
     assert pb.inspect(gradient, x, g).program.count("contract(") == products
+
+
+def test_a_scaled_loss_does_not_overflow_half_precision():
+    x, g = np.full((16, 16), 2.0**-10, np.float16), np.full((16, 16), 2.0**15, np.float16)
+    gradient = pb.jit(pb.grad(lambda x, g: (g * (x @ x.T)).sum()))
+    np.testing.assert_array_equal(gradient(x, g), np.full((16, 16), 2 * 16 * 2**5))

@@ -6,7 +6,7 @@ import math
 from typing import NamedTuple
 
 from pullback.compiler.rewrite.definitions import definition, key_of
-from pullback.core.types import Value
+from pullback.core.types import Value, accumulator
 from pullback.primitives.contraction import contract
 from pullback.primitives.elementwise import add_terms
 from pullback.primitives.shape import permute, transpose
@@ -60,6 +60,8 @@ def _merged(first: Value, second: Value) -> Value:
 
 def as_one_product(x: Value, y: Value) -> Value:
     """`x + y`, or None. `x` may be a sum that ends in its product."""
+    if accumulator(x.dtype) != x.dtype:
+        return None  # `g + g.T` could overflow in 16 bits, where the products are summed in 32
     primitive, terms, _ = definition(x)
     if primitive is add_terms:
         return None if (merged := _merged(terms[1], y)) is None else add_terms(terms[0], merged)
