@@ -32,3 +32,8 @@ def test_a_scaled_loss_does_not_overflow_half_precision():
     x, g = np.full((16, 16), 2.0**-10, np.float16), np.full((16, 16), 2.0**15, np.float16)
     gradient = pb.jit(pb.grad(lambda x, g: (g * (x @ x.T)).sum()))
     np.testing.assert_array_equal(gradient(x, g), np.full((16, 16), 2 * 16 * 2**5))
+
+
+def test_a_squared_product_is_not_computed_again():
+    both = pb.value_and_grad(lambda w, x: ((x @ w) ** 2).sum())
+    assert pb.inspect(both, np.ones((20, 30)), np.ones((40, 20))).program.count("contract(") == 2

@@ -42,6 +42,8 @@ def _merged(first: Value, second: Value) -> Value:
     ours, theirs, out = _factors(first), _factors(second), tuple(range(first.ndim))
     if not (ours and theirs) or first.shape != second.shape:
         return None
+    if key_of(_untransposed(first, out).value) == key_of(_untransposed(second, out).value):
+        return None  # one product, as in the derivative of its square
     if key_of(ours[0].value) != key_of(theirs[0].value):
         theirs.reverse()
     if any(key_of(a.value) != key_of(b.value) for a, b in zip(ours, theirs, strict=True)):
