@@ -62,7 +62,7 @@ peers: $(VENV)/.peers
 
 # `make bench ARGS=names` runs only those rows; with an option among them, only race.py runs.
 # First calls are timed, so the bytecode must be there already.
-RACES := race $(if $(filter -%,$(ARGS)),,integrators fits eager waiting)
+RACES := race $(if $(filter -%,$(ARGS)),,integrators fits eager waiting limit)
 bench: $(VENV)/.bench
 	$(BIN)/python -m compileall -q src
 	status=0; for race in $(RACES); do $(BIN)/python benchmarks/$$race.py $(ARGS) || status=1; done; exit $$status

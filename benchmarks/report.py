@@ -8,12 +8,12 @@ usage: report.py FILE
 import json
 import re
 import sys
+from collections import defaultdict
 from pathlib import Path
 from statistics import geometric_mean
 
 import matplotlib.pyplot as plt
-import sparse_workloads  # noqa: F401  (registers its rows)
-from workloads import WORKLOADS
+from race import WORKLOADS
 
 DOCS = Path(__file__).parents[1] / "docs"
 SPARSE = {name for name, (_, family, _) in WORKLOADS.items() if family == "sparse"}
@@ -50,14 +50,19 @@ def table(rows):
 
 
 def chart(rows, path):
-    figure, axes = plt.subplots(figsize=(7, 1 + 0.22 * len(rows)), layout="constrained")
-    leads = [row["lead"] for row in rows]
-    colours = ["tab:blue" if lead >= 1 else "tab:red" for lead in leads]
-    bars = axes.barh([row["row"] for row in rows], [lead - 1 for lead in leads], left=1, color=colours)
-    axes.bar_label(bars, [f"{lead:.1f}" for lead in leads], padding=3)
-    axes.set(xscale="log", xlim=(min(0.9, *leads), 1.4 * max(leads)), ylim=(len(rows) - 0.4, -0.6))
-    axes.set_xlabel("the fastest peer's time over pullback's")
+    """A line for each family of programs, with a dot for each program."""
+    families = defaultdict(list)
+    for row in rows:
+        families[WORKLOADS[row["row"]][1].replace("_", " ")].append(row["lead"])
+    figure, axes = plt.subplots(figsize=(7, 0.7 + 0.17 * len(families)), layout="constrained")
+    for family, leads in sorted(families.items(), key=lambda item: geometric_mean(item[1])):
+        colours = ["tab:blue" if lead >= 1 else "tab:red" for lead in leads]
+        axes.scatter(leads, [family] * len(leads), s=22, c=colours, alpha=0.75, linewidths=0)
+    axes.axvline(1, color="black", linewidth=0.8)
+    axes.set(xscale="log", xticks=[1, 2, 5, 10, 20, 50], xlabel="times faster than the fastest peer: one dot per program")
     axes.xaxis.set_major_formatter("{x:g}")
+    axes.tick_params(labelsize=9)
+    axes.grid(axis="y", alpha=0.25)
     figure.savefig(path, dpi=100)
 
 
