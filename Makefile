@@ -8,7 +8,7 @@ INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check --ed
 GPU_TESTS := backends/cuda compiler/test_random_programs.py graph linalg nn optim primitives random sparse transforms
 CUPY := from pullback.backends.cuda.driver import cupy
 
-.PHONY: bench bench-gpu demo docs gpu-present growth lint peers search search-script serve-docs test test-aarch64 test-asan test-gpu test-huge test-models test-tsan
+.PHONY: bench bench-gpu demo docs gpu-present growth lint peers search search-script serve-docs test test-aarch64 test-asan test-gpu test-huge test-long test-models test-tsan
 
 # `make demo CSV=path` fits your own counts.
 demo: $(VENV)/.demo
@@ -44,6 +44,10 @@ test-aarch64:
 test-huge: $(INSTALLED)
 	$(BIN)/python -m pytest -m huge
 
+# The rest of the benchmarks' rows, on the emulated GPU.
+test-long: $(INSTALLED)
+	$(BIN)/python -m pytest -n 2 -m long
+
 lint: $(INSTALLED)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
@@ -75,7 +79,7 @@ growth: $(INSTALLED)
 test-gpu: gpu-present $(VENV)/.cuda
 	workers=$$($(BIN)/python -c "$(CUPY); print(max(1, cupy().cuda.Device().mem_info[0] >> 32))") && \
 	OPENBLAS_NUM_THREADS=1 PULLBACK_NUM_THREADS=2 \
-	$(BIN)/python -m pytest -n auto --maxprocesses $$workers --device cuda $(addprefix tests/,$(GPU_TESTS))
+	$(BIN)/python -m pytest -n auto --maxprocesses $$workers -m "not download and not huge" --device cuda $(addprefix tests/,$(GPU_TESTS))
 
 bench-gpu: gpu-present $(VENV)/.bench-gpu
 	$(BIN)/python -c "$(CUPY); cupy()"

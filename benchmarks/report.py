@@ -59,7 +59,9 @@ def chart(rows, path):
         colours = ["tab:blue" if lead >= 1 else "tab:red" for lead in leads]
         axes.scatter(leads, [family] * len(leads), s=22, c=colours, alpha=0.75, linewidths=0)
     axes.axvline(1, color="black", linewidth=0.8)
-    axes.set(xscale="log", xticks=[1, 2, 5, 10, 20, 50], xlabel="times faster than the fastest peer: one dot per program")
+    axes.set(
+        xscale="log", xticks=[1, 2, 5, 10, 20, 50], xlabel="times faster than the fastest peer: one dot per program"
+    )
     axes.xaxis.set_major_formatter("{x:g}")
     axes.tick_params(labelsize=9)
     axes.grid(axis="y", alpha=0.25)

@@ -175,7 +175,7 @@ np.testing.assert_allclose({}(pb.grad(f))(x), (1 + 2 * x) ** -2, 1e-8)
 DEEP_CHAIN = """
 def block(x, w):
     for _ in range(7):
-        x = pb.tanh(x @ w)
+        x = pb.tanh(x @ w - x.mean(0))  # the mean keeps the compiler from taking a few rows at a time
     return x
 def f(w, x):
     for _ in range(7):

@@ -51,7 +51,7 @@ class StagedTracer(Tracer):
         raise error(
             TypeError,
             f"{use} needs the value of a traced {self.var.type}, which is not known inside {self.trace.name}",
-            services().scipy_remedy() or remedy_for(use).rstrip() or self.trace.remedy,
+            services().scipy_remedy() or self.trace.remedy_for(use),
         )
 
 
@@ -80,6 +80,9 @@ class StagingTrace(Trace):
         self._depth: int = self.outer._depth + 1 if isinstance(self.outer, StagingTrace) else 0
         if 10 < self._depth <= _LEVELS:
             sys.setrecursionlimit(max(sys.getrecursionlimit(), 1000 + _FRAMES * self._depth))
+
+    def remedy_for(self, use: str) -> str:
+        return remedy_for(use).rstrip() or self.remedy
 
     def __enter__(self) -> Self:
         thread.staging = self

@@ -47,6 +47,9 @@ class GraphTrace(NamingTrace):
         self.level, self.device = 0, device
         self.hosts: dict[Var, Any] = {}
 
+    def remedy_for(self, use: str) -> str:
+        return "Use pullback's functions on it. " * ("NumPy" in use) + self.remedy
+
     @cached_property
     def nonce(self) -> Value:
         """An input that is a new random number at each execution, for `random_state.beside`."""

@@ -11,8 +11,9 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from pullback.core.array import Array
+from pullback.core.devices import CUDA
 from pullback.core.errors import error
-from pullback.core.mixing import combines
+from pullback.core.mixing import combines, refuse_mixing
 from pullback.core.trace import thread
 from pullback.core.tracebacks import user_facing
 from pullback.core.types import BOOL, Shape
@@ -130,7 +131,10 @@ def call_vectorized(
     function: Function, otypes: Any, excluded: Collection[Any], signature: str | None, /, *args: Any, **kwargs: Any
 ) -> Any:
     given: dict[Any, Any] = dict(enumerate(args)) | kwargs
-    arrays = {key: asarray(x) for key, x in given.items() if key not in excluded}
+    mapped = {key: x for key, x in given.items() if key not in excluded}
+    refuse_mixing(*mapped.values())
+    on_gpu = any(isinstance(x, Array) and x.device == CUDA for x in mapped.values())
+    arrays = {key: asarray(x, device=CUDA if on_gpu else None) for key, x in mapped.items()}
     if not arrays:
         return function(*args, **kwargs)
     if not signature:  # NumPy passes Python's integers, which do not wrap around as the pixels of an image would

@@ -18,6 +18,7 @@ from pullback.numpy.creation import arange
 from pullback.numpy.elementwise import clip
 from pullback.numpy.positions import flatnonzero
 from pullback.numpy.shapes import ravel
+from pullback.primitives.placement import beside
 
 Entries = tuple[tuple[Array, ...], ArrayLike]  # a key, and what to assign there
 
@@ -86,10 +87,10 @@ def diag_indices(n: int, ndim: int = 2) -> tuple[Array, ...]:
 
 def diag_indices_from(arr: ArrayLike) -> tuple[Array, ...]:
     """`diag_indices` for an array of this shape."""
-    shape = read(arr).shape
+    shape = (x := read(arr)).shape
     if len(shape) < 2 or len(set(shape)) > 1:
         raise error(ValueError, f"diag_indices_from needs two or more axes of one length, not the shape {shape}")
-    return diag_indices(shape[0], len(shape))
+    return tuple(Array(beside(read(index), x)) for index in diag_indices(shape[0], len(shape)))
 
 
 def diagonal_entries(shape: Shape, /, val: ArrayLike, wrap: bool = False) -> Entries:

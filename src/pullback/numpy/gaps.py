@@ -9,6 +9,7 @@ from typing import SupportsIndex
 from numpy.typing import ArrayLike, DTypeLike
 
 from pullback.core.array import Array
+from pullback.core.mixing import combines
 from pullback.core.tracebacks import user_facing
 from pullback.core.types import is_float
 from pullback.numpy import logic, reductions
@@ -25,7 +26,7 @@ def _present(a: ArrayLike, where: ArrayLike) -> Array:
     return ~logic.isnan(a) if where is True else ~logic.isnan(a) & reductions.mask_of(read(a), where)
 
 
-@user_facing
+@combines("a", "initial", "where")
 def nansum(
     a: ArrayLike, axis: Integers | None = None, dtype: DTypeLike | None = None, out: None = None,
     keepdims: bool = False, initial: ArrayLike | None = None, where: ArrayLike = True,
@@ -34,7 +35,7 @@ def nansum(
     return reductions.sum(_without_nan(a, 0), axis, dtype, out, keepdims, initial=initial, where=where)
 
 
-@user_facing
+@combines("a", "initial", "where")
 def nanprod(
     a: ArrayLike, axis: Integers | None = None, dtype: DTypeLike | None = None, out: None = None,
     keepdims: bool = False, initial: ArrayLike | None = None, where: ArrayLike = True,
@@ -49,7 +50,7 @@ def _unless_all_nan(result: Array, a: ArrayLike, axis: Integers | None, keepdims
     return logic.where(reductions.all(logic.isnan(a), axis, keepdims=keepdims), math.nan, result)
 
 
-@user_facing
+@combines("a", "initial", "where")
 def nanmax(
     a: ArrayLike, axis: Integers | None = None, out: None = None, keepdims: bool = False,
     initial: ArrayLike | None = None, where: ArrayLike = True,
@@ -59,7 +60,7 @@ def nanmax(
     return _unless_all_nan(result, a, axis, keepdims) if initial is None else result
 
 
-@user_facing
+@combines("a", "initial", "where")
 def nanmin(
     a: ArrayLike, axis: Integers | None = None, out: None = None, keepdims: bool = False,
     initial: ArrayLike | None = None, where: ArrayLike = True,
@@ -89,7 +90,7 @@ def nanargmin(a: ArrayLike, axis: SupportsIndex | None = None, out: None = None,
     return _position(reductions.argmin, a, axis, out, keepdims, math.inf)
 
 
-@user_facing
+@combines("a", "where")
 def nanmean(
     a: ArrayLike, axis: Integers | None = None, dtype: DTypeLike | None = None, out: None = None,
     keepdims: bool = False, *, where: ArrayLike = True,
@@ -106,7 +107,7 @@ def _spread(
     return logic.where(present.sum(axis, keepdims=keepdims) > ddof, result, math.nan)
 
 
-@user_facing
+@combines("a", "where")
 def nanvar(
     a: ArrayLike, axis: Integers | None = None, *, ddof: float = 0, keepdims: bool = False, where: ArrayLike = True,
 ) -> Array:  # fmt: skip
@@ -114,7 +115,7 @@ def nanvar(
     return _spread(reductions.var, a, axis, ddof, keepdims, where)
 
 
-@user_facing
+@combines("a", "where")
 def nanstd(
     a: ArrayLike, axis: Integers | None = None, *, ddof: float = 0, keepdims: bool = False, where: ArrayLike = True,
 ) -> Array:  # fmt: skip

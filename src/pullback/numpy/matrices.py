@@ -17,7 +17,7 @@ from pullback.numpy.reductions import sum
 from pullback.numpy.shapes import view
 from pullback.primitives.elementwise import equal, less, less_equal, where
 from pullback.primitives.indexing import gather
-from pullback.primitives.placement import gpu_of
+from pullback.primitives.placement import beside, gpu_of
 from pullback.primitives.shape import embed, move_axis, permute, zeros_like
 
 
@@ -90,13 +90,13 @@ def tril_indices(n: int, k: int = 0, m: int | None = None) -> tuple[Array, ...]:
 def tril_indices_from(arr: ArrayLike, k: int = 0) -> tuple[Array, ...]:
     """`tril_indices` for a matrix of this shape."""
     check_ndim("tril_indices_from", x := read(arr), 2, 2)
-    return tril_indices(x.shape[0], k, x.shape[1])
+    return tuple(Array(beside(read(index), x)) for index in tril_indices(x.shape[0], k, x.shape[1]))
 
 
 def triu_indices_from(arr: ArrayLike, k: int = 0) -> tuple[Array, ...]:
     """`triu_indices` for a matrix of this shape."""
     check_ndim("triu_indices_from", x := read(arr), 2, 2)
-    return triu_indices(x.shape[0], k, x.shape[1])
+    return tuple(Array(beside(read(index), x)) for index in triu_indices(x.shape[0], k, x.shape[1]))
 
 
 def triu_indices(n: int, k: int = 0, m: int | None = None) -> tuple[Array, ...]:

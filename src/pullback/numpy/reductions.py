@@ -49,9 +49,11 @@ from pullback.primitives.shape import full, kept, reduce_sum, reduced, reshape_t
 Axes = tuple[int, ...]
 
 
-def _begin(a: ArrayLike, axis: Integers | None, out: None = None) -> tuple[Value, Axes]:
+def _begin(a: ArrayLike, axis: Integers | None, out: None = None, where: ArrayLike = True) -> tuple[Value, Axes]:
     refuse_out(out)
     x = read(a)
+    if where is not True and isinstance(a, list | tuple):  # which belongs to no device
+        x = beside(x, read(where))
     return x, tuple(sorted(to_axes(axis, x.ndim)))
 
 
@@ -92,7 +94,7 @@ def _check_extreme(who: str, x: Value, axes: Axes) -> None:
 def mask_of(x: Value, where: ArrayLike) -> Array:
     """`where`, in the shape of `x`."""
     refuse_mixing(Array(x), where)
-    mask = read(where, BOOL if not hasattr(where, "dtype") else None)
+    mask = beside(read(where, BOOL if not hasattr(where, "dtype") else None), x)
     if mask.dtype != BOOL:
         raise error(TypeError, f"where= must be boolean, not {mask.dtype}", "Compare it with 0.")
     return broadcast_to(Array(mask), Array(x).shape)
@@ -115,7 +117,7 @@ def sum(
     keepdims: bool = False, initial: ArrayLike | None = None, where: ArrayLike = True,
 ) -> Array:  # fmt: skip
     """The sum over the axes, by default all of them, of `initial` and the elements for which `where` holds."""
-    x, axes = _begin(a, axis, out)
+    x, axes = _begin(a, axis, out, where)
     if where is not True or initial is not None:
         total = sum(_masked(x, where, 0), axes, dtype, keepdims=keepdims)
         return _starting_from(initial, operator.add, total)
@@ -130,7 +132,7 @@ def prod(
     keepdims: bool = False, initial: ArrayLike | None = None, where: ArrayLike = True,
 ) -> Array:  # fmt: skip
     """The product over the axes. Its derivatives are right at zeros too."""
-    x, axes = _begin(a, axis, out)
+    x, axes = _begin(a, axis, out, where)
     if where is not True or initial is not None:
         return _starting_from(initial, operator.mul, prod(_masked(x, where, 1), axes, dtype, keepdims=keepdims))
     return _finish(widened(lambda x: _over(reduction.reduce_prod, x, axes))(summable(x, dtype)), x, axes, keepdims)
@@ -146,7 +148,7 @@ def mean(
     keepdims: bool = False, *, where: ArrayLike = True,
 ) -> Array:  # fmt: skip
     """The arithmetic mean over the axes."""
-    x, axes = _begin(a, axis, out)
+    x, axes = _begin(a, axis, out, where)
     x, result = fractional(x, dtype)
     if where is not True:
         return (sum(Array(x), axes, keepdims=keepdims, where=where) / _freedom(x, axes, where, keepdims)).astype(result)
@@ -212,7 +214,7 @@ def var(
     keepdims: bool = False, *, where: ArrayLike = True, correction: float | None = None,
 ) -> Array:  # fmt: skip
     """The sum of squared deviations from the mean, divided by their number less `ddof` (or `correction`)."""
-    x, axes = _begin(a, axis, out)
+    x, axes = _begin(a, axis, out, where)
     x, result = fractional(x, dtype)
     ddof = _ddof(ddof, correction)
     if where is not True:
@@ -229,7 +231,7 @@ def std(
     keepdims: bool = False, *, where: ArrayLike = True, correction: float | None = None,
 ) -> Array:  # fmt: skip
     """The square root of `var`. Where the entries are all equal its gradient is 0."""
-    given, axes = _begin(a, axis, out)
+    given, axes = _begin(a, axis, out, where)
     x, result = fractional(given, dtype)
     ddof = _ddof(ddof, correction)
     if where is not True:
@@ -267,7 +269,7 @@ def max(
     initial: ArrayLike | None = None, where: ArrayLike = True,
 ) -> Array:  # fmt: skip
     """The largest element over the axes, or NaN. Ties share the gradient equally. `where` needs an `initial`."""
-    x, axes = _begin(a, axis, out)
+    x, axes = _begin(a, axis, out, where)
     if where is not True or initial is not None:
         return _extreme_from(initial, x, axes, keepdims, where, largest=True)
     _check_extreme("max", x, axes)
@@ -280,7 +282,7 @@ def min(
     initial: ArrayLike | None = None, where: ArrayLike = True,
 ) -> Array:  # fmt: skip
     """The smallest element over the axes, or NaN. Ties share the gradient equally. `where` needs an `initial`."""
-    x, axes = _begin(a, axis, out)
+    x, axes = _begin(a, axis, out, where)
     if where is not True or initial is not None:
         return _extreme_from(initial, x, axes, keepdims, where, largest=False)
     _check_extreme("min", x, axes)
@@ -298,7 +300,7 @@ def any(
     a: ArrayLike, axis: Integers | None = None, out: None = None, keepdims: bool = False, *, where: ArrayLike = True,
 ) -> Array:  # fmt: skip
     """Whether some element over the axes is nonzero."""
-    x, axes = _begin(a, axis, out)
+    x, axes = _begin(a, axis, out, where)
     if where is not True:
         return any(_masked(x, where, False), axes, keepdims=keepdims)
     return _finish(_quantify(reduction.reduce_max, x, axes, False), x, axes, keepdims)
@@ -309,7 +311,7 @@ def all(
     a: ArrayLike, axis: Integers | None = None, out: None = None, keepdims: bool = False, *, where: ArrayLike = True,
 ) -> Array:  # fmt: skip
     """Whether every element over the axes is nonzero."""
-    x, axes = _begin(a, axis, out)
+    x, axes = _begin(a, axis, out, where)
     if where is not True:
         return all(_masked(x, where, True), axes, keepdims=keepdims)
     return _finish(_quantify(reduction.reduce_min, x, axes, True), x, axes, keepdims)

@@ -44,7 +44,18 @@ def test_a_sparse_jacobian():
     np.testing.assert_allclose(from_gpu(matrix)[0], 2 * np.diag(x)[1:] - np.eye(5, 6))
 
 
-@pytest.mark.parametrize("name", [name for name, row in WORKLOADS.items() if row[1] not in ("tape", "sparse")])
+# These families repeat a program at several sizes, which takes the emulator minutes. `make test` runs a few of each.
+AT_MANY_SIZES = {"fourier", "nearest", "powers", "products", "small_matrices", "sorting"}
+FEW = {"phase_retrieval_256x256", "spectra_500x400", "nearest_centres", "power_table", "orbit_with_norms"}
+FEW |= {"attention_heads", "square_product", "solves_3", "choleskys_4", "implicit_steps_3", "small_cox_regression"}
+ROWS = [
+    pytest.param(name, marks=[pytest.mark.long] * (family in AT_MANY_SIZES and name not in FEW))
+    for name, (_, family, _) in WORKLOADS.items()
+    if family not in ("tape", "sparse")
+]
+
+
+@pytest.mark.parametrize("name", ROWS)
 def test_benchmark_row(name, monkeypatch):
     monkeypatch.setattr(emulator, "OPTIMISATION", "-O1")
     (f, args), (g, moved) = (WORKLOADS[name][0](engines.Pullback(device)) for device in ("cpu", "cuda"))
