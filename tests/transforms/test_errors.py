@@ -40,7 +40,7 @@ MISTAKES = [
     (lambda x: pb.grad(lambda x: x * 2)(x), TypeError, "float scalar, but returns float64[3]", "jacrev"),
     (lambda x: pb.grad(lambda x: (x[0], x))(x), TypeError, "returns (*, *)", "has_aux"),
     (lambda x: pb.grad(lambda x: x.argmax())(x), TypeError, "returns int64[]", "Reduce"),
-    (lambda x: pb.grad(lambda x: None)(x), TypeError, "returns None", "Reduce"),
+    (lambda x: pb.grad(lambda x: None)(x), TypeError, "returns None", "End it with a `return`"),
     (lambda x: pb.grad(lambda x: x[0], has_aux=True)(x), TypeError, "must return a pair", "(result, aux)"),
     (lambda x: pb.grad(pb.sin)(2), TypeError, "args[0] is int64[]", "2.0 instead of 2"),
     (lambda x: pb.grad(pb.sum)({"mask": x > 0}), TypeError, 'args[0]["mask"] is bool[3]', "leave it out"),
