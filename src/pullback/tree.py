@@ -13,7 +13,8 @@ from pullback.core import tree as trees
 from pullback.core.array import Array
 from pullback.core.errors import error
 from pullback.core.mixing import combines
-from pullback.core.types import is_complex
+from pullback.core.types import is_complex, is_float
+from pullback.numpy.conditions import required
 
 __all__ = ["leaves", "map", "ravel"]
 
@@ -78,4 +79,9 @@ def ravel(tree: Any) -> tuple[Array, Callable[[ArrayLike], Any]]:
             for part, (shape, dtype) in zip(parts, types, strict=True)
         )
 
-    return xp.concatenate([x.ravel() for x in arrays]) if arrays else xp.zeros(0), unravel
+    vector = xp.concatenate([x.ravel() for x in arrays]) if arrays else xp.zeros(0)
+    for x in arrays:
+        if is_float(vector.dtype) and x.dtype.kind in "iu" and x.dtype.itemsize == 8:
+            cause = "tree.ravel: an integer is too large for a vector of floats to hold exactly"
+            vector = required(vector, abs(x.astype(float)) < 2.0**53, cause, "Keep it out of the tree.")
+    return vector, unravel

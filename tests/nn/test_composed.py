@@ -100,6 +100,8 @@ LAYER = nn.Linear(3, 2, dtype=float)
         (lambda: nn.functional_call(LAYER, {"bias": X}, X, strict=True), ValueError, "no entry for 'weight'"),
         (lambda: pb.tree.map(pb.add, {"a": 1}, {"a": 1, "b": 2}), ValueError, r'leaf at tree\["b"\]'),
         (lambda: pb.tree.ravel(LAYER)[1](np.ones(7)), ValueError, "has 8 elements"),
+        (lambda: pb.tree.ravel([0.5, 2**53 + 1]), ValueError, "integer is too large"),
+        (lambda: pb.jit(lambda n: pb.tree.ravel([0.5, n])[0])(np.int64(-(2**60))), ValueError, "integer is too large"),
     ],
 )
 def test_bad_input(call, kind, message):

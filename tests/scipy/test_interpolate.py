@@ -199,3 +199,10 @@ def test_single_precision_knots_do_not_round_a_point(make):
     np.testing.assert_allclose(
         np.asarray(make(ours, knots)(10001.51)), make(theirs, knots.astype(float))(10001.51), 1e-12
     )
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+def test_a_table_that_ends_in_jumps_extrapolates_to_infinity():
+    table = [0.0, 0.0, 1.0, 1.0], [1.0, 2.0, 3.0, 5.0]
+    found, expected = (m.interp1d(*table, fill_value="extrapolate")([-1.0, 0.5, 2.0]) for m in (ours, theirs))
+    np.testing.assert_array_equal(found, expected)

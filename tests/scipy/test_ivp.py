@@ -154,6 +154,11 @@ def integral(rates, size=1):
     return lambda k: solve_ivp(lambda t, y: rates(t, k), (0, 2), np.zeros(size), "RK23", **TIGHT).y[:, -1]
 
 
+def test_the_kink_of_the_root_of_a_square():
+    roots = lambda t, k: [pb.sqrt((t - k) ** 2), pb.fori_loop(0, 2, lambda _, x: (x**2) ** 0.5, t - k)]
+    assert_allclose(slope(slope(integral(roots, 2)))(0.7), 2.0, rtol=1e-6)  # of (k ** 2 + (2 - k) ** 2) / 2
+
+
 def test_the_second_derivative_across_a_change_of_order():
     def end(k):
         def ramps(t, y):

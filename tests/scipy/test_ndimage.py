@@ -106,3 +106,10 @@ def test_a_mask_is_truncated_like_integers():
 
 def test_origins_for_all_axes_are_in_the_order_of_the_image():
     assert_as_scipy("correlate", IMAGE, KERNEL, axes=(1, 0), origin=(1, -1))
+
+
+def test_a_nan_does_not_spread_along_an_axis_that_is_not_blurred():
+    image = np.where(np.arange(16)[:, None] == 5, np.nan, IMAGE)
+    assert_as_scipy("gaussian_filter", image, (0, 1.5), radius=2)
+    traced = pb.jit(lambda sigma: ndimage.gaussian_filter(image, sigma, radius=2))(np.array([0, 1.5]))
+    np.testing.assert_allclose(traced, scipy.ndimage.gaussian_filter(image, (0, 1.5), radius=2))

@@ -38,6 +38,7 @@ from pullback.primitives.shape import broadcast_to, reshape_to
 from pullback.scipy.arguments import advice_on_tracing
 from pullback.scipy.integrate.control import Inputs, Path, Problem
 from pullback.scipy.integrate.curve import Curve
+from pullback.scipy.integrate.levels import with_plain_moduli
 from pullback.scipy.integrate.methods import METHODS
 from pullback.scipy.integrate.trajectory import Solve, integrate
 from pullback.scipy.integrate.values import rows_of
@@ -151,7 +152,7 @@ class _Request:
 
 @functools.lru_cache(_KEPT)
 def _solve_for(request: _Request) -> Solve:
-    program = request.program
+    program = with_plain_moduli(request.program)
     rates, events = (program.extract(program.inputs, [x]) for x in program.outputs)
     events = events if request.events else Program(program.inputs, [], program.outputs[1:])
     directions, limits = tuple(way for way, _ in request.events), tuple(limit for _, limit in request.events)

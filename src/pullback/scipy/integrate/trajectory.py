@@ -138,7 +138,7 @@ class Solve:
             entries = [path.starts, path.ends, path.pieces, ct_pieces]
             totals = run_loop(step, path.count, start, entries, None, True).carry
             failed = equal(path.status, FAILED)
-            (used,) = run_loop(note_use, path.count, [np.False_], [ct_pieces], None).carry
+            (used,) = run_loop(note_use, where(failed, path.count, 0), [np.False_], [ct_pieces], None).carry
             totals = [where(failed, where(used, spoiled(x, bitwise_and(failed, used)), 0), x) for x in totals]
             return pick(spread(totals, wanted), _moving(active))
 

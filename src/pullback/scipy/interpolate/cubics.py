@@ -11,7 +11,7 @@ from pullback import numpy as xp
 from pullback.core.array import Array
 from pullback.core.errors import error
 from pullback.numpy.arguments import is_sequence
-from pullback.scipy.conditions import required
+from pullback.numpy.conditions import required
 from pullback.scipy.interpolate import samples
 from pullback.scipy.interpolate.piecewise import PPoly
 from pullback.scipy.interpolate.samples import Extrapolation, widened

@@ -11,8 +11,8 @@ from pullback import numpy as xp
 from pullback.core.array import Array
 from pullback.core.errors import error
 from pullback.numpy.arguments import check_option, is_sequence
+from pullback.numpy.conditions import required
 from pullback.scipy.arguments import refuse_given
-from pullback.scipy.conditions import required
 from pullback.scipy.interpolate import samples
 from pullback.scipy.interpolate.bsplines import BSpline
 from pullback.scipy.interpolate.collocation import make_interp_spline

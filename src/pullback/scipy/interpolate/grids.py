@@ -15,7 +15,7 @@ from pullback import numpy as xp
 from pullback.core.array import Array
 from pullback.core.errors import error
 from pullback.numpy.arguments import check_option, extremes, integers
-from pullback.scipy.conditions import required
+from pullback.numpy.conditions import required
 from pullback.scipy.interpolate import samples
 from pullback.scipy.interpolate.bsplines import basis
 from pullback.scipy.interpolate.collocation import make_interp_spline

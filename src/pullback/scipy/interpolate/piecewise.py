@@ -13,7 +13,7 @@ from pullback import numpy as xp
 from pullback.core.array import Array
 from pullback.core.errors import error
 from pullback.numpy.arguments import extremes, integer, to_axis
-from pullback.scipy.conditions import required
+from pullback.numpy.conditions import required
 from pullback.scipy.interpolate import samples
 from pullback.scipy.interpolate.bsplines import BSpline
 from pullback.scipy.interpolate.samples import STATIC, Extrapolation, widened

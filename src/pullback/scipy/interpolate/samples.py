@@ -11,7 +11,7 @@ from pullback.core.array import Array
 from pullback.core.errors import error
 from pullback.core.types import FLOAT32, FLOAT64, is_complex, is_float
 from pullback.numpy.arguments import integer, to_axis
-from pullback.scipy.conditions import required
+from pullback.numpy.conditions import required
 
 Extrapolation: TypeAlias = bool | str  # or "periodic"
 

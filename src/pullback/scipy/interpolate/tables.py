@@ -11,8 +11,8 @@ from numpy.typing import ArrayLike
 from pullback import numpy as xp
 from pullback.core.array import Array
 from pullback.core.errors import error
+from pullback.numpy.conditions import required
 from pullback.numpy.statistics import between
-from pullback.scipy.conditions import required
 from pullback.scipy.interpolate import samples
 from pullback.scipy.interpolate.bsplines import BSpline
 from pullback.scipy.interpolate.collocation import make_interp_spline
@@ -121,7 +121,7 @@ class interp1d:
             return y[xp.searchsorted(x[:-1] / 2 + x[1:] / 2, at, "left" if self._kind == "nearest" else "right")]
         piece = samples.interval(x, at)
         left, right = x[piece], x[piece + 1]
-        share = xp.where(left == right, at >= right, (at - left) / (right - left))
+        share = xp.where((left == right) & (at == right), 1, (at - left) / (right - left))
         return between(y[piece], y[piece + 1], widened(share, ndim))
 
     def __call__(self, x: ArrayLike) -> Array:

@@ -15,9 +15,9 @@ from pullback.core.errors import error
 from pullback.core.trace import thread
 from pullback.core.types import Type, Value, is_float
 from pullback.numpy.arguments import known
+from pullback.numpy.conditions import required
 from pullback.numpy.promotion import floating
 from pullback.primitives.linalg import nan_of
-from pullback.scipy.conditions import required
 from pullback.transforms.callbacks import call_for_result
 
 

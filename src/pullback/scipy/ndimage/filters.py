@@ -15,8 +15,8 @@ from pullback.core.mixing import combines
 from pullback.core.types import FLOAT32, FLOAT64, is_complex
 from pullback.functional.control import cond
 from pullback.numpy.arguments import Integers, check_option, extremes, integer, settled, to_axes
+from pullback.numpy.conditions import required
 from pullback.numpy.conversion import read
-from pullback.scipy.conditions import required
 from pullback.scipy.ndimage.images import PADDING, dtypes, per_axis, truncated
 from pullback.scipy.sliding import extended, slide
 
@@ -203,7 +203,8 @@ def gaussian_filter(
     for axis, width, n, edge, reach in _each_axis(who, image, axes, sigma=sigma, order=order, mode=mode, radius=radius):
         with np.errstate(all="ignore"):
             weights = _gaussian(who, width, n, truncate, reach)
-        image = _filtered(who, image, weights, axis, dtype, edge, cval, mirror=True)
+        blurred, is_skipped = _filtered(who, image, weights, axis, dtype, edge, cval, mirror=True), width <= _NO_WIDTH
+        image = blurred if is_skipped is False else xp.where(is_skipped, image, blurred)  # a NaN must not spread
     return image.astype(dtype)
 
 

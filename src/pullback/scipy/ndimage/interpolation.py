@@ -14,8 +14,8 @@ from pullback.core.errors import error
 from pullback.core.mixing import combines
 from pullback.core.types import FLOAT64, INDEX
 from pullback.numpy.arguments import Integers, check_ndim, check_option, integer, to_shape
+from pullback.numpy.conditions import required
 from pullback.numpy.promotion import floating
-from pullback.scipy.conditions import required
 from pullback.scipy.ndimage.filters import correlate1d
 from pullback.scipy.ndimage.images import PADDING, dtypes, per_axis, rounded
 from pullback.scipy.sliding import extended

@@ -15,9 +15,9 @@ from pullback.core.mixing import combines
 from pullback.core.types import FLOAT64, is_float
 from pullback.functional.control import scan
 from pullback.numpy.arguments import check_ndim, check_option, integer, settled, to_axis
+from pullback.numpy.conditions import required
 from pullback.numpy.conversion import in_common, read
 from pullback.scipy.arguments import refuse_given
-from pullback.scipy.conditions import required
 from pullback.scipy.sliding import slide
 
 _SEPARATE_DELAYS = 12  # up to this many are variables of their own in the loop, which keeps them in registers

@@ -15,8 +15,8 @@ from pullback.core.errors import error
 from pullback.core.mixing import combines
 from pullback.core.types import FLOAT64
 from pullback.numpy.arguments import check_ndim, check_option
+from pullback.numpy.conditions import required
 from pullback.scipy.arguments import refuse_given
-from pullback.scipy.conditions import required
 
 __all__ = ["cdist", "pdist", "squareform"]
 

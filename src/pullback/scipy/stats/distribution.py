@@ -22,10 +22,10 @@ from pullback.functional.callbacks import pure_callback
 from pullback.functional.custom import custom_jvp
 from pullback.functional.derivatives import jvp, stop_gradient
 from pullback.numpy.arguments import broadcast_shapes
+from pullback.numpy.conditions import required
 from pullback.numpy.promotion import floating
 from pullback.primitives.elementwise import cast
 from pullback.primitives.elementwise import scale as times
-from pullback.scipy.conditions import required
 from pullback.scipy.stats.formulas import Formula, Tails, log_product, product
 
 _ENDS = {"cdf": (0, 1), "sf": (1, 0), "logcdf": (-math.inf, 0), "logsf": (0, -math.inf)}  # below and above the support

@@ -16,9 +16,9 @@ from pullback import linalg
 from pullback.core.array import Array
 from pullback.core.errors import error
 from pullback.numpy.arguments import check_ndim
+from pullback.numpy.conditions import required
 from pullback.numpy.promotion import floating
 from pullback.scipy.arguments import refuse_given
-from pullback.scipy.conditions import required
 from pullback.scipy.special import betaln, gammaln
 from pullback.scipy.stats.distribution import absent, doubles
 from pullback.scipy.stats.formulas import LOG_ROOT_2PI, Power
