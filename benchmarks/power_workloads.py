@@ -6,7 +6,7 @@ from workloads import ALL_PEERS, LOOP_PEERS, normal, workload
 
 def polynomial_fit(e, points, terms, dtype):
     def f(weights, t, y):
-        return (((t[:, None] ** e.xp.arange(terms)) @ weights - y) ** 2).mean()
+        return (((t[:, None] ** e.xp.arange(terms, dtype=e.xp.int16)) @ weights - y) ** 2).mean()
 
     t = e.array(np.linspace(0.7, 1, points, dtype=dtype))
     weights, y = normal(e, 0, (terms,), (points,), dtype=dtype)
