@@ -104,10 +104,9 @@ def matrix_factorisation(e):
     return e.jit(e.value_and_grad(f)), [normal(e, 0, (6040, 48), (3706, 48), scale=0.1), *data]
 
 
-@workload("small_loops", LOOP_PEERS)
-def kalman_filter(e):
-    """The likelihood of 1,000 readings of a state of five numbers."""
-    eye = e.array(np.eye(5))
+def filtered_likelihood(e, size):
+    """Of 1,000 readings of a state of that many numbers."""
+    eye = e.array(np.eye(size))
 
     def f(params, readings):
         drift, sensor = 0.8 * eye + params[0], params[1]
@@ -121,8 +120,18 @@ def kalman_filter(e):
 
         return e.scan(step, (eye[0], eye), readings)[1].sum()
 
-    params = normal(e, 0, (5, 5), (5,), dtype=np.float64, scale=0.05)
+    params = normal(e, 0, (size, size), (size,), dtype=np.float64, scale=0.05)
     return e.jit(e.value_and_grad(f)), [params, *normal(e, 1, (1000,), dtype=np.float64)]
+
+
+@workload("small_loops", LOOP_PEERS)
+def kalman_filter(e):
+    return filtered_likelihood(e, 5)
+
+
+@workload("small_loops", LOOP_PEERS)
+def kalman_filter_11(e):
+    return filtered_likelihood(e, 11)
 
 
 @workload("small_loops", LOOP_PEERS)

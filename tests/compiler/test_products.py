@@ -10,16 +10,17 @@ import pullback as pb
 from pullback.backends.cpu import llvm
 
 LENGTHS = [[4, 5, 7, 16, 19], [16, 17, 31, 33, 64, 77], [100, 130, 257, 300, 401], [800, 1031, 2100]]
+SHORT_LENGTHS = [[2, 3, 4, 5], [4, 5, 6, 7, 9], [10, 12, 15], [8, 13, 20, 47]]
 DTYPES = ["float32", "float32", "float64", "float16", "int32"]
 
 
-def random_product(rng):
+def random_product(rng, choices=LENGTHS):
     """Subscripts and operands. Entries are small integers, so every order of summing gives the same result."""
     lengths, roles = {}, []
     sizes = [0, *rng.permutation([[0, 1, 3], [1, 1, 2], [1, 2, 2], [1, 1, 3], [0, 2, 2]][rng.integers(5)])]
     for letters, size in zip(["a", "bc", "de", "fg"], sizes, strict=True):
         roles.append(letters[: rng.integers(letters != "a", len(letters) + 1)])
-        total = rng.choice(LENGTHS[size]) if letters != "a" else 3
+        total = rng.choice(choices[size]) if letters != "a" else 3
         first = rng.integers(2, 6) if len(roles[-1]) == 2 else 1
         lengths |= dict(zip(rng.permutation(list(roles[-1])), [-(-total // first), first], strict=False))
     batch, rows, columns, summed = roles
@@ -40,9 +41,10 @@ def target(request, monkeypatch):
     return request.param
 
 
+@pytest.mark.parametrize("lengths", [LENGTHS, SHORT_LENGTHS], ids=["long", "short"])
 @pytest.mark.parametrize("seed", range(25))
-def test_random_product(seed, target):
-    subscripts, operands = random_product(np.random.default_rng([seed, len(target), ord(target[0])]))
+def test_random_product(seed, target, lengths):
+    subscripts, operands = random_product(np.random.default_rng([seed, len(target), ord(target[0])]), lengths)
     expected = np.einsum(subscripts, *(x.astype(float) for x in operands), optimize=True).astype(operands[0].dtype)
     got = pb.jit(lambda a, b: pb.einsum(subscripts, a, b))(*operands)
     np.testing.assert_array_equal(got, expected, err_msg=subscripts, strict=True)

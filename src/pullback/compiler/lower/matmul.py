@@ -24,7 +24,8 @@ Where = Mapping[int, Index]  # a position for each label
 Lengths = Mapping[int, int]  # by label
 
 
-_LARGE = 1 << 20  # elements
+_LARGE = 1 << 11  # elements
+_LONG_SIDE = 64
 _LINE_BYTES = 64
 _AHEAD = 8  # rows of `b` that are copied together, while the next are fetched
 _BURST = 48  # cache lines that are asked for at once, at most
@@ -41,12 +42,19 @@ def pays(sides: Sequence[int]) -> bool:
     return sides[0] >= 4 and sides[1] >= 16
 
 
+def is_tiled(op: Op) -> bool:
+    """Whether it `pays`, or is one product of small matrices, with no batch or long side to fill the vectors from."""
+    lengths, labels = sides(op), op.params["labels"]
+    batch = math.prod(extents(op.inputs[0].type, op.inputs[1].type, labels)[label] for label in roles(labels)[0])
+    return pays(lengths) or (batch == 1 and lengths[0] >= 2 and lengths[1] >= 4 and lengths[2] < _LONG_SIDE)
+
+
 def suits(op: Op, a: Tensor, b: Tensor) -> bool:
-    """Whether it `pays`, or takes two or three vectors through a large argument, which has nothing to fuse with."""
+    """Whether it `is_tiled`, or takes two or three vectors through a large argument, which fuses with nothing."""
     large, lengths = max(a, b, key=lambda x: x.type.size), sides(op)
     given = large.is_load and large.sample.detail.buffer.role in ("input", "constant")
     thin = lengths[0] > 1 and lengths[1] >= 16 and large.type.size > op.outputs[0].type.size
-    return pays(lengths) or (thin and given and large.type.size >= _LARGE)
+    return is_tiled(op) or (thin and given and large.type.size >= _LARGE)
 
 
 class _Factor:

@@ -68,7 +68,7 @@ def _as_update(writer: Writer, op: Op, args: Sequence[Tensor], accumulates: bool
         return None
     if op.primitive is reduce_sum:
         terms, summed = args[0], op.params["axes"]
-    elif op.primitive is contract and not matmul.pays(matmul.sides(op)):
+    elif op.primitive is contract and not matmul.is_tiled(op):
         terms = products(op, *args)
         summed = range(len(type.shape), len(terms.shape))
     else:
