@@ -81,3 +81,14 @@ def test_large_product(subscripts, left, right, target):
     a, b = (np.random.default_rng(0).integers(-1, 2, shape).astype(float) for shape in (left, right))
     got = pb.jit(lambda a, b: pb.einsum(subscripts, a, b))(a, b)
     np.testing.assert_array_equal(got, np.einsum(subscripts, a, b, optimize=True))
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_a_few_vectors_through_the_matrix_of_a_loop(seed, target):
+    rng = np.random.default_rng([seed, len(target), ord(target[0])])
+    few, (n, m) = [(), (), (1,), (3,)][seed % 4], rng.choice([16, 17, 33, 100, 401], 2)
+    matrix, xs = (rng.integers(-1, 2, shape).astype(DTYPES[seed % 3]) for shape in ((n, m), (3, *few, n)))
+    through = lambda matrix: pb.scan(lambda _, x: (None, (x @ matrix) @ matrix.T), None, xs)[1]
+    ys, (gradient,) = pb.jit(lambda matrix: (lambda y, pull: (y, pull(xs)))(*pb.vjp(through, matrix)))(matrix)
+    np.testing.assert_array_equal(ys, xs @ matrix @ matrix.T)
+    np.testing.assert_array_equal(gradient, 2 * xs.reshape(-1, n).T @ (xs.reshape(-1, n) @ matrix))

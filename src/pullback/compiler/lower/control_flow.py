@@ -50,7 +50,9 @@ def _loop(writer: Writer, op: Op, *args: Tensor) -> list[Tensor]:
     with writer.inside(Repeat(counter, control.at(()), [], spec.reverse)):
         inputs = [scalar(index.expr()), *invariants, *carry, *(x.entry(index) for x in xs)]
         totals = {term for _, term in accumulations(spec)}
+        outer, writer.invariants = writer.invariants, invariants
         again, next_carry, entries = spec.results(lower_program(writer, reads_first(spec.body), inputs, totals))
+        writer.invariants = outer
         if not counted:
             writer.overwrite(count, scalar(index.plus(1).expr()))
             grow(count)

@@ -25,7 +25,8 @@ Lengths = Mapping[int, int]  # by label
 
 
 _LARGE = 1 << 11  # elements
-_LONG_SIDE = 64
+_LONG_SIDE = 32  # from so many rows on, it is quicker to give each a slot of a vector
+_ONE_ROW = -1  # a label for the rows of a vector
 _LINE_BYTES = 64
 _AHEAD = 8  # rows of `b` that are copied together, while the next are fetched
 _BURST = 48  # cache lines that are asked for at once, at most
@@ -42,19 +43,31 @@ def pays(sides: Sequence[int]) -> bool:
     return sides[0] >= 4 and sides[1] >= 16
 
 
+def _is_batched(op: Op) -> bool:
+    lengths = extents(op.inputs[0].type, op.inputs[1].type, op.params["labels"])
+    return any(lengths[label] != 1 for label in roles(op.params["labels"])[0])
+
+
 def is_tiled(op: Op) -> bool:
     """Whether it `pays`, or is one product of small matrices, with no batch or long side to fill the vectors from."""
-    lengths, labels = sides(op), op.params["labels"]
-    batch = math.prod(extents(op.inputs[0].type, op.inputs[1].type, labels)[label] for label in roles(labels)[0])
-    return pays(lengths) or (batch == 1 and lengths[0] >= 2 and lengths[1] >= 4 and lengths[2] < _LONG_SIDE)
+    lengths = sides(op)
+    return pays(lengths) or (lengths[0] >= 4 and lengths[2] < _LONG_SIDE and not _is_batched(op))
 
 
-def suits(op: Op, a: Tensor, b: Tensor) -> bool:
-    """Whether it `is_tiled`, or takes two or three vectors through a large argument, which fuses with nothing."""
-    large, lengths = max(a, b, key=lambda x: x.type.size), sides(op)
-    given = large.is_load and large.sample.detail.buffer.role in ("input", "constant")
-    thin = lengths[0] > 1 and lengths[1] >= 16 and large.type.size > op.outputs[0].type.size
-    return is_tiled(op) or (thin and given and large.type.size >= _LARGE)
+def suits(writer: Writer, op: Op, a: Tensor, b: Tensor) -> bool:
+    """Whether it `is_tiled`, or takes a few vectors through a matrix that is there already, and so fuses with nothing.
+
+    For a single vector, that must be the same matrix on each trip of a loop, and in the cache.
+    """
+    (least, middle, _), labels, out = sides(op), op.params["labels"], op.outputs[0].type
+    matrix, own = max((a, labels[0]), (b, labels[1]), key=lambda pair: pair[0].type.size)
+    if is_tiled(op) or not (least and middle >= 16 and matrix.is_load and matrix.type.size > out.size):
+        return is_tiled(op)
+    if any(matrix is x for x in writer.invariants) and not _is_batched(op):
+        layout = _Factor(writer, matrix, own).layout
+        if any(layout.strides.get(label) == 1 for label in labels[2]) and (least > 1 or not layout.is_far):
+            return True
+    return least > 1 and matrix.sample.detail.buffer.role in ("input", "constant") and matrix.type.size >= _LARGE
 
 
 class _Factor:
@@ -67,7 +80,9 @@ class _Factor:
         self.tensor, self.labels = tensor, labels
         steps = dict(tensor.at(indices).detail.flat.terms)
         strides = [steps.get(index.terms[0][0], 0) if index.terms else 0 for index in indices]
-        self.layout = Operand(dict(zip(labels, strides, strict=True)), tensor.type.size * tensor.dtype.itemsize)
+        self.layout = Operand(
+            {_ONE_ROW: 0, **dict(zip(labels, strides, strict=True))}, tensor.type.size * tensor.dtype.itemsize
+        )
 
     def element(self, where: Where) -> Access:
         access: Access = self.tensor.at([where.get(label, Index()) for label in self.labels]).detail
@@ -376,17 +391,20 @@ def lower(writer: Writer, op: Op, a: Tensor, b: Tensor) -> Tensor:
     factors = _Factor(writer, a, labels[0]), _Factor(writer, b, labels[1])
     runs = [_merge(role, factors, lengths) for role in roles(labels)]
     merged = {label: run for role in runs for label, run in role.items()}
-    merged_lengths = {label: math.prod(lengths[part] for part in run) for label, run in merged.items()}
+    merged_lengths = {_ONE_ROW: 1} | {label: math.prod(lengths[part] for part in run) for label, run in merged.items()}
     batch, rows, columns, summed = map(list, runs)
     shape: Shape = op.outputs[0].type.shape
     wanted = [label for label in labels[2] if lengths[label] > 1]
     last = wanted[-1]
 
     def product(swapped: bool, threads: int) -> _Product:
-        (x, y), sides = factors[:: -1 if swapped else 1], [rows, columns][:: -1 if swapped else 1]
+        (x, y), sides = (
+            factors[:: -1 if swapped else 1],
+            [rows or [_ONE_ROW], columns or [_ONE_ROW]][:: -1 if swapped else 1],
+        )
         itemsize, machine = accumulator(a.dtype).itemsize, writer.machine._replace(threads=threads)
         tiling = Tiling(x.layout, y.layout, [batch, *sides, summed], merged_lengths, itemsize, machine, writer.in_task)
-        order = [label for run in (*tiling.batch, *tiling.rows, *tiling.columns) for label in merged[run]]
+        order = [label for run in (*tiling.batch, *tiling.rows, *tiling.columns) for label in merged.get(run, ())]
         # A panel may run on into the label before its last, and so may each label that stands for a run.
         together = [order[-sum(len(merged[label]) for label in tiling.columns[-2:]) :], *merged.values()]
         fits = order[-1] == last and all(_is_run(run, wanted) for run in together if run[0] in wanted)
@@ -397,7 +415,7 @@ def lower(writer: Writer, op: Op, a: Tensor, b: Tensor) -> Tensor:
         p = product(swapped, threads=2)  # the choice shows in the order of sums, so it ignores the real number
         return p.t.cycles + (0 if p.order == list(labels[2]) or p.order[-1] == last else math.prod(shape))
 
-    best = product(min(False, True, key=cycles), writer.machine.threads)
+    best = product(min(False, True, key=cycles) if rows and columns else not columns, writer.machine.threads)
     best.write()
     result = stored(best.result)
     if best.t.chunks > 1:

@@ -327,4 +327,4 @@ def summed_products(writer: Writer, op: Op, a: Tensor, b: Tensor) -> Tensor:
 
 @lowers(contract)
 def _contract(writer: Writer, op: Op, a: Tensor, b: Tensor) -> Tensor:
-    return (matmul.lower if matmul.suits(op, a, b) else summed_products)(writer, op, a, b)
+    return (matmul.lower if matmul.suits(writer, op, a, b) else summed_products)(writer, op, a, b)

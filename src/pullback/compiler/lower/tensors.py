@@ -158,6 +158,7 @@ class Writer:
         self.routines: dict[Hashable, Routine] = {}  # of the functions that are called
         self.place: Place | None = None  # of the operation being lowered
         self.in_task = False  # whether the statements run on one thread of the pool
+        self.invariants: Sequence[Tensor] = ()  # of the innermost loop around the statements
         self.lanes: list[Axis] = []  # of the `Lanes` around it, which all keep their entries in one stack
         self.shelves: dict[object, list[Tensor]] = {}  # the stacks of each
         self.destinations: dict[object, Tensor] = {}  # the stack of a shelf on which a variable will end up
