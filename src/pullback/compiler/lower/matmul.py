@@ -24,7 +24,7 @@ Where = Mapping[int, Index]  # a position for each label
 Lengths = Mapping[int, int]  # by label
 
 
-_LARGE = 1 << 11  # elements
+_LARGE, _LARGE_BATCH = 1 << 11, 1 << 20  # elements
 _LONG_SIDE = 32  # from so many rows on, it is quicker to give each a slot of a vector
 _ONE_ROW = -1  # a label for the rows of a vector
 _LINE_BYTES = 64
@@ -67,7 +67,8 @@ def suits(writer: Writer, op: Op, a: Tensor, b: Tensor) -> bool:
         layout = _Factor(writer, matrix, own).layout
         if any(layout.strides.get(label) == 1 for label in labels[2]) and (least > 1 or not layout.is_far):
             return True
-    return least > 1 and matrix.sample.detail.buffer.role in ("input", "constant") and matrix.type.size >= _LARGE
+    given = matrix.sample.detail.buffer.role in ("input", "constant")
+    return least > 1 and given and matrix.type.size >= (_LARGE_BATCH if _is_batched(op) else _LARGE)
 
 
 class _Factor:
