@@ -60,7 +60,9 @@ def chart(rows, path):
         axes.scatter(leads, [family] * len(leads), s=22, c=colours, alpha=0.75, linewidths=0)
     axes.axvline(1, color="black", linewidth=0.8)
     axes.set(
-        xscale="log", xticks=[1, 2, 5, 10, 20, 50], xlabel="times faster than the fastest peer: one dot per program"
+        xscale="log",
+        xticks=[1, 2, 5, 10, 20, 50, 100],
+        xlabel="times faster than the fastest peer: one dot per program",
     )
     axes.xaxis.set_major_formatter("{x:g}")
     axes.tick_params(labelsize=9)

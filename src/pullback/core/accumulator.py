@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -24,6 +25,18 @@ def most_repeats(index: Sequence[Any], dtype: DType) -> int:
     if count <= LONG_SUM or accumulator(dtype, count) == dtype:
         return count
     return min(int(np.bincount(np.ravel(positions)).max()) for positions in index)
+
+
+def add_in_place(out: Value, index: tuple[Any, ...], values: Value) -> None:
+    """`np.add.at` for a row-major array. That is several times quicker on a vector, so rows become its elements."""
+    values, rows = values.astype(out.dtype, copy=False), np.asarray(index[0] if len(index) == 1 else ())
+    is_by_rows = out.ndim > 1 and SMALL < values.size == rows.size * math.prod(out.shape[1:])
+    if is_by_rows and -len(out) <= rows.min() and rows.max() < len(out):  # or else the error names the row
+        length = values.size // rows.size
+        positions = rows.reshape(-1, 1).astype(np.int64) * length + np.arange(length)
+        np.add.at(out.reshape(-1), positions.ravel(), values.ravel())
+    else:
+        np.add.at(out, index, values)
 
 
 class Accumulator:
@@ -80,12 +93,15 @@ class Accumulator:
         return self.base
 
     def _add_parts(self) -> None:
-        wide = self._widened()
+        is_empty, wide = self.base is None, self._widened()
         for index, values in self.parts:
-            if all(type(item) is slice for item in index):
-                wide[index] += values
+            if not all(type(item) is slice for item in index):
+                add_in_place(wide, index, values)
+            elif is_empty:
+                wide[index] = values
             else:
-                np.add.at(wide, index, values.astype(wide.dtype, copy=False))
+                wide[index] += values
+            is_empty = False
         self.parts, self.pending = [], 0
 
     def total(self) -> Value:

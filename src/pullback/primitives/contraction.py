@@ -12,7 +12,8 @@ from typing import Any, NamedTuple
 
 from pullback.core.errors import error
 from pullback.core.primitive import NEVER, Params, Primitive, Pullback, Work
-from pullback.core.types import Type, Value, accumulator
+from pullback.core.services import services
+from pullback.core.types import FLOAT32, Type, Value, accumulator
 from pullback.primitives import summation
 from pullback.primitives.elementwise import add_terms
 from pullback.primitives.kinds import Declared
@@ -20,6 +21,8 @@ from pullback.primitives.shape import sized
 from pullback.primitives.sparse import product_cotangent
 
 Labels = tuple[tuple[int, ...], tuple[int, ...], tuple[int, ...]]
+
+_MANY_PRODUCTS = 1 << 20  # from about here on, BLAS would wake its threads
 
 
 class Roles(NamedTuple):
@@ -61,9 +64,14 @@ def _compute(a: Value, b: Value, labels: Labels) -> Value:
         shape = [math.prod(lengths[label] for label in group) for group in groups]
         return ordered.reshape(shape).astype(accumulator(x.dtype), copy=False)
 
-    product = summation.matmul(
-        matrices(a, labels[0], batch, rows, summed), matrices(b, labels[1], batch, summed, columns)
-    )
+    def both(*leading: list[int]) -> tuple[Value, Value]:
+        return matrices(a, labels[0], *leading, rows, summed), matrices(b, labels[1], *leading, summed, columns)
+
+    product = None
+    if a.dtype == FLOAT32 and rows and columns and math.prod(lengths.values()) >= _MANY_PRODUCTS:
+        product = services().eager().multiply(*both(*([label] for label in batch)))
+    if product is None:
+        product = summation.matmul(*both(batch))
     order = batch + rows + columns
     product = product.astype(a.dtype, copy=False).reshape([lengths[label] for label in order])
     return product.transpose([order.index(label) for label in labels[2]])

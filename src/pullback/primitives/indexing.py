@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from pullback.core.accumulator import SMALL, Accumulator, is_eager, most_repeats
+from pullback.core.accumulator import SMALL, Accumulator, add_in_place, is_eager, most_repeats
 from pullback.core.errors import Place, error
 from pullback.core.primitive import ALWAYS, Params, Pullback, Work
 from pullback.core.trace import thread
@@ -101,7 +101,7 @@ gather: Linear = Linear(
 
 def _scatter_add(x: Value, updates: Value, *indices: Value) -> Value:
     out = np.array(x, accumulator(x.dtype, most_repeats(indices, x.dtype)), order="C")
-    np.add.at(out, indices, updates.astype(out.dtype, copy=False))
+    add_in_place(out, indices, updates)
     return out.astype(x.dtype, copy=False)
 
 

@@ -8,7 +8,7 @@ import scipy.special
 import pullback as pb
 from pullback import nn
 from pullback.backends.cpu import llvm
-from pullback.primitives import windows
+from pullback.primitives import contraction, windows
 from pullback.transforms import fusion
 
 pytestmark = pytest.mark.on_cpu
@@ -220,3 +220,31 @@ def test_a_new_shape_compiles_nothing(monkeypatch):
     run(4, 8, 40, 40, 3)
     monkeypatch.setattr(llvm, "load", lambda *_: pytest.fail("it loaded code"))
     run(7, 11, 35, 53, 2)
+
+
+@pytest.mark.parametrize("registers", ["all", "half"])
+@pytest.mark.parametrize("seed", range(12))
+def test_products_of_matrices_in_any_layout(seed, registers, monkeypatch):
+    """Entries are small integers, so every order of summing gives the same result."""
+    if registers == "half" and llvm.host_target().vector_bytes == 64 and not llvm.host_target().wide:
+        narrow = llvm.Target(llvm.host_target().triple, "x86-64-v3", "+avx2,+fma")
+        monkeypatch.setattr(llvm, "host_target", lambda: narrow)
+    monkeypatch.setattr(contraction, "_MANY_PRODUCTS", 0)
+    random = np.random.default_rng(seed)
+
+    def view(*shape):
+        order, steps = random.permutation(len(shape)), random.choice([1, 1, -1, 2], len(shape))
+        whole = random.integers(-2, 3, [shape[n] * abs(steps[n]) for n in order]).astype("float32")
+        return whole.transpose(np.argsort(order))[tuple(slice(None, None, step) for step in steps)]
+
+    for batch in (), (3,), (2, 3):
+        rows, columns, terms = *random.choice([8, 13, 32, 47, 64, 131], 2), random.choice([2, 7, 256, 257, 600])
+        a, b = view(*batch, rows, terms), view(*batch, terms, columns)
+        labels = [(*range(3, 3 + len(batch)), *pair) for pair in [(0, 2), (2, 1), (0, 1)]]
+        np.testing.assert_array_equal(contraction.contract(a, b, labels=tuple(labels)), a @ b, strict=True)
+
+
+def test_a_nan_in_a_large_product_stays_in_its_row_and_column():
+    a, b = normal((1030, 70), (70, 45), dtype="float32")
+    a[-1, 3], b[5, -1] = np.nan, np.inf
+    np.testing.assert_allclose(pb.asarray(a) @ b, np.einsum("ij,jk", a, b), atol=1e-4)
