@@ -82,6 +82,6 @@ def ravel(tree: Any) -> tuple[Array, Callable[[ArrayLike], Any]]:
     vector = xp.concatenate([x.ravel() for x in arrays]) if arrays else xp.zeros(0)
     for x in arrays:
         if is_float(vector.dtype) and x.dtype.kind in "iu" and x.dtype.itemsize == 8:
-            cause = "tree.ravel: an integer is too large for a vector of floats to hold exactly"
+            cause = "tree.ravel: an integer is too large: from 2**53 on, a vector of floats may round it"
             vector = required(vector, abs(x.astype(float)) < 2.0**53, cause, "Keep it out of the tree.")
     return vector, unravel

@@ -155,8 +155,12 @@ def integral(rates, size=1):
 
 
 def test_the_kink_of_the_root_of_a_square():
-    roots = lambda t, k: [pb.sqrt((t - k) ** 2), pb.fori_loop(0, 2, lambda _, x: (x**2) ** 0.5, t - k)]
-    assert_allclose(slope(slope(integral(roots, 2)))(0.7), 2.0, rtol=1e-6)  # of (k ** 2 + (2 - k) ** 2) / 2
+    def roots(t, k):
+        u = t - k
+        looped, twice = pb.fori_loop(0, 2, lambda _, x: (x**2) ** 0.5, u), pb.sqrt((t - k) * (t - k))
+        return [looped, twice, pb.sqrt(4 * u * u) / 2, pb.linalg.norm(u[None]), pb.hypot(u, 0.0)]
+
+    assert_allclose(slope(slope(integral(roots, 5)))(0.7), 2.0, rtol=1e-6)  # of (k ** 2 + (2 - k) ** 2) / 2
 
 
 def test_the_second_derivative_across_a_change_of_order():

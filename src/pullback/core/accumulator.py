@@ -12,6 +12,7 @@ from pullback.core.trace import Tracer, thread
 from pullback.core.types import LONG_SUM, DType, Type, Value, accumulator
 
 SMALL = 64  # elements: up to here a dense array is as cheap as a part of one
+_BLOCK = 1 << 16  # elements whose positions are listed at once
 
 
 def is_eager(*values: Value) -> bool:
@@ -29,14 +30,15 @@ def most_repeats(index: Sequence[Any], dtype: DType) -> int:
 
 def add_in_place(out: Value, index: tuple[Any, ...], values: Value) -> None:
     """`np.add.at` for a row-major array. That is several times quicker on a vector, so rows become its elements."""
-    values, rows = values.astype(out.dtype, copy=False), np.asarray(index[0] if len(index) == 1 else ())
-    is_by_rows = out.ndim > 1 and SMALL < values.size == rows.size * math.prod(out.shape[1:])
-    if is_by_rows and -len(out) <= rows.min() and rows.max() < len(out):  # or else the error names the row
-        length = values.size // rows.size
-        positions = rows.reshape(-1, 1).astype(np.int64) * length + np.arange(length)
-        np.add.at(out.reshape(-1), positions.ravel(), values.ravel())
-    else:
-        np.add.at(out, index, values)
+    values, length = values.astype(out.dtype, copy=False), math.prod(out.shape[1:])
+    if len(index) == 1 and 1 < length <= _BLOCK and SMALL < values.size == np.size(index[0]) * length:
+        rows, lines, step = np.asarray(index[0]).reshape(-1, 1), values.reshape(-1, length), _BLOCK // length
+        if -len(out) <= rows.min() and rows.max() < len(out):  # or else the error names the row
+            for start in range(0, len(rows), step):
+                positions = rows[start : start + step].astype(np.int64) * length + np.arange(length)
+                np.add.at(out.reshape(-1), positions.ravel(), lines[start : start + step].ravel())
+            return
+    np.add.at(out, index, values)
 
 
 class Accumulator:
@@ -93,15 +95,12 @@ class Accumulator:
         return self.base
 
     def _add_parts(self) -> None:
-        is_empty, wide = self.base is None, self._widened()
+        wide = self._widened()
         for index, values in self.parts:
-            if not all(type(item) is slice for item in index):
-                add_in_place(wide, index, values)
-            elif is_empty:
-                wide[index] = values
-            else:
+            if all(type(item) is slice for item in index):
                 wide[index] += values
-            is_empty = False
+            else:
+                add_in_place(wide, index, values)
         self.parts, self.pending = [], 0
 
     def total(self) -> Value:

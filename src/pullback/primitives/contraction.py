@@ -67,10 +67,11 @@ def _compute(a: Value, b: Value, labels: Labels) -> Value:
     def both(*leading: list[int]) -> tuple[Value, Value]:
         return matrices(a, labels[0], *leading, rows, summed), matrices(b, labels[1], *leading, summed, columns)
 
-    product = None
-    if a.dtype == FLOAT32 and rows and columns and math.prod(lengths.values()) >= _MANY_PRODUCTS:
-        product = services().eager().multiply(*both(*([label] for label in batch)))
-    if product is None:
+    is_large = a.dtype == FLOAT32 and rows and columns and math.prod(lengths.values()) >= _MANY_PRODUCTS
+    sides = (math.prod(lengths[label] for label in group) for group in (rows, columns, summed))
+    if is_large and (ours := services().eager().matrices).suits(*sides):
+        product = ours.multiply(*both(*([label] for label in batch)))
+    else:
         product = summation.matmul(*both(batch))
     order = batch + rows + columns
     product = product.astype(a.dtype, copy=False).reshape([lengths[label] for label in order])

@@ -61,8 +61,10 @@ def suits(writer: Writer, op: Op, a: Tensor, b: Tensor) -> bool:
     """
     (least, middle, _), labels, out = sides(op), op.params["labels"], op.outputs[0].type
     matrix, own = max((a, labels[0]), (b, labels[1]), key=lambda pair: pair[0].type.size)
-    if is_tiled(op) or not (least and middle >= 16 and matrix.is_load and matrix.type.size > out.size):
-        return is_tiled(op)
+    if is_tiled(op):
+        return True
+    if not (least and middle >= 16 and matrix.is_load and matrix.type.size > out.size):
+        return False
     if any(matrix is x for x in writer.invariants) and not _is_batched(op):
         layout = _Factor(writer, matrix, own).layout
         if any(layout.strides.get(label) == 1 for label in labels[2]) and (least > 1 or not layout.is_far):
@@ -416,7 +418,8 @@ def lower(writer: Writer, op: Op, a: Tensor, b: Tensor) -> Tensor:
         p = product(swapped, threads=2)  # the choice shows in the order of sums, so it ignores the real number
         return p.t.cycles + (0 if p.order == list(labels[2]) or p.order[-1] == last else math.prod(shape))
 
-    best = product(min(False, True, key=cycles) if rows and columns else not columns, writer.machine.threads)
+    choices = [False, True] if rows and columns else [not columns]  # a vector stands on the left
+    best = product(min(choices, key=cycles), writer.machine.threads)
     best.write()
     result = stored(best.result)
     if best.t.chunks > 1:

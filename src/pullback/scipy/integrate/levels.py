@@ -9,7 +9,6 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 
 import numpy as np
 
@@ -18,7 +17,6 @@ from pullback.core.staging import stage_closed
 from pullback.core.types import FLOAT64, Value
 from pullback.primitives import elementwise as ops
 from pullback.primitives.complex_numbers import parts
-from pullback.primitives.elementary import sqrt
 from pullback.primitives.elementwise import absolute, cast, less, stop_gradient, where
 from pullback.primitives.indexing import gather
 from pullback.primitives.reduction import argmax, argmin, record_holders
@@ -88,22 +86,6 @@ def _switch_of(op: Op) -> Callable[..., Switch] | None:
     if not op.inputs or any(x.type.stacked or not math.prod(x.type.shape) for x in op.inputs):
         return None
     return _SWITCHES.get((op.primitive.name, op.inputs[0].type.dtype.kind))
-
-
-def with_plain_moduli(program: Program) -> Program:
-    """The program with `abs(x)` for each real `sqrt(x * x)`, whose kink neither of its operations shows."""
-    bases: dict[Atom, Atom] = {}
-    steps = []
-    for op in program.ops:
-        inner = {name: with_plain_moduli(p) for name, p in op.params.items() if isinstance(p, Program)}
-        if op.primitive is ops.multiply and op.inputs[0] is op.inputs[1] and op.inputs[0].type.dtype.kind == "f":
-            bases[op.outputs[0]] = op.inputs[0]
-        if op.primitive is sqrt and op.inputs[0] in bases:
-            op = replace(op, primitive=absolute, inputs=[bases[op.inputs[0]]])
-        elif any(p is not op.params[name] for name, p in inner.items()):
-            op = replace(op, params={**op.params, **inner})
-        steps.append(op)
-    return program if steps == list(program.ops) else Program(program.inputs, steps, program.outputs)
 
 
 def has_switches(op: Op) -> bool:

@@ -38,8 +38,8 @@ from pullback.primitives.shape import broadcast_to, reshape_to
 from pullback.scipy.arguments import advice_on_tracing
 from pullback.scipy.integrate.control import Inputs, Path, Problem
 from pullback.scipy.integrate.curve import Curve
-from pullback.scipy.integrate.levels import with_plain_moduli
 from pullback.scipy.integrate.methods import METHODS
+from pullback.scipy.integrate.moduli import with_plain_moduli
 from pullback.scipy.integrate.trajectory import Solve, integrate
 from pullback.scipy.integrate.values import rows_of
 from pullback.transforms.control_flow.loop import Values

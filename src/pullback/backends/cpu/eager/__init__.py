@@ -3,8 +3,8 @@
 `plans` cuts a fusible into `sweeps`, `convolutions` and `matrices` have the products, and `tasks` runs them all.
 """
 
+from pullback.backends.cpu.eager import matrices
 from pullback.backends.cpu.eager.convolutions import convolve
-from pullback.backends.cpu.eager.matrices import multiply
 from pullback.backends.cpu.eager.plans import Plan
 
-__all__ = ["Plan", "convolve", "multiply"]
+__all__ = ["Plan", "convolve", "matrices"]

@@ -115,13 +115,16 @@ def _starts(a: Value, b: Value) -> Value:
     return np.indices(a.shape[:-2]).reshape(a.ndim - 2, -1).T @ steps.T if a.ndim > 2 else np.zeros(2, np.int64)
 
 
-def multiply(a: Value, b: Value) -> Value | None:
-    """`a @ b` for float32 with the same batch axes, or None if BLAS serves this processor or these lengths better."""
+def suits(rows: int, columns: int, terms: int) -> bool:
+    """Whether `multiply` serves these lengths and this processor as well as BLAS does. It needs loads under a mask."""
+    sides = min(rows, columns) >= _SHORTEST_SIDE and min(rows, columns, terms) < _LONG_SIDE
+    return sides and terms <= _MOST_TERMS and rows * terms <= _LARGEST_LEFT and llvm.host_target().vector_bytes >= 32
+
+
+def multiply(a: Value, b: Value) -> Value:
+    """`a @ b` for float32 with the same batch axes."""
+    a, b = (np.require(x, requirements="A") for x in (a, b))
     (rows, terms), columns, target = a.shape[-2:], b.shape[-1], llvm.host_target()
-    fits = min(rows, columns) >= _SHORTEST_SIDE and min(rows, columns, terms) < _LONG_SIDE
-    fits = fits and terms <= _MOST_TERMS and rows * terms <= _LARGEST_LEFT
-    if not (fits and a.flags.aligned and b.flags.aligned) or target.vector_bytes < 32:  # it needs loads under a mask
-        return None
     width = target.vector_bytes // a.itemsize
     height, vectors = (6, 2) if target.registers < 32 else (6, 4) if columns > 2 * width else (8, 2)
     out = _runtime.empty((*a.shape[:-1], columns), a.dtype)
