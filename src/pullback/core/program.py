@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, TypeVar
 
 from pullback.core.caching import cached_property
@@ -176,3 +176,9 @@ class Program:
 
 def programs_in(params: Params) -> list[Program]:
     return [param for param in params.values() if isinstance(param, Program)]
+
+
+def with_inner_programs(op: Op, change: Callable[[Program], Program]) -> Op:
+    """The operation with each program that it holds changed, or itself if they all stay the same."""
+    inner = {name: change(param) for name, param in op.params.items() if isinstance(param, Program)}
+    return op if all(p is op.params[name] for name, p in inner.items()) else replace(op, params={**op.params, **inner})

@@ -10,14 +10,13 @@ from __future__ import annotations
 import heapq
 import math
 from collections.abc import Collection, Iterator, Mapping
-from dataclasses import replace
 
 from pullback.compiler.lower import matmul
 from pullback.compiler.lower.blocks import Dimensions, Grid, in_blocks
 from pullback.compiler.rewrite.cuts import Cut, follow
 from pullback.compiler.rewrite.orders import in_wanted_order
 from pullback.core.primitive import Work
-from pullback.core.program import Atom, Op, Program, Var
+from pullback.core.program import Atom, Op, Program, Var, with_inner_programs
 from pullback.primitives.contraction import contract
 from pullback.transforms.control_flow.branch import branch
 from pullback.transforms.control_flow.call import shared_call
@@ -255,10 +254,7 @@ def chains_in_blocks(program: Program) -> Program:
     """Those in the bodies of loops, branches and functions too."""
 
     def entered(op: Op) -> Op:
-        if op.primitive not in (loop, branch, shared_call):
-            return op
-        params = {name: chains_in_blocks(x) if isinstance(x, Program) else x for name, x in op.params.items()}
-        return op if all(params[name] is x for name, x in op.params.items()) else replace(op, params=params)
+        return with_inner_programs(op, chains_in_blocks) if op.primitive in (loop, branch, shared_call) else op
 
     def build() -> Program:
         ops = list(map(entered, program.ops))

@@ -10,7 +10,7 @@ import functools
 
 import numpy as np
 
-from pullback.core.program import Atom, Constant, Op, Program, Var
+from pullback.core.program import Atom, Constant, Op, Program, Var, with_inner_programs
 from pullback.core.staging import stage_closed
 from pullback.core.types import Value, type_of
 from pullback.primitives import lists
@@ -107,8 +107,7 @@ def _rewritten(op: Op) -> list[Op]:
     carries = range(op.params["carries"] if op.primitive is loop else 0)
     if ops := next(filter(None, map(functools.partial(_without_total, op), carries)), None):
         return ops
-    inner = {name: list_entries(x) for name, x in op.params.items() if isinstance(x, Program)}
-    return [Op(op.primitive, op.inputs, op.outputs, op.params | inner, op.place) if inner else op]
+    return [with_inner_programs(op, list_entries)]
 
 
 def list_entries(program: Program) -> Program:

@@ -6,9 +6,8 @@ import functools
 import math
 from collections import Counter
 from collections.abc import Hashable
-from dataclasses import replace
 
-from pullback.core.program import Atom, Constant, Op, Program
+from pullback.core.program import Atom, Constant, Op, Program, with_inner_programs
 from pullback.core.staging import stage_closed
 from pullback.core.trace import Tracer
 from pullback.core.types import Value
@@ -55,14 +54,9 @@ def _split(op: Op, products: dict[Atom, list[Atom]]) -> tuple[list[Atom], list[A
     return [x for x, n in counts for _ in range(n // 2)], [x for x, n in counts if n % 2]
 
 
-def _with_inner_moduli(op: Op) -> Op:
-    inner = {name: with_plain_moduli(p) for name, p in op.params.items() if isinstance(p, Program)}
-    return op if all(p is op.params[name] for name, p in inner.items()) else replace(op, params={**op.params, **inner})
-
-
 def with_plain_moduli(program: Program) -> Program:
     """With `abs(x) * sqrt(c)` for each `sqrt(c * x * x)`. A program that has none is given back."""
-    ops, products = list(map(_with_inner_moduli, program.ops)), _products(program)
+    ops, products = [with_inner_programs(op, with_plain_moduli) for op in program.ops], _products(program)
 
     def run(*args: Value) -> Values:
         values: dict[Atom, Value] = dict(zip(program.inputs, args, strict=True))

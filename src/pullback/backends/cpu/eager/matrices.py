@@ -50,7 +50,7 @@ class _Product(Task):
             depth = self.intrinsic("smin", terms - first, _STRETCH)
             self._pack(self.offset(b, _KIND, first * self.b_strides[0]), depth)
             with self.each(start, stop, height) as row:
-                own = [self.intrinsic("smin", row + n, stop - 1) for n in range(height)]
+                own = self.clamped(row, height, stop)
                 sums = self._tile(self.offset(a, _KIND, first * self.a_strides[1]), own, depth)
                 choices = (functools.partial(self._store, sums, own, first, m) for m in ([None] * vectors, self.masks))
                 self.either(self.inside.equals(self.span), *choices)
@@ -68,7 +68,7 @@ class _Product(Task):
                 vector = self.load_where(mask & in_rows, source, _KIND, self.width)
                 self.store(self._in_panel(term, n * self.width), vector)
         with self.when(~in_rows), self.each(0, self.inside, 4) as first:
-            columns = [self.intrinsic("smin", first + n, self.inside - 1) for n in range(4)]
+            columns = self.clamped(first, 4, self.inside)
             with self.each(0, depth) as term:
                 for column in columns:
                     self.store(self._in_panel(term, column), self.entry(b, _KIND, term * down + column * across))

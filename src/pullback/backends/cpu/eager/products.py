@@ -31,9 +31,6 @@ class _Products(Task):
         self.vectors = self.binary("udiv", self.size + (self.width - 1), self.width)
         self.blocks = self.binary("udiv", self.filters + (self.rows - 1), self.rows)
 
-    def clamped(self, first: Register, count: int, end: Register) -> list[Register]:
-        return [self.intrinsic("smin", first + n, end - 1) for n in range(count)]
-
     def term(self, number: Register) -> tuple[Register, Register]:
         """Its distance, and the position of its mask."""
         return self.entry(self.table, "i64", number * 2), self.entry(self.table, "i64", number * 2 + 1)

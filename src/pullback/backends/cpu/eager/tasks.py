@@ -47,6 +47,10 @@ class Task(Function):
         """The start and the end of one of the parts of that `size` into which `range(total)` is cut."""
         return number * size, self.intrinsic("smin", (number + 1) * size, total)
 
+    def clamped(self, first: Register, count: int, end: Register) -> list[Register]:
+        """So many positions from `first` on. Those that would reach `end` repeat the last one before it."""
+        return [self.intrinsic("smin", first + n, end - 1) for n in range(count)]
+
     @contextmanager
     def each(self, start: Register | int, stop: Register, step: int = 1) -> Iterator[Register]:
         """A `loop` that may be empty."""
